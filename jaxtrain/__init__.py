@@ -1,0 +1,26 @@
+"""A functional JAX/Flax training system. The names below are its public API."""
+
+import importlib
+from typing import Any
+
+# Imported on first use, so that `--help` and config errors do not wait for JAX.
+_HOMES = {
+    "base_config": "config",
+    "load_config": "config",
+    "UsageError": "errors",
+    "Context": "engine.task",
+    "Evaluation": "engine.task",
+    "Loss": "engine.task",
+    "Objective": "engine.task",
+    "Task": "engine.task",
+    "Hook": "engine.loop",
+    "make_objective": "engine.optimizer",
+    "train": "modes",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxtrain.{_HOMES[name]}"), name)

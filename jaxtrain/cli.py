@@ -1,0 +1,154 @@
+"""Train a model, or use a trained one.
+
+  python main.py --config=configs/vos.py                          the quick start
+  python main.py --config=configs/vos.py:PRESET,... [--workdir=RUN] [--weights=EARLIER]
+  python main.py --workdir=RUN                                    resume
+  python main.py --mode=eval    --workdir=RUN [--output=scores.json]
+  python main.py --mode=predict --workdir=RUN --input=FRAMES --mask=first.png --output=FOLDER
+  python main.py --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
+  python main.py --mode=export  --workdir=RUN --output=model.safetensors
+
+Set any key of the config with --config.KEY=VALUE.
+"""
+
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from absl import flags
+from ml_collections import ConfigDict
+
+from jaxtrain import runtime
+from jaxtrain.config import load_config, with_overrides
+from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.errors import UsageError, require_choice
+
+# Each mode's required and optional flags, besides --config and --workdir.
+_WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
+_MODES = {
+    "train": ((), _WEIGHT_FLAGS),
+    "eval": ((), (*_WEIGHT_FLAGS, "output")),
+    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask")),
+    "score": (("input",), ("output",)),
+    "export": (("output",), _WEIGHT_FLAGS),
+}
+
+
+def _define_flags() -> flags.FlagValues:
+    options = flags.FlagValues()
+    for name, default, meaning in (
+        ("mode", "train", f"One of {', '.join(_MODES)}."),
+        ("config", None, "A config file, or the name of a shipped one, and presets: vos:r18_deaott,small."),
+        ("workdir", None, "The run folder. By default runs/ and the names of the config, presets and data."),
+        ("weights", None, "A run folder, a checkpoint folder or a weights file, to start from or to use."),
+        ("checkpoint", "latest", "Which checkpoint of a run folder: latest, best or a step."),
+        ("input", None, "What to predict on, or the predictions to score."),
+        ("mask", None, "The mask of the first frame, or a folder of masks named after their frames."),
+        ("output", None, "The file or folder to write."),
+    ):
+        flags.DEFINE_string(name, default, meaning, flag_values=options)
+    flags.DEFINE_boolean("ema", True, "Use a checkpoint's averaged weights.", flag_values=options)
+    return options
+
+
+def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, str]]:
+    """The flags, and the `--config.KEY=VALUE` overrides, which only the loaded config can check."""
+    overrides, rest, remaining = {}, [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not (match := re.fullmatch(r"--config\.([^=]+)(?:=(.*))?", argument, re.DOTALL)):
+            rest.append(argument)
+        elif match[2] is not None:
+            overrides[match[1]] = match[2]
+        elif remaining and not remaining[0].startswith("--"):
+            overrides[match[1]] = remaining.pop(0)
+        else:
+            raise UsageError(f"{argument} needs a value: {argument}=VALUE.")
+    options = _define_flags()
+    try:
+        _, *stray = options(["jaxtrain", *rest])
+    except flags.Error as error:
+        raise UsageError(f"{error} (see --help).") from error
+    if stray:
+        raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value (see --help).")
+
+    require_choice("--mode", options.mode, _MODES)
+    required, optional = _MODES[options.mode]
+    for name in options:
+        if name in required and not options[name].value:
+            raise UsageError(f"--mode={options.mode} needs --{name}.")
+        if options[name].present and name not in ("mode", "config", "workdir", *required, *optional):
+            raise UsageError(f"--{name} has no use with --mode={options.mode}.")
+    return options, overrides
+
+
+def _path(text: str | None) -> Path | None:
+    return Path(text).expanduser() if text else None
+
+
+def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) -> tuple[ConfigDict, Path]:
+    workdir, weights = _path(options.workdir), _path(options.weights)
+    if options.config:
+        config = load_config(options.config, overrides)
+        source, _, presets = options.config.partition(":")
+        data = Path(config.data.root).resolve().name if config.data.root else ""
+        return config, workdir or Path("runs", "_".join(filter(None, [Path(source).stem, *presets.split(","), data])))
+    if workdir is None and weights and weights.is_dir() and options.mode != "train":
+        workdir = weights.resolve().parents[1] if weights.resolve().parent.name == "checkpoints" else weights
+    if workdir is None:
+        raise UsageError("Pass --config, such as --config=configs/vos.py, or a run's --workdir (see --help).")
+    return with_overrides(RunFolder(workdir).read_config(), overrides), workdir
+
+
+def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
+    from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain.engine.task import Request
+    from jaxtrain.weights import Weights
+
+    weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
+    source, output = _path(options.input), _path(options.output)
+    if output and output.exists() and output.is_dir() != (options.mode == "predict"):
+        raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
+    if options.mode == "train":
+        if not options.weights and (options["checkpoint"].present or options["ema"].present):
+            raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
+        modes.train(config, workdir, weights if options.weights else None)
+    elif options.mode == "eval":
+        modes.evaluate(config, weights, output)
+    elif options.mode == "score" and source:
+        modes.score(config, source, output)
+    elif options.mode == "predict" and output:
+        modes.predict(config, weights, Request(source, _path(options.mask), output))
+    elif options.mode == "export" and output:
+        modes.export(config, weights, output)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("WARNING: " if record.levelno == logging.WARNING else "") + super().format(record)
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit status."""
+    if {"--help", "-h"} & set(arguments):
+        print(__doc__, _define_flags().get_help(include_special_flags=False).split(":", 1)[1], sep="")
+        return 0
+    try:
+        options, overrides = _parse(arguments)
+        _dispatch(options, *_config_and_workdir(options, overrides))
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def run() -> NoReturn:
+    runtime.configure()
+    handler, logger = logging.StreamHandler(), logging.getLogger("jaxtrain")
+    handler.setFormatter(_Formatter())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    sys.exit(main(sys.argv[1:]))

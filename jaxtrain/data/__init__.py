@@ -1,0 +1,1 @@
+"""Host-side data: files, augmentation, generated scenes and the loader."""

@@ -1,0 +1,81 @@
+"""Generated video: textured objects that move, turn and overlap in front of a moving background."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+_LOOK_ALIKE_CHANCE = 0.5
+_GRID = (2, 3)  # Objects start in different cells, so that the first frame shows them all.
+MAX_OBJECTS = _GRID[0] * _GRID[1]
+
+
+def _texture(rng: np.random.Generator, side: int, cells: int, contrast: float) -> np.ndarray:
+    """RGB uint8 (side, side, 3): smooth blotches round one colour."""
+    blotches = rng.uniform(30, 225, 3) + contrast * rng.standard_normal((cells, cells, 3))
+    return cv2.resize(blotches.clip(0, 255).astype(np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
+
+
+def _sprite(rng: np.random.Generator, radius: float) -> np.ndarray:
+    """RGBA uint8: a textured blob, centred in a square."""
+    side = int(3.2 * radius)
+    angles, lobes = np.linspace(0, 2 * np.pi, 48, endpoint=False), np.arange(2, 5)[:, None]
+    reach = radius * (1 + (rng.uniform(0, 0.16, (3, 1)) * np.cos(lobes * angles + rng.uniform(0, 7, (3, 1)))).sum(0))
+    outline = side / 2 + reach[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    alpha = cv2.fillPoly(np.zeros((side, side), np.uint8), [outline.round().astype(np.int32)], (255,))
+    return np.dstack([_texture(rng, side, int(rng.integers(4, 10)), 22), alpha])
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A picture whose centre moves in a straight line and bounces between `low` and `high`, both (x, y)."""
+
+    picture: np.ndarray
+    start: np.ndarray
+    velocity: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    angle: float = 0.0
+    spin: float = 0.0
+
+    def pose(self, time: int) -> np.ndarray:
+        """(2, 3): the affine map from the picture to frame `time`."""
+        room = self.high - self.low
+        centre = self.high - np.abs((self.start + time * self.velocity - self.low) % (2 * room) - room)
+        middle = len(self.picture) / 2
+        pose = cv2.getRotationMatrix2D((middle, middle), self.angle + time * self.spin, 1)
+        pose[:, 2] += centre - middle
+        return pose
+
+
+class Scene:
+    """A video that is a function of its seed. An object may be an exact copy of another."""
+
+    def __init__(self, seed: Sequence[int], size: tuple[int, int], objects: tuple[int, int]):
+        """size: (height, width); objects: the fewest and the most."""
+        rng = np.random.default_rng(seed)
+        self.size = size
+        extent, unit = np.array(size[::-1], float), min(size)
+        backdrop = _texture(rng, 2 * max(size), 14, 26)
+        self._background = _Layer(backdrop, extent / 2, rng.normal(0, 0.012 * unit, 2), 0.1 * extent, 0.9 * extent)
+        self._objects: list[_Layer] = []
+        for cell in rng.permutation(MAX_OBJECTS)[: rng.integers(objects[0], objects[1] + 1)]:
+            twin = self._objects and rng.random() < _LOOK_ALIKE_CHANCE
+            picture = self._objects[-1].picture if twin else _sprite(rng, rng.uniform(0.13, 0.19) * unit)
+            start = (np.array(divmod(cell, _GRID[0])) + rng.uniform(0.35, 0.65, 2)) / _GRID[::-1] * extent
+            heading, speed = rng.uniform(0, 2 * np.pi), rng.uniform(0.02, 0.04) * unit
+            velocity = speed * np.array([np.cos(heading), np.sin(heading)])
+            turning = rng.uniform(0, 360), rng.normal(0, 3)
+            self._objects.append(_Layer(picture, start, velocity, 0.1 * extent, 0.9 * extent, *turning))
+
+    def render(self, time: int) -> tuple[np.ndarray, np.ndarray]:
+        """The frame, RGB uint8 (H, W, 3), and its exact labels (H, W). Later objects cover earlier ones."""
+        frame = cv2.warpAffine(self._background.picture, self._background.pose(time), self.size[::-1])
+        labels = np.zeros(self.size, np.uint8)
+        for label, layer in enumerate(self._objects, 1):
+            drawn = cv2.warpAffine(layer.picture, layer.pose(time), self.size[::-1])
+            covered = drawn[..., 3] > 127
+            cv2.copyTo(cv2.cvtColor(drawn, cv2.COLOR_RGBA2RGB), covered.view(np.uint8), frame)
+            labels[covered] = label
+        return frame, labels

@@ -1,0 +1,1 @@
+"""The training engine. It knows no recipe and no network."""

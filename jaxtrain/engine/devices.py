@@ -1,0 +1,60 @@
+"""Data parallelism: the state is replicated and the batch is split."""
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxtrain.engine.state import Plan, TrainState
+from jaxtrain.engine.step import Metrics, train_step
+from jaxtrain.engine.task import Batch
+from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.trees import Tree
+
+AXIS = "data"
+Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+
+
+def all_devices() -> Mesh:
+    return Mesh(jax.devices(), (AXIS,))
+
+
+def replicate(tree: Tree, mesh: Mesh) -> Tree:
+    return jax.device_put(tree, NamedSharding(mesh, P()))
+
+
+def on_one_device(tree: Tree) -> Tree:
+    """This process's first copy of replicated arrays, so that work on them is not repeated on every device."""
+    return jax.tree.map(lambda x: x.addressable_data(0), tree)
+
+
+def require_divisible(batch_size: int, accumulate: int, mesh: Mesh) -> None:
+    parts = mesh.size * accumulate
+    if batch_size % parts:
+        raise UsageError(
+            f"batch_size={batch_size} does not divide among {mesh.size} device(s) times accumulate={accumulate}. "
+            f"Use a multiple of {parts}, such as --config.batch_size={-(-batch_size // parts) * parts}."
+        )
+
+
+def _shard_mapped(step: Step, mesh: Mesh) -> Step:
+    # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
+    compiled = jax.jit(mapped, donate_argnums=0)
+    return lambda state, batch: compiled(state, jax.device_put(batch, NamedSharding(mesh, P(AXIS))))
+
+
+def _pmapped(step: Step, mesh: Mesh) -> Step:
+    compiled = jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, devices=list(mesh.devices), donate_argnums=0)
+    return lambda state, batch: compiled(state, jax.tree.map(lambda x: x.reshape(mesh.size, -1, *x.shape[1:]), batch))
+
+
+_MAPPINGS = {"shard_map": _shard_mapped, "pmap": _pmapped}
+
+
+def parallel_steps(plan: Plan, mesh: Mesh, parallel: str) -> Callable[[Hashable], Step]:
+    """For each phase, `train_step` on all devices. It takes a host batch and consumes the state that it is given."""
+    require_choice("parallel", parallel, _MAPPINGS)
+    return cache(lambda phase: _MAPPINGS[parallel](partial(train_step, plan, phase=phase, axis=AXIS), mesh))

@@ -1,0 +1,69 @@
+"""Looking at the weights during training."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxtrain.engine.devices import on_one_device
+from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.run_folder import write_json
+from jaxtrain.engine.task import Batch, Evaluation, Pictures, Variables
+
+log = logging.getLogger(__name__)
+
+
+def describe(evaluation: Evaluation) -> str:
+    scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.scores.items())
+    return scores if evaluation.baseline is None else f"{scores} (baseline {evaluation.baseline:.4f})"
+
+
+class Evaluate(Hook):
+    """Scores the averaged weights, tracks the best score and writes `summary.json`."""
+
+    def __init__(self, evaluate: Callable[[Variables], Evaluation]):
+        self._evaluate = evaluate
+        self._best: float | None = None
+
+    def after_step(self, run: Run) -> None:
+        if not run.due(run.config.eval_every):
+            return
+        with run.aside():
+            evaluation = self._evaluate(on_one_device(run.state.final_variables))
+        log.info("Step %d: %s", run.step, describe(evaluation))
+        run.scalars |= {f"eval/{name}": value for name, value in evaluation.scores.items()}
+        run.pictures |= {f"eval/{name}": picture for name, picture in evaluation.pictures.items()}
+
+        value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
+        if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
+            self._best, run.best_step = value, run.step
+        summary = {
+            "metric": run.task.metric,
+            "value": value,
+            "baseline": evaluation.baseline,
+            "higher_is_better": run.task.higher_is_better,
+            "step": run.step,
+            "best": {"value": self._best, "step": run.best_step},
+        }
+        write_json(run.folder.summary_file, summary)
+
+    def state(self) -> Any:
+        return self._best
+
+    def restore(self, state: Any) -> None:
+        self._best = state
+
+
+class DrawBatch(Hook):
+    """Pictures what the current weights make of the latest training batch."""
+
+    def __init__(self, draw: Callable[[Variables, Batch], Pictures]):
+        self._draw = draw
+
+    def after_step(self, run: Run) -> None:
+        if run.due(run.config.picture_every):
+            with run.aside():
+                pictures = self._draw(on_one_device(run.state.variables), jax.device_get(run.batch))
+            run.pictures |= {f"train/{name}": picture for name, picture in pictures.items()}

@@ -1,0 +1,62 @@
+"""The dtype that networks compute in, and fp16's dynamic loss scale."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from ml_collections import ConfigDict
+
+from jaxtrain.errors import require_choice
+
+_DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+
+
+def resolve_precision(precision: str) -> str:
+    """`auto` becomes bf16 on TPUs and on GPUs since Ampere, fp16 on Volta and Turing, and otherwise fp32."""
+    require_choice("precision", precision, ["auto", *_DTYPES])
+    if precision != "auto":
+        return precision
+    device = jax.local_devices()[0]
+    capability = getattr(device, "compute_capability", "")
+    generation = float(capability) if capability.replace(".", "").isdigit() else 0
+    if device.platform == "tpu" or generation >= 8:
+        return "bf16"
+    return "fp16" if generation >= 7 else "fp32"
+
+
+def compute_dtype(precision: str) -> DTypeLike:
+    """What a recipe casts its network's input to. Weights, optimiser state and losses stay float32."""
+    return _DTYPES[resolve_precision(precision)]
+
+
+class LossScale(NamedTuple):
+    value: Array
+    good_steps: Array
+
+
+@dataclass(frozen=True)
+class LossScaler:
+    """The rule of PyTorch's GradScaler, with an optional ceiling. The defaults hold the scale at 1."""
+
+    initial: float = 1.0
+    growth: float = 1.0
+    backoff: float = 1.0
+    interval: int = 2000
+    ceiling: float = 0.0
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        return cls(**config.loss_scale) if resolve_precision(config.precision) == "fp16" else cls()
+
+    def init(self) -> LossScale:
+        return LossScale(jnp.float32(self.initial), jnp.int32(0))
+
+    def adjust(self, scale: LossScale, finite: Array) -> LossScale:
+        good_steps = jnp.where(finite, scale.good_steps + 1, 0)
+        grown = scale.value * self.growth
+        value = jnp.where((good_steps >= self.interval) & jnp.isfinite(grown), grown, scale.value)
+        value = jnp.where(finite, value, scale.value * self.backoff)
+        return LossScale(jnp.minimum(value, self.ceiling or jnp.inf), good_steps % self.interval)

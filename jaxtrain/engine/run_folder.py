@@ -1,0 +1,86 @@
+"""The files of a run folder."""
+
+import json
+import math
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxtrain.errors import UsageError
+
+FORMAT_VERSION = 1
+_RECORDED_PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON with null for numbers that are not finite."""
+
+    def cleaned(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: cleaned(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(cleaned(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".tmp")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, strict_json(value, indent=2).encode())
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def write_config(self, config: ConfigDict) -> None:
+        installed = {package.name: package.version for package in metadata.distributions()}
+        versions = {name: installed.get(name) for name in _RECORDED_PACKAGES}
+        write_json(self.config_file, {"format_version": FORMAT_VERSION, "versions": versions, "config": config.to_dict()})
+
+    def read_config(self) -> ConfigDict:
+        if not self.config_file.is_file():
+            raise UsageError(f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config.")
+        try:
+            saved = json.loads(self.config_file.read_bytes())
+            version, config = saved["format_version"], ConfigDict(saved["config"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self.config_file} is not a run's config ({error!r}).") from error
+        if version > FORMAT_VERSION:
+            raise UsageError(f"{self.path} has format {version}; this jaxtrain reads {FORMAT_VERSION}. Upgrade it.")
+        return config
+
+    def drop_metrics_after(self, step: int) -> None:
+        """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""
+        lines = self.metrics_file.read_bytes().splitlines(keepends=True) if self.metrics_file.exists() else []
+        kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
+        write_atomically(self.metrics_file, b"".join(kept))
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(strict_json(row))

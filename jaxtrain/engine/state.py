@@ -1,0 +1,68 @@
+"""Everything on the devices that the next step depends on."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from ml_collections import ConfigDict
+
+from jaxtrain.engine.ema import make_ema
+from jaxtrain.engine.precision import LossScale, LossScaler
+from jaxtrain.engine.task import Objective, Task, Variables
+from jaxtrain.errors import UsageError
+from jaxtrain.trees import named_leaves
+
+
+class ObjectiveState(NamedTuple):
+    optimizer: optax.OptState
+    loss_scale: LossScale
+    updates: Array  # Applied updates, which drive rates. `step` minus this is the number skipped.
+
+
+class TrainState(NamedTuple):
+    step: Array  # Attempts, which drive data, keys and phases.
+    variables: Variables
+    objectives: dict[str, ObjectiveState]
+    ema: Any  # An `Ema`, or None.
+
+    @property
+    def final_variables(self) -> Variables:
+        """What evaluation uses: the average if there is one."""
+        return self.variables if self.ema is None else self.ema.average
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything static about a step."""
+
+    objectives: dict[str, Objective]
+    seed: int = 0
+    accumulate: int = 1
+    scaler: LossScaler = field(default_factory=LossScaler)
+    ema: optax.GradientTransformation | None = None
+
+    @classmethod
+    def from_config(cls, task: Task, config: ConfigDict) -> Self:
+        scaler = LossScaler.from_config(config)
+        return cls(dict(task.objectives), config.seed, config.accumulate, scaler, make_ema(config))
+
+
+def trained_parameters(objective: Objective, variables: Variables) -> dict[str, Array]:
+    return {name: leaf for name, leaf in named_leaves(variables["params"]).items() if objective.trains(name)}
+
+
+def init_state(plan: Plan, variables: Variables) -> TrainState:
+    objectives = {}
+    for name, objective in plan.objectives.items():
+        if not (params := trained_parameters(objective, variables)):
+            raise UsageError(f"The {name!r} objective has nothing to train. Check optimizer.frozen.")
+        objectives[name] = ObjectiveState(objective.optimizer.init(params), plan.scaler.init(), jnp.int32(0))
+    return TrainState(jnp.int32(0), variables, objectives, plan.ema.init(variables) if plan.ema else None)
+
+
+def random_keys(seed: int) -> dict[str, Array]:
+    """The independent streams of a run."""
+    return dict(zip(("init", "examples", "steps"), jax.random.split(jax.random.key(seed), 3), strict=True))

@@ -1,0 +1,75 @@
+"""The pure training step, written for one device."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxtrain.engine.gradients import accumulated, across_devices, as_average, scaled_gradient
+from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
+from jaxtrain.engine.task import Batch, Context
+from jaxtrain.trees import matches, select, with_leaves
+
+# A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
+Metrics = dict[str, Any]
+
+
+def train_step(
+    plan: Plan, state: TrainState, batch: Batch, phase: Hashable = None, axis: str | None = None
+) -> tuple[TrainState, Metrics]:
+    """One attempt at an update of each objective, on this device's share of the batch. `axis` names the devices."""
+    context = _context(plan, state, batch, phase, axis)
+    metrics, moved = {}, jnp.bool_(False)
+    for name in plan.objectives:
+        state, reported, applied = _update(plan, name, state, batch, context, axis)
+        prefix = f"{name}/" if len(plan.objectives) > 1 else ""
+        metrics |= {prefix + key: value for key, value in reported.items()}
+        moved |= applied
+    ema = select(moved, plan.ema.update(state.variables, state.ema)[1], state.ema) if plan.ema else None
+    return state._replace(step=state.step + 1, ema=ema), metrics
+
+
+def _update(
+    plan: Plan, name: str, state: TrainState, batch: Batch, context: Context, axis: str | None
+) -> tuple[TrainState, Metrics, jax.Array]:
+    objective, own = plan.objectives[name], state.objectives[name]
+    params = trained_parameters(objective, state.variables)
+    paused = {key for key in params if matches(key, objective.paused.get(context.phase, ()))}
+    active = {key: value for key, value in params.items() if key not in paused}
+
+    gradient = across_devices(accumulated(scaled_gradient(objective.loss, own.loss_scale.value), plan.accumulate), axis)
+    gradients, loss = gradient(active, state.variables, batch, context)
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(norm) & jnp.isfinite(loss.value)
+
+    gradients |= {key: jnp.zeros_like(params[key]) for key in paused}
+    changes, optimizer = objective.optimizer.update(gradients, own.optimizer, params)
+    updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})  # type: ignore[index]
+    attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
+    variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))
+    after = ObjectiveState(optimizer, plan.scaler.adjust(own.loss_scale, finite), own.updates + finite)
+
+    metrics = {**loss.metrics, "loss": as_average(loss.value), "grad_norm": as_average(norm)}
+    metrics |= {"loss_scale": own.loss_scale.value, "skipped": state.step + 1 - after.updates}
+    if objective.learning_rate:
+        metrics["lr"] = objective.learning_rate(own.updates)
+    return state._replace(variables=variables, objectives=state.objectives | {name: after}), metrics, finite
+
+
+def _context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis: str | None) -> Context:
+    """Each example's key follows from its number in the run, whichever device it is on."""
+    size = len(jax.tree.leaves(batch)[0])
+    device, devices = (lax.axis_index(axis), lax.axis_size(axis)) if axis else (0, 1)
+    numbers = (state.step * devices + device) * size + jnp.arange(size)
+    roots = random_keys(plan.seed)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(roots["examples"], numbers)
+    ema = state.ema.average if plan.ema else None
+    return Context(state.step, keys, jax.random.fold_in(roots["steps"], state.step), ema, phase)
+
+
+def _except_for(names: set[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:
+    """The new optimiser state, but the old moments of the named parameters."""
+    return jax.tree.map_with_path(lambda path, a, b: b if getattr(path[-1], "key", None) in names else a, new, old)

@@ -1,0 +1,87 @@
+"""The contract between a recipe and the engine."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import optax
+from flax import struct
+from jax import Array
+
+from jaxtrain.data.loader import Source
+
+Variables = dict[str, Any]  # Flax collections. `params` is what objectives train.
+Batch = dict[str, Any]  # Arrays whose first axis is the example.
+Pictures = dict[str, np.ndarray]  # Name -> RGB uint8 (H, W, 3).
+
+
+@struct.dataclass
+class Context:
+    """What a loss knows besides its variables and its batch."""
+
+    step: Array  # Steps finished so far. Traced, so a ramp on it compiles nothing anew.
+    keys: Array  # (B,): one key per example, the same however the batch is split.
+    shared_key: Array  # One key per step, the same on all devices.
+    ema: Variables | None = None
+    phase: Hashable = struct.field(pytree_node=False, default=None)
+
+
+class Loss(NamedTuple):
+    """What a loss function returns."""
+
+    value: Array  # The mean over the examples, in float32.
+    metrics: Mapping[str, Any] = {}  # Scalars, or `clu.metrics.Average`s where examples count unequally.
+    mutable: Mapping[str, Any] = {}  # New values of collections other than `params`; averaged over devices.
+
+
+LossFunction = Callable[[Variables, Batch, Context], Loss]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss, the parameters it trains and how. Parameters are named by their dotted path inside `params`."""
+
+    loss: LossFunction
+    optimizer: optax.GradientTransformation  # Sees a flat dict of the trained parameters.
+    trains: Callable[[str], bool] = lambda name: True
+    # Phase -> patterns of trained parameters that it leaves untouched, with their optimiser state.
+    paused: Mapping[Hashable, Collection[str]] = field(default_factory=dict)
+    learning_rate: optax.Schedule | None = None  # For the reports only.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, float]
+    baseline: float | None = None  # What a trivial method scores on the task's metric.
+    details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
+    pictures: Pictures = field(default_factory=dict)
+
+
+class Request(NamedTuple):
+    """The files that `predict` was given."""
+
+    input: Path | None
+    mask: Path | None
+    output: Path
+
+
+@dataclass(frozen=True)
+class Task:
+    """A recipe, as plain functions. Building one must be cheap and read no data."""
+
+    init: Callable[[Array], Variables]  # From a key; pure, so that it can be jitted or only traced.
+    objectives: Mapping[str, Objective]  # Run in order within a step.
+    source: Callable[[], Source]  # Opens the training data.
+    # Opens the held-out data, so that a mistake there shows before training, and returns what scores weights on it.
+    evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
+    metric: str = ""  # The score that says which checkpoint is best.
+    higher_is_better: bool = True
+    phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
+    # From the variables' shapes, the part of them that comes from elsewhere when no `--weights` are given.
+    pretrained: Callable[[Variables], Variables] = lambda shapes: {}
+    optional_tensors: Collection[str] = ()  # Names that a weights file may lack.
+    pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
+    predict: Callable[[Variables, Request], None] | None = None
+    score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.

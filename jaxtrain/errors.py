@@ -1,0 +1,30 @@
+"""The one kind of error that is the user's to fix."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class UsageError(Exception):
+    """The user's input is wrong. The command line prints the message and exits with status 2."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `valid`, with the nearest ones."""
+    valid = list(valid)
+    nearest = difflib.get_close_matches(str(name), valid, n=3)
+    if len(valid) > 20 and nearest:
+        return UsageError(f"Unknown {kind} {name!r}. Did you mean: {', '.join(nearest)}?")
+    ordered = nearest + [other for other in valid if other not in nearest]
+    return UsageError(f"Unknown {kind} {name!r}. Choose from: {', '.join(ordered)}.")
+
+
+def require_choice(kind: str, name: str, valid: Collection[str]) -> None:
+    if name not in valid:
+        raise unknown(kind, name, valid)
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few of a long list, for a message."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,102 @@
+"""What the command line can do with a config: train, eval, predict, score and export."""
+
+import logging
+import pkgutil
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxtrain.data.images import write_picture
+from jaxtrain.engine import train as engine
+from jaxtrain.engine.hooks.evaluate import describe
+from jaxtrain.engine.loop import Hook
+from jaxtrain.engine.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_atomically, write_json
+from jaxtrain.engine.state import TrainState, random_keys
+from jaxtrain.engine.task import Evaluation, Request, Task, Variables
+from jaxtrain.errors import UsageError
+from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.weights import Weights
+
+log = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def make_task(config: ConfigDict) -> Task:
+    source, _, name = config.task.rpartition(":")
+    try:
+        factory = runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(config.task)
+    except (ImportError, AttributeError, KeyError, ValueError, FileNotFoundError) as error:
+        raise UsageError(f"Cannot load task={config.task!r} ({error!r}). Give `module:function`.") from error
+    return factory(config)
+
+
+def train(
+    config: ConfigDict, workdir: str | Path, weights: str | Path | Weights | None = None, hooks: Sequence[Hook] = ()
+) -> TrainState:
+    """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given."""
+    task = make_task(config)
+
+    def initial_variables() -> Variables:
+        if weights is not None:
+            return (weights if isinstance(weights, Weights) else Weights(Path(weights))).load(task)[0]
+        if config.follows:
+            log.warning(
+                "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
+                "    python main.py --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
+                "and then add --weights=runs/earlier to this command.",
+                config.follows,
+            )
+        pretrained = named_leaves(task.pretrained(engine.variable_shapes(task)))
+        # Replaced inside the jit, so that nothing is drawn for the pretrained part.
+        return jax.jit(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given))(pretrained)
+
+    return engine.train(task, config, RunFolder(Path(workdir)), initial_variables, hooks)
+
+
+def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
+    task = make_task(config)
+    evaluator = _supported(task.evaluator, "eval")()
+    variables, origin = weights.load(task)
+    evaluation = evaluator(variables)
+    _report(evaluation, output, {"weights": origin, "config": config.to_dict()})
+    if output:
+        for name, picture in evaluation.pictures.items():
+            write_picture(output.with_name(f"{output.stem}_pictures") / f"{name}.jpg", picture)
+
+
+def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
+    task = make_task(config)
+    _supported(task.predict, "predict")(weights.load(task)[0], request)
+    log.info("Wrote %s.", request.output)
+
+
+def score(config: ConfigDict, predictions: Path, output: Path | None) -> None:
+    evaluation = _supported(make_task(config).score, "score")(predictions)
+    _report(evaluation, output, {"predictions": str(predictions), "config": config.to_dict()})
+
+
+def export(config: ConfigDict, weights: Weights, output: Path) -> None:
+    if output.suffix != ".safetensors":
+        raise UsageError(f"--output={output} must name a .safetensors file.")
+    variables, origin = weights.load(make_task(config))
+    metadata = {"format_version": str(FORMAT_VERSION), "weights": origin, "config": strict_json(config.to_dict())}
+    write_atomically(output, serialise(to_torch(variables), metadata))
+    log.info("Wrote %s.", output)
+
+
+def _supported(function: Function | None, mode: str) -> Function:
+    if function is None:
+        raise UsageError(f"This recipe has no --mode={mode}.")
+    return function
+
+
+def _report(evaluation: Evaluation, output: Path | None, settings: dict[str, Any]) -> None:
+    print(describe(evaluation))
+    if output:
+        write_json(output, {**evaluation.scores, "baseline": evaluation.baseline, **evaluation.details, **settings})
+        log.info("Wrote %s.", output)

@@ -1,0 +1,1 @@
+"""Layers and operations that recipes share. Arrays are channels-last and keep the dtype of their input."""

@@ -1,0 +1,128 @@
+"""A 2D convolution that is fast on every platform.
+
+XLA's CPU backend has no fast depthwise convolution, and its convolution gradients lose their fast path inside
+`scan`. Both cost a factor of 10 to 50, so on a CPU they are spelled out here. GPUs and TPUs get the plain operation.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+class _Geometry(NamedTuple):
+    size: int
+    stride: int
+    dilation: int
+    padding: int
+    depthwise: bool
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+
+def conv2d(
+    x: Array, kernel: Array, *, stride: int = 1, dilation: int = 1, padding: int | None = None, depthwise: bool = False
+) -> Array:
+    """Convolves x (B, H, W, C) with a kernel (k, k, C, O), or (k, k, 1, C) if depthwise.
+
+    Both sides get `padding` zeros, by default dilation * (k - 1) / 2 whatever the stride, as in PyTorch.
+    Reverse-mode derivatives of any order work; forward mode (`jax.jvp`) does not.
+    """
+    size = kernel.shape[0]
+    padding = dilation * (size - 1) // 2 if padding is None else padding
+    if size == 1 and padding == 0 and not depthwise:
+        return x[:, ::stride, ::stride] @ kernel[0, 0]
+    return _conv(x, kernel, _Geometry(size, stride, dilation, padding, depthwise))
+
+
+def _plain(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        window_strides=(geometry.stride,) * 2,
+        padding=((geometry.padding,) * 2,) * 2,
+        rhs_dilation=(geometry.dilation,) * 2,
+        dimension_numbers=_LAYOUT,
+        feature_group_count=x.shape[3] if geometry.depthwise else 1,
+    )
+
+
+def _pad(x: Array, padding: int) -> Array:
+    return jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+
+
+def _tap(padded: Array, index: int | Array, geometry: _Geometry) -> Array:
+    """What kernel position `index` (row-major) sees of the padded input: (B, out H, out W, C)."""
+    batch, height, width, channels = padded.shape
+    row, column = (geometry.dilation * position for position in divmod(index, geometry.size))
+    shape = (batch, height - geometry.span + 1, width - geometry.span + 1, channels)
+    window = lax.dynamic_slice(padded, (0, row, column, 0), shape, allow_negative_indices=False)
+    return lax.slice(window, (0, 0, 0, 0), shape, (1, geometry.stride, geometry.stride, 1))
+
+
+def _shifted_sum(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
+    weights = kernel.astype(jnp.float32).reshape(geometry.size**2, -1)
+    wide = padded.astype(jnp.float32)
+    taps = [_tap(wide, index, geometry) * weights[index] for index in range(len(weights))]
+    return sum(taps[1:], taps[0]).astype(padded.dtype)
+
+
+def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    before = geometry.span - 1 - geometry.padding
+    spread = [(out - 1) * geometry.stride + 1 for out in cotangent.shape[1:3]]
+    pads = [(before, side + geometry.padding - used) for side, used in zip(x.shape[1:3], spread, strict=True)]
+    flipped = kernel[::-1, ::-1]
+    if geometry.depthwise:
+        gaps = [(0, 0, 0), *((*pad, geometry.stride - 1) for pad in pads), (0, 0, 0)]
+        padded = lax.pad(cotangent, jnp.zeros((), cotangent.dtype), gaps)
+        return _shifted_sum(padded, flipped, geometry._replace(stride=1))
+    return lax.conv_general_dilated(
+        cotangent, flipped.swapaxes(2, 3), (1, 1), pads, (geometry.stride,) * 2, (geometry.dilation,) * 2, _LAYOUT
+    )
+
+
+def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    padded = _pad(x, geometry.padding).astype(jnp.float32)
+    rows = cotangent.astype(jnp.float32).reshape(-1, cotangent.shape[3])
+
+    def at_position(index: Array) -> Array:
+        seen = _tap(padded, index, geometry).reshape(-1, x.shape[3])
+        return (seen * rows).sum(0) if geometry.depthwise else seen.T @ rows
+
+    return lax.map(at_position, jnp.arange(geometry.size**2)).reshape(kernel.shape).astype(kernel.dtype)
+
+
+# Jitted so that layers of one shape are traced once.
+@partial(jax.jit, static_argnums=2, inline=True)
+def _forward(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+    if not geometry.depthwise:
+        return _plain(x, kernel, geometry)
+    return lax.platform_dependent(
+        cpu=lambda: _shifted_sum(_pad(x, geometry.padding), kernel, geometry),
+        default=lambda: _plain(x, kernel, geometry),
+    )
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _backward(geometry: _Geometry, inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    return lax.platform_dependent(
+        cpu=lambda: (
+            _cpu_input_gradient(*inputs, cotangent, geometry),
+            _cpu_kernel_gradient(*inputs, cotangent, geometry),
+        ),
+        default=lambda: jax.vjp(partial(_plain, geometry=geometry), *inputs)[1](cotangent),
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _conv(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+    return _forward(x, kernel, geometry)
+
+
+_conv.defvjp(lambda x, kernel, geometry: (_conv(x, kernel, geometry), (x, kernel)), _backward)

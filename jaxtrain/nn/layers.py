@@ -1,0 +1,74 @@
+"""Linear and convolution layers with PyTorch's padding and initialisation, and per-example dropout."""
+
+import math
+import zlib
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn.initializers import Initializer
+
+from jaxtrain.nn.conv import conv2d
+
+
+def uniform(bound: float) -> Initializer:
+    def init(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:  # type: ignore[assignment]
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return init  # type: ignore[return-value]
+
+
+def fan_in_bias(module: nn.Module, kernel: Array) -> Array:
+    """The `bias` parameter that goes with a kernel (..., O), uniform in ±1/sqrt(fan-in)."""
+    return module.param("bias", uniform(math.prod(kernel.shape[:-1]) ** -0.5), kernel.shape[-1:])
+
+
+class Linear(nn.Module):
+    """(..., C) -> (..., features)."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (x.shape[-1], self.features))
+        return x @ kernel.astype(x.dtype) + fan_in_bias(self, kernel).astype(x.dtype)
+
+
+class Conv(nn.Module):
+    """(B, H, W, C) -> (B, ceil(H / stride), ceil(W / stride), features)."""
+
+    features: int
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    depthwise: bool = False
+    use_bias: bool = True
+    kernel_init: Initializer = nn.initializers.xavier_uniform()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs = 1 if self.depthwise else x.shape[-1]
+        kernel = self.param("kernel", self.kernel_init, (self.size, self.size, inputs, self.features))
+        y = conv2d(x, kernel.astype(x.dtype), stride=self.stride, dilation=self.dilation, depthwise=self.depthwise)
+        return y + fan_in_bias(self, kernel).astype(x.dtype) if self.use_bias else y
+
+
+class Dropout(nn.Module):
+    """Dropout that draws from one key per example, so that it does not depend on how a batch is split.
+
+    One draw serves all positions along `shared_axes`: for (B, H, W, C), (1, 2) drops channels and (1, 2, 3) drops
+    the whole path. Each module derives its own stream from its name.
+    """
+
+    rate: float
+    shared_axes: tuple[int, ...] = ()
+
+    def __call__(self, x: Array, keys: Array | None) -> Array:
+        """x: (B, ...); keys: (B,), or None to keep everything."""
+        if keys is None or self.rate == 0:
+            return x
+        shape = [1 if axis in self.shared_axes else x.shape[axis] for axis in range(1, x.ndim)]
+        stream = jnp.uint32(zlib.crc32(".".join(self.path).encode()))
+        keep = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, stream), 1 - self.rate, shape))(keys)
+        return x * (keep / (1 - self.rate)).astype(x.dtype)

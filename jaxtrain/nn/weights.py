@@ -1,0 +1,92 @@
+"""Flax variables as tensors with PyTorch's names and layouts, in safetensors files."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from jaxtrain.errors import UsageError, some
+from jaxtrain.trees import named_leaves, with_leaves
+
+Tensors = dict[str, np.ndarray]
+
+_TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+
+
+def torch_name(name: str) -> str:
+    """`params.decoder.conv_out.kernel` -> `decoder.conv_out.weight`."""
+    _collection, *modules, leaf = name.split(".")
+    return ".".join([*modules, _TORCH_LEAVES.get(leaf, leaf)])
+
+
+def _torch_axes(name: str, rank: int) -> tuple[int, ...]:
+    """Kernels are (..., in, out) in Flax and (out, in, ...) in PyTorch."""
+    return (rank - 1, rank - 2, *range(rank - 2)) if name.endswith(".kernel") else tuple(range(rank))
+
+
+def to_torch(variables: Any) -> Tensors:
+    return {
+        torch_name(name): np.asarray(leaf).transpose(_torch_axes(name, leaf.ndim)).copy()
+        for name, leaf in named_leaves(variables).items()
+    }
+
+
+def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, optional: Collection[str] = ()) -> Any:
+    """Variables shaped like `template` (arrays or shapes), filled from `tensors`, which came from `origin`.
+
+    Every variable must be there with the right shape. Only `optional` ones may be absent; they become zero.
+    """
+    leaves, missing, misshaped = {}, [], []
+    for name, leaf in named_leaves(template).items():
+        key, axes = torch_name(name), _torch_axes(name, leaf.ndim)
+        expected = tuple(leaf.shape[axis] for axis in axes)
+        if key not in tensors and key in optional:
+            leaves[name] = np.zeros(leaf.shape, leaf.dtype)
+        elif key not in tensors:
+            missing.append(key)
+        elif tensors[key].shape != expected:
+            misshaped.append(f"{key} is {tensors[key].shape}, not {expected}")
+        else:
+            leaves[name] = tensors[key].transpose(np.argsort(axes)).astype(leaf.dtype, order="C")
+    _refuse(origin, {"Missing tensors": missing, "Wrong shapes": misshaped})
+    return with_leaves(template, leaves)
+
+
+def refuse_extra_tensors(template: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
+    """Tensors that the model has no place for mean that the file is of a larger model."""
+    known = {torch_name(name) for name in named_leaves(template)}
+    _refuse(origin, {"Tensors that the model does not have": [name for name in tensors if name not in known]})
+
+
+def _refuse(origin: str, problems: Mapping[str, list[str]]) -> None:
+    if found := " ".join(f"{kind}: {some(names)}." for kind, names in problems.items() if names):
+        raise UsageError(f"{origin} does not fit the model. {found} Choose the preset that these weights are for.")
+
+
+def read_tensors(path: Path) -> Tensors:
+    try:
+        return safetensors.numpy.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"Cannot read {path} as a safetensors file: {error}") from error
+
+
+def serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+    return safetensors.numpy.save(tensors, metadata={"format": "pt", **metadata})
+
+
+def read_pretrained(source: str) -> Tensors:
+    """The tensors of a file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`."""
+    if Path(source).exists() or source.endswith((".safetensors", ".pth")):
+        return read_tensors(Path(source))
+    import huggingface_hub  # Slow to import, and most commands never need it.
+
+    try:
+        return read_tensors(Path(huggingface_hub.hf_hub_download(source, "model.safetensors")))
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot get model.pretrained={source!r} from the Hugging Face hub ({str(error).splitlines()[0]}). "
+            "Download its model.safetensors yourself and pass --config.model.pretrained=FILE, or pass "
+            "--config.model.pretrained= to start from random weights."
+        ) from error

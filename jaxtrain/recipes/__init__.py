@@ -1,0 +1,1 @@
+"""Recipes: each is a `Task` on the common engine."""

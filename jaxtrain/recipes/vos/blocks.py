@@ -1,0 +1,172 @@
+"""The blocks that carry labels from remembered frames to the current one: AOT's LSTT and DeAOT's GPM.
+
+All maps are (B, h, w, C) on the stride-16 grid. A block works in two halves. `prepare` finds the frame's query and
+whatever its memory entry needs besides the labels; `__call__` then reads a memory. `entry` can therefore run between
+the halves (a reference frame, which reads itself) or after them (once the frame's labels are predicted).
+Module names are those of the original's checkpoints.
+"""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxtrain.nn.attention import global_attention, local_attention
+from jaxtrain.nn.layers import Conv, Dropout, Linear, fan_in_bias, uniform
+from jaxtrain.nn.norms import GroupNorm, LayerNorm
+from jaxtrain.recipes.vos.memory import Entry, Memory
+
+WINDOW = 15
+_PATH, _CHANNELS = (1, 2, 3), (1, 2)
+
+
+class Kept(NamedTuple):
+    """What a block keeps of a frame until its labels are known."""
+
+    query: Array
+    visual: Array
+    identity: Array | None = None
+
+
+def _cat(*maps: Array) -> Array:
+    return jnp.concatenate(maps, axis=-1)
+
+
+def _depthwise(features: int, name: str) -> Conv:
+    return Conv(features, 5, depthwise=True, use_bias=False, name=name)
+
+
+def position_embedding(height: int, width: int, channels: int) -> np.ndarray:
+    """(height, width, channels): sines and cosines of the row, then of the column."""
+    index = np.arange(channels // 2)
+
+    def waves(length: int) -> np.ndarray:
+        angle = 2 * np.pi * np.arange(length)[:, None] / (length - 1 + 1e-6) / 1e4 ** (2 * (index // 2) / len(index))
+        return np.where(index % 2 == 0, np.sin(angle), np.cos(angle))
+
+    return np.concatenate(np.broadcast_arrays(waves(height)[:, None], waves(width)[None]), axis=-1)
+
+
+class _OffsetScores(nn.Module):
+    """Query (B, h, w, D) -> each head's score for each offset of the window, (B, h, w, heads, n, n)."""
+
+    heads: int
+
+    @nn.compact
+    def __call__(self, query: Array) -> Array:
+        size = query.shape[-1] // self.heads
+        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (1, 1, size, self.heads * WINDOW**2))
+        bias = fan_in_bias(self, kernel).astype(query.dtype).reshape(self.heads, WINDOW, WINDOW)
+        per_head = kernel.astype(query.dtype).reshape(size, *bias.shape)
+        return jnp.einsum("byxhd,dhij->byxhij", query.reshape(*query.shape[:3], self.heads, size), per_head) + bias
+
+
+class LSTTBlock(nn.Module):
+    """Self-attention, long- and short-term attention, and a convolutional feed-forward layer."""
+
+    width: int
+    heads: int
+    drop_path: float
+
+    def setup(self) -> None:
+        width, size = self.width, self.width // self.heads
+        self.norm1, self.norm2, self.norm3 = LayerNorm(), LayerNorm(), LayerNorm()
+        self.self_query, self.self_key, self.self_value = (Linear(width, name=f"self_attn.linear_{x}") for x in "QKV")
+        self.self_out = Linear(width, name="self_attn.projection")
+        self.query, self.value = Linear(width, name="linear_Q"), Linear(width, name="linear_V")
+        self.long_out = Linear(width, name="long_term_attn.projection")
+        self.short_out = Linear(width, name="short_term_attn.projection")
+        self.offset_scores = _OffsetScores(self.heads, name="short_term_attn.relative_emb_k")
+        xavier = uniform((6 / ((self.heads + size) * WINDOW**2)) ** 0.5)
+        self.offset_values = self.param("short_term_attn.relative_emb_v", xavier, (self.heads, size, WINDOW**2))
+        self.linear1, self.linear2 = Linear(4 * width), Linear(width)
+        self.hidden_norm = GroupNorm(32, name="activation.gn")
+        self.hidden_conv = _depthwise(4 * width, "activation.conv")
+        self.drop_self, self.drop_feed_forward = Dropout(self.drop_path, _PATH), Dropout(self.drop_path, _PATH)
+
+    def prepare(self, x: Array, keys: Array | None) -> tuple[Array, Kept]:
+        y = self.norm1(x)
+        placed = y + jnp.asarray(position_embedding(*y.shape[1:]), y.dtype)[None]
+        attended = global_attention(self.self_query(placed), self.self_key(placed), self.self_value(y), self.heads)
+        x = x + self.drop_self(self.self_out(attended), keys)
+        y = self.norm2(x)
+        return x, Kept(self.query(y), y)
+
+    def entry(self, kept: Kept, identities: Array) -> Entry:
+        return Entry(kept.query, self.value(kept.visual + identities))
+
+    def __call__(self, x: Array, kept: Kept, memory: Memory, keys: Array | None) -> Array:
+        offset_values = self.offset_values.astype(x.dtype).reshape(self.heads, -1, WINDOW, WINDOW)
+        long = global_attention(kept.query, *memory.long, self.heads, memory.valid)
+        short = local_attention(kept.query, *memory.short, self.offset_scores(kept.query), offset_values)
+        x = x + self.long_out(long) + self.short_out(short)
+        hidden = nn.gelu(self.hidden_norm(self.linear1(self.norm3(x))), approximate=False)
+        return x + self.drop_feed_forward(self.linear2(self.hidden_conv(hidden)), keys)
+
+
+class _GatedOutput(nn.Module):
+    """An attention result and its gate, both (B, h, w, 4 * width) -> the update of both streams."""
+
+    channel_drop: float
+
+    @nn.compact
+    def __call__(self, attended: Array, gate: Array, keys: Array | None) -> Array:
+        y = _depthwise(gate.shape[-1], "dw_conv.conv")(attended * gate)
+        return Linear(gate.shape[-1] // 2, name="projection")(Dropout(self.channel_drop, _CHANNELS)(y, keys))
+
+
+class GPMBlock(nn.Module):
+    """Gated propagation of a visual and an identity stream, which share their attention weights.
+
+    The state is both streams side by side, (B, h, w, 2 * width). The first block gets the visual stream alone.
+    """
+
+    width: int
+    first: bool
+    drop_path: float
+    channel_drop: float
+
+    def setup(self) -> None:
+        key_size, wide = self.width // 2, 2 * self.width
+        self.norm1, self.norm2, self.id_norm1, self.id_norm2 = LayerNorm(), LayerNorm(), LayerNorm(), LayerNorm()
+        self.query_and_value = Linear(key_size + wide, name="linear_QV")
+        self.gate, self.id_gate = Linear(wide, name="linear_U"), Linear(wide, name="linear_ID_U")
+        self.id_value = Linear(wide, name="linear_ID_V")
+        self.offset_scores = _OffsetScores(1, name="short_term_attn.relative_emb_k")
+        self.long_out = _GatedOutput(self.channel_drop, name="long_term_attn")
+        self.short_out = _GatedOutput(self.channel_drop, name="short_term_attn")
+        self.self_out = _GatedOutput(self.channel_drop, name="self_attn")
+        self.self_query = Linear(key_size, name="self_attn.linear_QK")
+        self.self_values = [Linear(wide, name=f"self_attn.linear_V{stream}") for stream in (1, 2)]
+        self.self_gates = [Linear(wide, name=f"self_attn.linear_U{stream}") for stream in (1, 2)]
+        self.drop_visual, self.drop_identity = Dropout(self.drop_path, _PATH), Dropout(self.drop_path, _PATH)
+
+    def prepare(self, x: Array, keys: Array | None) -> tuple[tuple[Array, Array], Kept]:
+        y = self.norm1(x[..., : self.width])
+        query, value = jnp.split(self.query_and_value(y), [self.width // 2], axis=-1)
+        gate = nn.silu(self.gate(y))
+        if self.first:
+            return (_cat(x, jnp.zeros_like(x)), _cat(gate, jnp.ones_like(gate))), Kept(query, nn.silu(value))
+        identity = self.id_norm1(x[..., self.width :])
+        return (x, _cat(gate, nn.silu(self.id_gate(identity)))), Kept(query, nn.silu(value), identity)
+
+    def entry(self, kept: Kept, identities: Array) -> Entry:
+        identities = identities if kept.identity is None else _cat(kept.identity, identities)
+        return Entry(kept.query, _cat(kept.visual, nn.silu(self.id_value(identities))))
+
+    def __call__(self, prepared: tuple[Array, Array], kept: Kept, memory: Memory, keys: Array | None) -> Array:
+        x, gate = prepared
+        long = global_attention(kept.query, *memory.long, 1, memory.valid)
+        short = local_attention(kept.query, *memory.short, self.offset_scores(kept.query))
+        x = x + self.long_out(long, gate, keys) + self.short_out(short, gate, keys)
+
+        streams = self.norm2(x[..., : self.width]), self.id_norm2(x[..., self.width :])
+        query = self.self_query(_cat(*streams))
+        value, gate = (
+            nn.silu(_cat(*(linear(stream) for linear, stream in zip(linears, streams, strict=True))))
+            for linears in (self.self_values, self.self_gates)
+        )
+        visual, identity = jnp.split(self.self_out(global_attention(query, query, value, 1), gate, keys), 2, axis=-1)
+        return x + _cat(self.drop_visual(visual, keys), self.drop_identity(identity, keys))

@@ -1,0 +1,131 @@
+"""Training clips: which frames of a video, and their augmentation."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.data import colour
+from jaxtrain.data.images import VOID, object_ids
+from jaxtrain.errors import UsageError
+from jaxtrain.recipes.vos.videos import Video
+
+FILL = (124, 116, 104)  # The ImageNet mean.
+_START_PIXELS, _START_ATTEMPTS, _CLIP_ATTEMPTS, _CROP_ATTEMPTS = 200, 20, 5, 10
+
+
+class Clip(NamedTuple):
+    frames: np.ndarray  # RGB uint8 (T, H, W, 3).
+    labels: np.ndarray  # uint8 (T, H, W): background, the objects 1..object_count, and void.
+    object_count: int
+
+
+def reflect(positions: np.ndarray, length: int) -> np.ndarray:
+    """Folds positions past the end back into 0..length - 1, without repeating the end."""
+    last = length - 1
+    return last - np.abs(positions % (2 * last) - last) if last else np.zeros_like(positions)
+
+
+def sample_times(
+    labelled: Sequence[int], mask: Callable[[int], np.ndarray], rng: np.random.Generator, length: int, max_gap: int
+) -> list[int]:
+    """Frames at random gaps, forwards or backwards. If it can be done, the first shows every object of the others."""
+    order = labelled[::-1] if rng.random() < 0.5 else labelled
+    for _ in range(_CLIP_ATTEMPTS):
+        starts = rng.integers(len(order), size=_START_ATTEMPTS)
+        start = next((i for i in starts if np.count_nonzero(mask(order[i])) > _START_PIXELS), 0)
+        positions = np.cumsum([start, *rng.integers(1, max_gap + 1, length - 1)])
+        times = [order[position] for position in reflect(positions, len(order))]
+        first, *later = (set(object_ids(mask(time))) for time in times)
+        if all(objects <= first for objects in later):
+            break
+    return times
+
+
+def keep_objects(
+    frames: np.ndarray, labels: np.ndarray, rng: np.random.Generator, min_pixels: int, max_objects: int
+) -> Clip:
+    """Numbers from 1 the objects that are large enough in the first frame. The others become background."""
+    kept = _large_objects(labels[0], min_pixels)
+    if len(kept) > max_objects:
+        kept = np.sort(rng.choice(kept, max_objects, replace=False))
+    table = np.zeros(256, np.uint8)
+    table[kept], table[VOID] = np.arange(1, len(kept) + 1), VOID
+    return Clip(frames, table[labels], len(kept))
+
+
+def _large_objects(labels: np.ndarray, min_pixels: int) -> np.ndarray:
+    return np.flatnonzero(np.bincount(labels.ravel(), minlength=256)[1:VOID] > min_pixels) + 1
+
+
+class _Window(NamedTuple):
+    """A part of a rescaled image. Only that part is ever computed."""
+
+    step: np.ndarray  # Source pixels per pixel, as (y, x), like the next two.
+    corner: np.ndarray
+    size: np.ndarray
+
+    def of_frame(self, frame: np.ndarray) -> np.ndarray:
+        (step_y, step_x), (y, x) = self.step, (self.corner + 0.5) * self.step - 0.5
+        source = np.array([[step_x, 0, x], [0, step_y, y]])
+        flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(frame, source, self.size[::-1].tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+    def of_mask(self, mask: np.ndarray) -> np.ndarray:
+        rows, columns = (((first + np.arange(n)) * step).astype(int) for step, first, n in zip(*self, strict=True))
+        return mask[rows][:, columns]
+
+
+def _draw_window(mask: np.ndarray, rng: np.random.Generator, data: ConfigDict) -> _Window:
+    shape = np.array(mask.shape)
+    scaled = np.maximum(1, np.round(shape * rng.uniform(*data.scale) * data.short_edge / shape.min())).astype(int)
+    size = np.minimum(scaled, data.crop)
+    for _ in range(_CROP_ATTEMPTS):
+        window = _Window(shape / scaled, rng.integers(scaled - size + 1), size)
+        if len(_large_objects(window.of_mask(mask), data.min_object_pixels)):
+            break
+    return window
+
+
+def recolour(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The colour steps of augmentation v2, for one frame."""
+    if rng.random() < 0.8:
+        frame = colour.jitter(frame, rng, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
+    if rng.random() < 0.2:
+        frame = colour.greyscale(frame)
+    return colour.blur(frame, rng.uniform(0.1, 2)) if rng.random() < 0.3 else frame
+
+
+def video_clip(video: Video, rng: np.random.Generator, data: ConfigDict, max_objects: int) -> Clip:
+    """An augmented clip, `data.crop` pixels square. Geometry is drawn once, colour per frame."""
+    mask = cache(video.mask)
+    times = sample_times(video.labelled, mask, rng, data.clip_length, data.max_gap)
+    window = _draw_window(mask(times[0]), rng, data)
+    mirror = -1 if rng.random() < 0.5 else 1
+    top, left = rng.integers(data.crop - window.size + 1)
+    place = np.s_[top : top + window.size[0], left : left + window.size[1]]
+
+    frames = np.full((len(times), data.crop, data.crop, 3), FILL, np.uint8)
+    labels = np.zeros(frames.shape[:3], np.uint8)
+    for index, time in enumerate(times):
+        frame = video.frame(time)
+        if not frame.shape[:2] == mask(time).shape == mask(times[0]).shape:
+            raise UsageError(
+                f"In {video.name}, frame {video.frame_names[time]} is {frame.shape[:2]}, its mask {mask(time).shape} "
+                f"and another mask {mask(times[0]).shape}. All must have one size."
+            )
+        frame = window.of_frame(frame)
+        frames[index][place] = (recolour(frame, rng) if data.augmentation == "v2" else frame)[:, ::mirror]
+        labels[index][place] = window.of_mask(mask(time))[:, ::mirror]
+    return keep_objects(frames, labels, rng, data.min_object_pixels, max_objects)
+
+
+def merge(below: Clip, above: Clip, rng: np.random.Generator, min_pixels: int, max_objects: int) -> Clip:
+    """Pastes the objects of one clip over another, frame by frame."""
+    pasted = (above.labels > 0) & (above.labels != VOID)
+    frames = np.where(pasted[..., None], above.frames, below.frames)
+    labels = np.where(pasted, above.labels + np.uint8(below.object_count), below.labels)
+    return keep_objects(frames, labels, rng, min_pixels, max_objects)

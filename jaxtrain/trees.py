@@ -1,0 +1,32 @@
+"""Pytrees addressed by dotted names such as `encoder.conv1.kernel`."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def with_leaves(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
+    """`tree` with the named leaves replaced."""
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), tree)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether any shell-style pattern matches the whole name."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

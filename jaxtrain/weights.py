@@ -1,0 +1,55 @@
+"""What `--weights`, `--checkpoint` and `--noema` select."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
+from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.engine.task import Task, Variables
+from jaxtrain.engine.train import variable_shapes
+from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.nn.weights import Tensors, from_torch, read_tensors, refuse_extra_tensors, to_torch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path  # A run folder, a checkpoint folder or a file.
+    checkpoint: str = "latest"  # Of a run folder: `latest`, `best` or a step.
+    ema: bool = True
+
+    def load(self, task: Task) -> tuple[Variables, str]:
+        """The task's variables, and words that say which weights they are."""
+        tensors, origin = self._read()
+        shapes = variable_shapes(task)
+        variables = from_torch(shapes, tensors, origin, task.optional_tensors)
+        refuse_extra_tensors(shapes, tensors, origin)
+        log.info("Weights: %s.", origin)
+        return variables, origin
+
+    def _read(self) -> tuple[Tensors, str]:
+        if not self.path.exists():
+            raise UsageError(f"There are no weights at {self.path}. Pass --weights or a trained run's --workdir.")
+        is_checkpoint = (self.path / "state").is_dir()
+        if self.checkpoint != "latest" and (is_checkpoint or self.path.is_file()):
+            raise UsageError(f"--checkpoint={self.checkpoint} chooses within a run folder, and {self.path} is not one.")
+        if self.path.is_file():
+            return read_tensors(self.path), str(self.path)
+        checkpoint = read_checkpoint(self.path if is_checkpoint else self._chosen_checkpoint())
+        if self.ema and (averaged := checkpoint.variables(averaged=True)):
+            return to_torch(averaged), f"{checkpoint.path} (EMA)"
+        return to_torch(checkpoint.variables(averaged=False)), f"{checkpoint.path} (not averaged)"
+
+    def _chosen_checkpoint(self) -> Path:
+        folder = RunFolder(self.path).checkpoints
+        steps = [str(step) for step in saved_steps(folder)]
+        if not steps:
+            raise UsageError(f"{self.path} holds no checkpoint. Pass --weights or a trained run's --workdir.")
+        require_choice("--checkpoint", self.checkpoint, ["latest", "best", *steps])
+        if self.checkpoint != "best":
+            return folder / (steps[-1] if self.checkpoint == "latest" else self.checkpoint)
+        if (best := read_checkpoint(folder / steps[-1]).progress["best_step"]) is None:
+            raise UsageError(f"{self.path} has no best checkpoint, because it was never evaluated.")
+        return folder / str(best)
