@@ -96,7 +96,7 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     for key, value in overrides.items():
         if key not in current:
             raise unknown("config key", key, current)
-        config[key] = _parse(key, value, current[key]) if isinstance(value, str) else value
+        config.update_from_flattened_dict({key: _parse(key, value, current[key]) if isinstance(value, str) else value})
     return config.lock()
 
 

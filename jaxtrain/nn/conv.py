@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
+_NARROW = 64  # With fewer input channels, one matrix product per kernel position is too thin to be fast.
 
 
 class _Geometry(NamedTuple):
@@ -88,14 +89,21 @@ def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Ge
 
 
 def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    padded = _pad(x, geometry.padding).astype(jnp.float32)
-    rows = cotangent.astype(jnp.float32).reshape(-1, cotangent.shape[3])
-
-    def at_position(index: Array) -> Array:
-        seen = _tap(padded, index, geometry).reshape(-1, x.shape[3])
-        return (seen * rows).sum(0) if geometry.depthwise else seen.T @ rows
-
-    return lax.map(at_position, jnp.arange(geometry.size**2)).reshape(kernel.shape).astype(kernel.dtype)
+    """The barriers keep XLA from folding the transposes into an operation, which takes it off its fast path."""
+    size, channels = geometry.size, x.shape[3]
+    padded, cotangent = _pad(x, geometry.padding).astype(jnp.float32), cotangent.astype(jnp.float32)
+    if geometry.depthwise:
+        taps = lax.map(lambda index: (_tap(padded, index, geometry) * cotangent).sum((0, 1, 2)), jnp.arange(size**2))
+    elif channels < _NARROW:
+        operands = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
+        strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
+        taps = lax.conv_general_dilated(*operands, strides, "VALID", None, dilation, _LAYOUT)
+        taps = taps[:, :size, :size].transpose(1, 2, 0, 3)
+    else:
+        rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
+        taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), jnp.arange(size**2))
+        taps = lax.optimization_barrier(taps).swapaxes(1, 2)
+    return taps.reshape(kernel.shape).astype(kernel.dtype)
 
 
 # Jitted so that layers of one shape are traced once.
