@@ -27,6 +27,11 @@ class _Geometry(NamedTuple):
         return self.dilation * (self.size - 1) + 1
 
 
+def matmul(x: Array, kernel: Array) -> Array:
+    """(..., C) @ (C, O). Flattened first, or the kernel's gradient begins with a slow transposing copy on a CPU."""
+    return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+
+
 def conv2d(
     x: Array, kernel: Array, *, stride: int = 1, dilation: int = 1, padding: int | None = None, depthwise: bool = False
 ) -> Array:
@@ -38,7 +43,7 @@ def conv2d(
     size = kernel.shape[0]
     padding = dilation * (size - 1) // 2 if padding is None else padding
     if size == 1 and padding == 0 and not depthwise:
-        return x[:, ::stride, ::stride] @ kernel[0, 0]
+        return matmul(x[:, ::stride, ::stride], kernel[0, 0])
     return _conv(x, kernel, _Geometry(size, stride, dilation, padding, depthwise))
 
 
@@ -90,10 +95,12 @@ def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Ge
 
 def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
     """The barriers keep XLA from folding the transposes into an operation, which takes it off its fast path."""
-    size, channels = geometry.size, x.shape[3]
+    size, channels, positions = geometry.size, x.shape[3], jnp.arange(geometry.size**2)
     padded, cotangent = _pad(x, geometry.padding).astype(jnp.float32), cotangent.astype(jnp.float32)
     if geometry.depthwise:
-        taps = lax.map(lambda index: (_tap(padded, index, geometry) * cotangent).sum((0, 1, 2)), jnp.arange(size**2))
+        # A product with ones sums faster than a reduction does. A single row of them would be rewritten into one.
+        ones = jnp.ones((2, cotangent.size // channels))
+        taps = lax.map(lambda i: ones @ (_tap(padded, i, geometry) * cotangent).reshape(-1, channels), positions)[:, 0]
     elif channels < _NARROW:
         operands = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
         strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
@@ -101,7 +108,7 @@ def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _G
         taps = taps[:, :size, :size].transpose(1, 2, 0, 3)
     else:
         rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
-        taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), jnp.arange(size**2))
+        taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), positions)
         taps = lax.optimization_barrier(taps).swapaxes(1, 2)
     return taps.reshape(kernel.shape).astype(kernel.dtype)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn.initializers import Initializer
 
-from jaxtrain.nn.conv import conv2d
+from jaxtrain.nn.conv import conv2d, matmul
 
 
 def uniform(bound: float) -> Initializer:
@@ -32,7 +32,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", nn.initializers.xavier_uniform(), (x.shape[-1], self.features))
-        return x @ kernel.astype(x.dtype) + fan_in_bias(self, kernel).astype(x.dtype)
+        return matmul(x, kernel.astype(x.dtype)) + fan_in_bias(self, kernel).astype(x.dtype)
 
 
 class Conv(nn.Module):

@@ -1,13 +1,13 @@
 """The loss and the overlap of single frames.
 
-Throughout, logits are (B, C, H, W) float32, labels are (B, H, W) with VOID where a pixel is ignored, and results (B,).
+Throughout, log-probabilities are (B, C, H, W) float32, labels are (B, H, W) with VOID where a pixel is ignored, and results (B,).
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.data.images import VOID
+from jaxtrain.nn.channels import channel_sum
 from jaxtrain.nn.top_k import top_k_mean
 
 _EPSILON = 1e-6
@@ -23,17 +23,17 @@ def hard_pixel_share(step: Array, ramp_steps: float, final_share: float) -> Arra
     return final_share * progress + (1 - progress)
 
 
-def bootstrapped_cross_entropy(logits: Array, labels: Array, share: Array) -> Array:
+def bootstrapped_cross_entropy(log_probabilities: Array, labels: Array, share: Array) -> Array:
     """The mean over the hardest `share` of the pixels. Ignored pixels count as pixels of loss 0."""
-    log_probabilities = jnp.where(_one_hot(labels, logits.shape[1]), jax.nn.log_softmax(logits, axis=1), 0)
-    losses = -log_probabilities.sum(1).reshape(len(logits), -1)
+    truth = _one_hot(labels, log_probabilities.shape[1])
+    losses = -channel_sum(jnp.where(truth, log_probabilities, 0)).reshape(len(labels), -1)
     return top_k_mean(losses, jnp.maximum(1, jnp.floor(share * losses.shape[1])))
 
 
-def soft_jaccard(logits: Array, labels: Array) -> Array:
+def soft_jaccard(log_probabilities: Array, labels: Array) -> Array:
     """One minus the soft overlap, averaged over the classes that occur in the labels, background included."""
-    probabilities = jnp.exp(jax.nn.log_softmax(logits, axis=1)) * (labels != VOID)[:, None]
-    truth = _one_hot(labels, logits.shape[1])
+    probabilities = jnp.exp(log_probabilities) * (labels != VOID)[:, None]
+    truth = _one_hot(labels, log_probabilities.shape[1])
     shared, area = (probabilities * truth).sum((2, 3)), truth.sum((2, 3))
     losses = 1 - shared / (probabilities.sum((2, 3)) + area - shared + _EPSILON)
     return (losses * (area > 0)).sum(1) / jnp.maximum(1, (area > 0).sum(1))

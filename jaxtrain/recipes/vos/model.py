@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.layers import Conv, fan_in_bias
 from jaxtrain.nn.norms import GroupNorm, LayerNorm
 from jaxtrain.nn.resize import bilinear
@@ -49,7 +50,7 @@ class _IdentityBank(nn.Module):
         rows, columns = (np.arange(0, side - size + 1, STRIDE)[:, None] + np.arange(size) for side in padded.shape[1:])
         patches = padded[:, rows][:, :, :, columns].swapaxes(2, 3)
         one_hot = jax.nn.one_hot(patches, self.channels, dtype=self.dtype)
-        embedded = jnp.tensordot(one_hot, kernel.astype(self.dtype), 3)
+        embedded = matmul(one_hot.reshape(*patches.shape[:3], -1), kernel.astype(self.dtype).reshape(-1, self.width))
         return embedded + fan_in_bias(self, kernel).astype(self.dtype)
 
 

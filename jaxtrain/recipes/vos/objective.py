@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.images import VOID
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.nn.channels import argmax, log_softmax
 from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.memory import Memory
 from jaxtrain.recipes.vos.model import Features, Segmenter, full_size_logits
@@ -56,8 +57,8 @@ def run_clips(
     def judge(net: Segmenter, x: Array, features: Features, labels: Array) -> Frames:
         logits = jax.vmap(lambda maps, order: maps[order])(net.decode(x, features), channels)
         logits = full_size_logits(logits, counts, tuple(size), model.aligned)
-        loss = losses.bootstrapped_cross_entropy(logits, labels, hard_share) + losses.soft_jaccard(logits, labels)
-        predicted = logits.argmax(1).astype(labels.dtype)
+        scores, predicted = log_softmax(logits), argmax(logits)
+        loss = losses.bootstrapped_cross_entropy(scores, labels, hard_share) + losses.soft_jaccard(scores, labels)
         return Frames(loss / 2, losses.mean_iou(predicted, labels, counts, model.max_objects), predicted)
 
     def advance(memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxtrain.nn.channels import log_softmax
 from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.model import full_size_logits
 from tests.support import reference
@@ -11,7 +12,7 @@ CASE = reference("vos/losses.npz")
 
 
 def as_trained(logits):
-    return full_size_logits(jnp.moveaxis(logits, -1, 1), CASE["obj_nums"], logits.shape[1:3], aligned=True)
+    return log_softmax(full_size_logits(jnp.moveaxis(logits, -1, 1), CASE["obj_nums"], logits.shape[1:3], aligned=True))
 
 
 @jax.jit
