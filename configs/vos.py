@@ -122,13 +122,14 @@ STAGES = {
 
 # Ours: DeAOT-T at a quarter of its width, on generated scenes.
 QUICK_START = {
-    "steps": 1500,
+    "steps": 500,
     "batch_size": 8,
-    "eval_every": 500,
-    "picture_every": 500,
-    "checkpoint.every": 500,
+    "eval_every": 250,
+    "picture_every": 250,
+    "checkpoint.every": 100,
     "checkpoint.keep": 2,
-    "optimizer.lr": 3e-3,
+    "optimizer.lr": 2e-3,
+    "optimizer.betas": [0.9, 0.95],
     "optimizer.groups.encoder.lr_scale": 1.0,
     "model.family": "deaot",
     "model.encoder": "resnet8",

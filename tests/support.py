@@ -25,3 +25,8 @@ def real_data(name):
 
 def read_rows(workdir):
     return [json.loads(line) for line in (Path(workdir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def learned(rows):
+    """The rows without what depends on the machine."""
+    return [{key: value for key, value in row.items() if not key.startswith(("time/", "memory/"))} for row in rows]

@@ -24,7 +24,7 @@ def moving_average(decay: optax.Schedule) -> optax.GradientTransformation:
         return Ema(jnp.int32(0), jax.tree.map(jnp.copy, variables))
 
     def update(variables: Any, state: Any, params: Any = None) -> tuple[Any, Ema]:
-        rate = 1 - decay(state.updates + 1)
+        rate = 1 - decay(state.updates.astype(float) + 1)
 
         def blend(old: Array, new: Array) -> Array:
             return old + rate * (new - old) if jnp.issubdtype(new.dtype, jnp.floating) else new

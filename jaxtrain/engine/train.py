@@ -72,7 +72,7 @@ def train(
 def _all_hooks(task: Task, config: ConfigDict, extra: Sequence[Hook]) -> list[Hook]:
     evaluate = [Evaluate(task.evaluator())] if task.evaluator and config.eval_every >= 0 else []
     draw = [DrawBatch(task.pictures)] if task.pictures else []
-    return [*evaluate, *extra, *draw, Measure(), WriteReports(), ProgressBar()]
+    return [*extra, *evaluate, *draw, Measure(), WriteReports(), ProgressBar()]
 
 
 def _announce(run: Run, mesh: jax.sharding.Mesh) -> None:

@@ -1,1 +1,1 @@
-"""The hooks of every run. At one step their order is: evaluate and draw, measure, write reports, save."""
+"""The hooks of every run. At one step, after the user's own: evaluate and draw, measure, write reports, save."""

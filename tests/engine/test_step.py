@@ -1,0 +1,180 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.precision import LossScaler
+from jaxtrain.engine.state import Plan, init_state
+from jaxtrain.engine.step import train_step
+from jaxtrain.engine.task import Loss, Objective
+from jaxtrain.trees import named_leaves
+from tests import toy
+from tests.support import reference
+
+SCALER = reference("engine/grad_scaler.json")
+TRAJECTORIES = reference("engine/trajectories.npz")
+
+
+def stepper(plan):
+    return jax.jit(partial(train_step, plan), static_argnames="phase")
+
+
+def toy_batch(seed=0, size=8):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda *x: np.stack(x), *(toy.Points().example(i, rng) for i in range(size)))
+
+
+def toy_start(**overrides):
+    config = toy.config(**overrides)
+    plan = Plan.from_config(toy.make_task(config), config)
+    return stepper(plan), init_state(plan, toy.init(jax.random.key(0)))
+
+
+def changed(before, after):
+    before = named_leaves(before)
+    return {name for name, leaf in named_leaves(after).items() if not np.array_equal(leaf, before[name])}
+
+
+@pytest.mark.parametrize("name", ["interval3", "capped", "other_factors", "float32_ceiling", "no_floor"])
+def test_loss_scale_follows_gradscaler(name):
+    case, settings = SCALER[name], SCALER[name]["config"]
+    keys = ("init_scale", "growth_factor", "backoff_factor", "growth_interval")
+    scaler = LossScaler(*(settings[key] for key in keys), ceiling=settings["max_scale"] or 0)
+    objective = Objective(lambda variables, batch, _: Loss(variables["params"]["p"] * batch[0]), optax.sgd(1.0))
+    plan = Plan({"one": objective}, scaler=scaler)
+    step, state = stepper(plan), init_state(plan, {"params": {"p": jnp.float32(0)}})
+    for index, overflow in enumerate(case["overflow"]):
+        state, metrics = step(state, np.float32([[np.inf, np.nan][index % 2] if overflow else 1]))
+        found = metrics["loss_scale"], *state.objectives["one"].loss_scale, state.variables["params"]["p"]
+        expected = [case[key][index] for key in ("scale_used", "scale_after", "good_steps_after", "param_after")]
+        assert [float(value) for value in found] == expected, index
+
+
+def test_one_fp16_update_as_in_fairseq():
+    def loss(variables, batch, context):
+        half = jax.tree.map(lambda x: x.astype(jnp.float16), variables["params"])
+        return Loss(jnp.abs((half["w"] * batch + half["b"]).astype(jnp.float32) - 12).mean())
+
+    plan = Plan({"line": Objective(loss, optax.adam(0.1))}, scaler=LossScaler(1, 2, 0.5, interval=1))
+    state = init_state(plan, {"params": {"w": jnp.float32(3), "b": jnp.float32(5)}})
+    state, metrics = stepper(plan)(state, np.float16([2]))
+    found = {
+        "loss": metrics["loss"].compute(),
+        "grad_norm": metrics["grad_norm"].compute(),
+        "weight": state.variables["params"]["w"],
+        "bias": state.variables["params"]["b"],
+        "scale_after": state.objectives["line"].loss_scale.value,
+    }
+    assert jax.tree.map(float, found) == pytest.approx({key: SCALER["one_step_amp"][key] for key in found}, abs=1e-5)
+
+
+ADAMW = {"optimizer__lr": 0.02, "optimizer__weight_decay": 0.1, "optimizer__clip": 1.5}
+SGD = {"optimizer__name": "sgd", "optimizer__lr": 0.05, "optimizer__clip": 0.0}
+CASES = {
+    "adamw_clip": ADAMW,
+    "nesterov_wd": SGD | {"optimizer__weight_decay": 0.01},
+    "accum_mean": SGD | {"optimizer__weight_decay": 0.0, "optimizer__nesterov": False, "accumulate": 4},
+    "overflow_skip": ADAMW,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_trajectories_follow_pytorch(case):
+    def loss(variables, batch, context):
+        p = variables["params"]
+        return Loss(jnp.mean((jnp.tanh(batch["x"] @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"] - batch["y"]) ** 2))
+
+    config = toy.config(schedule__name="constant", schedule__warmup_ratio=0.0, optimizer__decay_vectors=True, **CASES[case])
+    objective, overflows, scaler = make_objective(config, loss), (), LossScaler()
+    if case == "overflow_skip":  # Its schedule counts applied updates only.
+        rate = optax.join_schedules([optax.linear_schedule(0, 0.02, 4), optax.linear_schedule(0.02, 0, 16)], [4])
+        optimizer = optax.chain(optax.clip_by_global_norm(1.5), optax.adamw(rate, weight_decay=0.1))
+        objective, overflows, scaler = Objective(loss, optimizer, learning_rate=rate), (3, 4, 12), LossScaler(1024, 2, 0.5, 4)
+    plan, names = Plan({"fit": objective}, accumulate=config.accumulate, scaler=scaler), ("w1", "b1", "w2", "b2")
+    step, state = stepper(plan), init_state(plan, {"params": {name: TRAJECTORIES[f"init/{name}"] for name in names}})
+
+    for update in range(20):
+        window = (update * plan.accumulate + np.arange(plan.accumulate)) % 8
+        batch = {key: np.concatenate(TRAJECTORIES[key][window]) for key in "xy"}
+        state, metrics = step(state, batch | ({"y": batch["y"] * np.inf} if update in overflows else {}))
+        found = state.variables["params"] | {"lr": metrics["lr"]}
+        if update not in overflows:
+            found |= {key: metrics[key].compute() for key in ("loss", "grad_norm")}
+        if overflows:
+            found["scale_after"] = state.objectives["fit"].loss_scale.value
+        for key, value in found.items():
+            np.testing.assert_allclose(value, TRAJECTORIES[f"{case}/{key}"][update], atol=1e-5, err_msg=key)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_overflow_halves_the_scale_and_changes_nothing_else(accumulate):
+    step, state = toy_start(precision="fp16", accumulate=accumulate)
+    state, _ = step(step(state, toy_batch())[0], toy_batch(1))
+    batch = toy_batch(2)
+    batch["y"][-1] = 1e35  # Only the scaled gradient overflows.
+    after, metrics = step(state, batch)
+    assert changed(state, after) == {"step", "objectives.fit.loss_scale.value", "objectives.fit.loss_scale.good_steps"}
+    assert (after.objectives["fit"].loss_scale.value, metrics["skipped"]) == (32768, 1)
+    assert "variables.params.out.kernel" in changed(after, step(after, toy_batch(3))[0])
+
+
+def test_without_fp16_a_bad_step_is_skipped_and_the_scale_stays_one():
+    step, state = toy_start(precision="bf16")
+    after, metrics = step(state, toy_batch() | {"y": np.full(8, np.nan, np.float32)})
+    assert changed(state, after) == {"step"}
+    assert metrics["loss_scale"] == 1
+
+
+def test_frozen_parameters_have_no_optimiser_state_and_never_move():
+    step, state = toy_start(optimizer__frozen=["hidden.*"])
+    after = step(step(state, toy_batch())[0], toy_batch(1))[0]
+    assert not [name for name in changed(state, after) if "hidden" in name]
+    assert not [name for name in named_leaves(after.objectives) if "hidden" in name]
+    assert "variables.params.out.kernel" in changed(state, after)
+
+
+def test_paused_parameters_take_no_momentum_step_and_no_decay():
+    step, state = toy_start(ema__ratio=0.0)
+    state, _ = step(step(state, toy_batch())[0], toy_batch(1))
+    moved = changed(state, step(state, toy_batch(2), phase="late")[0])
+    assert "variables.params.hidden.kernel" in moved
+    assert not [name for name in moved if "out.kernel" in name]
+
+
+def test_micro_batches_hand_on_their_mutable_state():
+    step, state = toy_start(accumulate=2)
+    batch = toy_batch()
+    expected = 0.9 * 0.1 * batch["x"][:4].mean(0) + 0.1 * batch["x"][4:].mean(0)
+    np.testing.assert_allclose(step(state, batch)[0].variables["stats"]["mean"], expected, atol=1e-6)
+
+
+def test_objectives_run_in_order_and_skip_on_their_own():
+    def towards(own, target):
+        return Objective(
+            lambda variables, batch, _: Loss((variables["params"][own] - target(variables["params"], batch)) ** 2 / 2),
+            optax.sgd(1.0),
+            trains=lambda name: name == own,
+        )
+
+    plan = Plan({"a": towards("a", lambda params, batch: batch[0]), "b": towards("b", lambda params, _: params["a"] + 1)})
+    state, _ = stepper(plan)(init_state(plan, {"params": {"a": jnp.float32(0), "b": jnp.float32(0)}}), np.float32([5]))
+    assert state.variables["params"] == {"a": 5, "b": 6}
+    _, metrics = stepper(plan)(state, np.float32([np.nan]))
+    assert (metrics["a/skipped"], metrics["b/skipped"]) == (1, 0)
+
+
+def test_a_loss_reads_the_average():
+    config = toy.config()
+    plan = Plan.from_config(toy.make_task(config), config)
+
+    def loss(variables, batch, context):
+        return toy.loss(variables, batch, context)._replace(metrics={"seen": context.ema["stats"]["mean"][0]})
+
+    plan = replace(plan, objectives={"fit": replace(plan.objectives["fit"], loss=loss)})
+    state, _ = stepper(plan)(init_state(plan, toy.init(jax.random.key(0))), toy_batch())
+    assert stepper(plan)(state, toy_batch())[1]["seen"].compute() == state.ema.average["stats"]["mean"][0] != 0

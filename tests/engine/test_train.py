@@ -1,0 +1,128 @@
+"""Whole runs of the toy recipe."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import jaxtrain
+from jaxtrain.engine import devices
+from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
+from jaxtrain.trees import named_leaves
+from tests import toy
+from tests.support import learned, read_rows
+
+
+def assert_same_bits(first, second):
+    np.testing.assert_equal(jax.device_get(named_leaves(first)), jax.device_get(named_leaves(second)))
+
+
+class Crash(jaxtrain.Hook):
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, run):
+        if run.step == self.step:
+            raise RuntimeError("crash")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("whole")
+    return workdir, jaxtrain.train(toy.config(), workdir)
+
+
+def test_a_run_learns_and_fills_its_folder(whole):
+    workdir, _ = whole
+    rows, summary = read_rows(workdir), json.loads((workdir / "summary.json").read_text())
+    assert [row["step"] for row in rows] == [4, 8, 12, 16, 20]
+    names = ("loss", "lr", "grad_norm", "loss_scale", "skipped", "entry")
+    assert {*(f"train/{name}" for name in names), "time/step_s", "time/data_wait_s", "memory/peak_gb"} < set(rows[0])
+    assert summary["value"] == rows[-1]["eval/error"] < summary["baseline"] / 2
+    assert (summary["metric"], summary["step"], summary["higher_is_better"]) == ("error", 20, False)
+    assert saved_steps(workdir / "checkpoints") == [15, 20]
+    assert (workdir / "pictures" / "train" / "blank_000020.jpg").exists()
+
+    board = EventAccumulator(str(workdir / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([row["train/loss"] for row in rows])
+    assert board.Images("train/blank")[0].step == 20
+
+
+def test_a_crashed_run_resumes_to_the_bit(whole, tmp_path):
+    with pytest.raises(RuntimeError, match="crash"):
+        jaxtrain.train(toy.config(), tmp_path, hooks=[Crash(14)])
+    assert saved_steps(tmp_path / "checkpoints") == [5, 10]
+    before = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1')
+
+    assert_same_bits(jaxtrain.train(toy.config(), tmp_path), whole[1])
+    assert learned(read_rows(tmp_path)) == learned(read_rows(whole[0]))  # Row 12 needs the partial means of step 10.
+    assert (tmp_path / "metrics.jsonl").read_text().splitlines()[:2] == before[:2]
+
+
+def test_stop_at_rescales_nothing(whole, tmp_path):
+    assert jaxtrain.train(toy.config(stop_at=7), tmp_path).step == 7
+    assert_same_bits(jaxtrain.train(toy.config(), tmp_path), whole[1])
+
+
+def test_a_finished_run_is_left_alone(whole):
+    workdir, state = whole
+    before = {path: path.stat().st_mtime_ns for path in workdir.rglob("*")}
+    assert_same_bits(jaxtrain.train(toy.config(), workdir, weights="no longer there"), state)
+    assert before == {path: path.stat().st_mtime_ns for path in workdir.rglob("*")}
+
+
+def test_a_resume_with_other_settings_is_refused(whole):
+    with pytest.raises(jaxtrain.UsageError, match=r"optimizer.lr is 0.5 but was 0.1"):
+        jaxtrain.train(toy.config(optimizer__lr=0.5), whole[0])
+
+
+@pytest.mark.parametrize("overrides", [{}, {"parallel": "pmap"}, {"accumulate": 2}, {"parallel": "pmap", "accumulate": 4}])
+def test_one_device_learns_the_same(whole, tmp_path, monkeypatch, overrides):
+    if not overrides:
+        monkeypatch.setattr(devices, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (devices.AXIS,)))
+    jaxtrain.train(toy.config(**overrides), tmp_path)
+    for row, expected in zip(learned(read_rows(tmp_path)), learned(read_rows(whole[0])), strict=True):
+        assert row == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_best_checkpoint_survives_rotation_and_resumes(tmp_path, monkeypatch):
+    errors = iter([3.0, 1.0, 2.0, float("nan"), 1.0, 4.0, 5.0])
+    monkeypatch.setattr(toy, "evaluate", lambda variables: jaxtrain.Evaluation({"error": next(errors)}))
+    for stop_at in (9, 0):
+        jaxtrain.train(toy.config(eval_every=3, checkpoint__keep=1, stop_at=stop_at), tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [6, 20]
+    assert json.loads((tmp_path / "summary.json").read_text())["best"] == {"value": 1.0, "step": 6}
+    assert [row["eval/error"] for row in read_rows(tmp_path) if row["step"] == 12] == [None]
+
+
+def test_a_users_hook_reports_stops_the_run_and_is_checkpointed(tmp_path):
+    class Countdown(jaxtrain.Hook):
+        calls = 0
+
+        def after_step(self, run):
+            self.calls += 1
+            if self.calls == 9:
+                run.scalars["mine/calls"], run.stop_at = self.calls, run.step
+
+        def state(self):
+            return self.calls
+
+        def restore(self, state):
+            self.calls = state
+
+    for stop_at in (6, 0):
+        jaxtrain.train(toy.config(stop_at=stop_at), tmp_path, hooks=[Countdown()])
+    last = read_rows(tmp_path)[-1]
+    assert (last["step"], last["mine/calls"]) == (9, 9)
+    assert "eval/error" in last
+    assert read_checkpoint(tmp_path / "checkpoints" / "9").progress["hooks"]["Countdown"] == 9
+
+
+def test_a_batch_that_does_not_divide_is_refused(tmp_path):
+    with pytest.raises(jaxtrain.UsageError, match=r"batch_size=8 does not divide .* accumulate=3"):
+        jaxtrain.train(toy.config(accumulate=3), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
