@@ -80,7 +80,13 @@ MOBILENET_FROZEN = [f"encoder.features.{block}.*" for block in range(4)]
 RESNET_FROZEN = ["encoder.conv1.*", "encoder.bn1.*", "encoder.layer1.*"]
 # Name prefix -> the encoder, its ImageNet weights, its frozen layers, the smallest rate, and the sizes it comes in.
 ENCODERS = {
-    "": ("mobilenetv2", "timm/mobilenetv2_100.ra_in1k", MOBILENET_FROZEN, 2e-5, "aott aots aotb aotl deaott deaots deaotb deaotl"),
+    "": (
+        "mobilenetv2",
+        "timm/mobilenetv2_100.ra_in1k",
+        MOBILENET_FROZEN,
+        2e-5,
+        "aott aots aotb aotl deaott deaots deaotb deaotl",
+    ),
     "r18_": ("resnet18", "timm/resnet18.a1_in1k", RESNET_FROZEN, 1e-5, "deaott"),
     "r50_": ("resnet50", "timm/resnet50.a1_in1k", RESNET_FROZEN, 1e-5, "aotl deaotl"),
 }

@@ -61,7 +61,9 @@ class RunFolder:
     def write_config(self, config: ConfigDict) -> None:
         installed = {package.name: package.version for package in metadata.distributions()}
         versions = {name: installed.get(name) for name in _RECORDED_PACKAGES}
-        write_json(self.config_file, {"format_version": FORMAT_VERSION, "versions": versions, "config": config.to_dict()})
+        write_json(
+            self.config_file, {"format_version": FORMAT_VERSION, "versions": versions, "config": config.to_dict()}
+        )
 
     def read_config(self) -> ConfigDict:
         if not self.config_file.is_file():

@@ -89,12 +89,18 @@ def test_trajectories_follow_pytorch(case):
         p = variables["params"]
         return Loss(jnp.mean((jnp.tanh(batch["x"] @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"] - batch["y"]) ** 2))
 
-    config = toy.config(schedule__name="constant", schedule__warmup_ratio=0.0, optimizer__decay_vectors=True, **CASES[case])
+    config = toy.config(
+        schedule__name="constant", schedule__warmup_ratio=0.0, optimizer__decay_vectors=True, **CASES[case]
+    )
     objective, overflows, scaler = make_objective(config, loss), (), LossScaler()
     if case == "overflow_skip":  # Its schedule counts applied updates only.
         rate = optax.join_schedules([optax.linear_schedule(0, 0.02, 4), optax.linear_schedule(0.02, 0, 16)], [4])
         optimizer = optax.chain(optax.clip_by_global_norm(1.5), optax.adamw(rate, weight_decay=0.1))
-        objective, overflows, scaler = Objective(loss, optimizer, learning_rate=rate), (3, 4, 12), LossScaler(1024, 2, 0.5, 4)
+        objective, overflows, scaler = (
+            Objective(loss, optimizer, learning_rate=rate),
+            (3, 4, 12),
+            LossScaler(1024, 2, 0.5, 4),
+        )
     plan, names = Plan({"fit": objective}, accumulate=config.accumulate, scaler=scaler), ("w1", "b1", "w2", "b2")
     step, state = stepper(plan), init_state(plan, {"params": {name: TRAJECTORIES[f"init/{name}"] for name in names}})
 
@@ -161,7 +167,9 @@ def test_objectives_run_in_order_and_skip_on_their_own():
             trains=lambda name: name == own,
         )
 
-    plan = Plan({"a": towards("a", lambda params, batch: batch[0]), "b": towards("b", lambda params, _: params["a"] + 1)})
+    plan = Plan(
+        {"a": towards("a", lambda params, batch: batch[0]), "b": towards("b", lambda params, _: params["a"] + 1)}
+    )
     state, _ = stepper(plan)(init_state(plan, {"params": {"a": jnp.float32(0), "b": jnp.float32(0)}}), np.float32([5]))
     assert state.variables["params"] == {"a": 5, "b": 6}
     _, metrics = stepper(plan)(state, np.float32([np.nan]))

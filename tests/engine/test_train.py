@@ -80,7 +80,9 @@ def test_a_resume_with_other_settings_is_refused(whole):
         jaxtrain.train(toy.config(optimizer__lr=0.5), whole[0])
 
 
-@pytest.mark.parametrize("overrides", [{}, {"parallel": "pmap"}, {"accumulate": 2}, {"parallel": "pmap", "accumulate": 4}])
+@pytest.mark.parametrize(
+    "overrides", [{}, {"parallel": "pmap"}, {"accumulate": 2}, {"parallel": "pmap", "accumulate": 4}]
+)
 def test_one_device_learns_the_same(whole, tmp_path, monkeypatch, overrides):
     if not overrides:
         monkeypatch.setattr(devices, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (devices.AXIS,)))

@@ -49,7 +49,9 @@ def _davis(data: ConfigDict, split: str, need_frames: bool = True) -> list[Video
         positions = {path.stem: position for position, path in enumerate(frames)}
         labelled = {positions[path.stem]: path for path in masks if path.stem in positions}
         if not labelled:
-            lack = f"{frame_folder} has no frames" if masks and not frames else f"{mask_folder} has no masks of its frames"
+            lack = (
+                f"{frame_folder} has no frames" if masks and not frames else f"{mask_folder} has no masks of its frames"
+            )
             raise UsageError(f"{lists[split]} lists {name!r}, but {lack}.")
         videos.append(file_video(name, frames, labelled, *readers))
     return videos

@@ -30,7 +30,9 @@ def scored_times(video: Video) -> list[int]:
 
 def _scorable(videos: Sequence[Video]) -> tuple[list[Video], list[str]]:
     """The videos that can be scored, and the names of the others."""
-    usable = {video.name: video for video in videos if scored_times(video) and object_ids(video.mask(video.labelled[0]))}
+    usable = {
+        video.name: video for video in videos if scored_times(video) and object_ids(video.mask(video.labelled[0]))
+    }
     unscored = [video.name for video in videos if video.name not in usable]
     need = "an object in its first mask, and another mask before its last frame"
     if not usable:

@@ -9,7 +9,9 @@ from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.vos.tracker import Tracker
 
 
-def comparison(frames: Sequence[np.ndarray], truth: Sequence[np.ndarray], predicted: Sequence[np.ndarray]) -> np.ndarray:
+def comparison(
+    frames: Sequence[np.ndarray], truth: Sequence[np.ndarray], predicted: Sequence[np.ndarray]
+) -> np.ndarray:
     return sheet([[overlay(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)])
 
 

@@ -104,7 +104,9 @@ def test_four_updates_across_the_switch_to_predicted_labels(name):
     np.testing.assert_allclose(losses, stored["adamw_losses"], atol=1e-2, rtol=0)
     np.testing.assert_allclose(norms, stored["adamw_grad_norms"], rtol=0.01)
 
-    before, after = (trained_parameters(task.objectives["segment"], x) for x in (start, jax.device_get(state.variables)))
+    before, after = (
+        trained_parameters(task.objectives["segment"], x) for x in (start, jax.device_get(state.variables))
+    )
     changes = in_reference_order({key: after[key] - before[key] for key in before}, stored["names"])
     for key, change, expected in zip(stored["names"], changes, stored["adamw_change_norm"], strict=True):
         if not key.endswith("self_attn.linear_K.bias"):  # Its gradient is rounding noise.

@@ -14,7 +14,9 @@ CASES = ["resize", "many_objects", "late_object_aot", "late_object_deaot", "late
 def test_whole_videos_match_the_originals_evaluator(case):
     expected = reference(f"vos/protocol_{case}.npz")
     name, augmented = str(expected["model"]), {"test.flip": True, "test.scales": [1.0, 1.3]}
-    config = original_config(name, {"test.memory_gap": int(expected["long_gap"]), **(augmented if "flip" in case else {})})
+    config = original_config(
+        name, {"test.memory_gap": int(expected["long_gap"]), **(augmented if "flip" in case else {})}
+    )
     tracker = Tracker(make_model(config), original_variables(name), config.test)
     given = dict(zip(expected["given_at"], expected["given"], strict=True))
 

@@ -1,0 +1,82 @@
+"""Times a VOS model's training step and its inference per frame, with random weights on generated scenes.
+
+python benchmarks/vos.py --model=deaott --batch_size=2 --crop=257
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from jaxtrain import runtime
+
+runtime.configure()
+
+import jax
+import numpy as np
+from absl import app, flags
+from ml_collections import ConfigDict
+
+from jaxtrain.config import load_config
+from jaxtrain.data.loader import batches
+from jaxtrain.data.scenes import Scene
+from jaxtrain.engine import devices
+from jaxtrain.engine.hooks.measure import peak_memory_gb
+from jaxtrain.engine.precision import resolve_precision
+from jaxtrain.engine.state import Plan, init_state
+from jaxtrain.engine.task import Task, Variables
+from jaxtrain.recipes.vos.task import make_model, make_task
+from jaxtrain.recipes.vos.tracker import Tracker
+
+MODEL = flags.DEFINE_string("model", "deaott", "A model preset.")
+PRECISION = flags.DEFINE_string("precision", "auto", "auto, fp32, bf16 or fp16.")
+BATCH_SIZE = flags.DEFINE_integer("batch_size", 2, "Clips of five frames per step.")
+CROP = flags.DEFINE_integer("crop", 257, "The side of the training crop.")
+REPEATS = flags.DEFINE_integer("repeats", 8, "Timed steps, and timed frames.")
+WARM_UP = 3
+
+
+def report(name: str, call: Callable[[], object]) -> None:
+    seconds = []
+    for _ in range(WARM_UP + REPEATS.value):
+        started = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - started)
+    low, median, high = np.percentile(seconds[WARM_UP:], [0, 50, 100])
+    print(f"{name}: {median:.4f} s ({low:.4f}-{high:.4f}); warm-up, with compilation, {sum(seconds[:WARM_UP]):.0f} s")
+
+
+def time_inference(config: ConfigDict, variables: Variables) -> None:
+    scene = Scene([0], (480, 854), objects=(3, 3))
+    tracker = Tracker(make_model(config), variables, config.test)
+    tracker.track(*scene.render(0))
+    frames = iter([scene.render(time + 1)[0] for time in range(WARM_UP + REPEATS.value)])
+    report("frame at 481x849 with three objects", lambda: tracker.track(next(frames)))
+
+
+def time_training(config: ConfigDict, task: Task, variables: Variables) -> None:
+    plan, mesh = Plan.from_config(task, config), devices.all_devices()
+    state = devices.replicate(jax.jit(partial(init_state, plan))(variables), mesh)
+    step = devices.parallel_steps(plan, mesh, config.parallel)(task.phase(0))
+    batch = next(batches(task.source(), config.seed, config.batch_size, 0, threads=1))
+
+    def one_step() -> object:
+        nonlocal state
+        state, _ = step(state, batch)
+        return state
+
+    report(f"step on {config.batch_size} clips of {config.data.clip_length} x {config.data.crop}^2", one_step)
+
+
+def main(_: list[str]) -> None:
+    settings = {"precision": PRECISION.value, "batch_size": BATCH_SIZE.value, "data.crop": CROP.value}
+    config = load_config(f"vos:{MODEL.value}", settings)
+    task = make_task(config)
+    print(f"{MODEL.value} in {resolve_precision(config.precision)} on {jax.devices()[0].device_kind}")
+    variables = jax.jit(task.init)(jax.random.key(0))
+    time_training(config, task, variables)
+    print(f"peak memory so far: {peak_memory_gb():.1f} GB")
+    time_inference(config, variables)
+
+
+if __name__ == "__main__":
+    app.run(main)

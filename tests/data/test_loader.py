@@ -1,0 +1,27 @@
+from itertools import islice
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxtrain.data.loader import batches
+from tests.toy import Points
+
+
+def examples(count, seed=0, size=1, first_step=0, threads=1):
+    taken = list(islice(batches(Points(), seed, size, first_step, threads), count // size))
+    return {key: np.concatenate([batch[key] for batch in taken]) for key in taken[0]}
+
+
+@given(size=st.sampled_from([1, 2, 3, 4, 12]), first_step=st.integers(0, 4), threads=st.integers(1, 3))
+def test_an_example_depends_only_on_the_seed_and_its_number(size, first_step, threads):
+    expected = {key: value[first_step * size :][:12] for key, value in examples(60).items()}
+    np.testing.assert_equal(examples(12, 0, size, first_step, threads), expected)
+
+
+def test_each_epoch_is_a_new_shuffle_with_new_augmentation():
+    seen = examples(20)
+    first, second = seen["entry"].reshape(2, 10).tolist()
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert len(np.unique(np.concatenate([seen["y"], examples(20, seed=1)["y"]]))) == 40

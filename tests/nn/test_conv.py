@@ -1,0 +1,62 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from jaxtrain.nn.conv import conv2d
+
+
+def xla_conv(x, kernel, stride=1, dilation=1, padding=None, depthwise=False):
+    pads = [(dilation * (len(kernel) - 1) // 2 if padding is None else padding,) * 2] * 2
+    layout, groups = ("NHWC", "HWIO", "NHWC"), x.shape[3] if depthwise else 1
+    return lax.conv_general_dilated(x, kernel, (stride,) * 2, pads, None, (dilation,) * 2, layout, groups)
+
+
+@settings(max_examples=20)
+@given(
+    sides=st.tuples(st.integers(9, 12), st.integers(9, 12)),
+    size=st.sampled_from([3, 5, 4, 1]),
+    stride=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    padding=st.sampled_from([None, 0]),
+)
+@pytest.mark.parametrize(("channels", "depthwise"), [(3, False), (64, False), (4, True)])
+def test_values_and_gradients_are_xlas(channels, depthwise, sides, size, stride, dilation, padding):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, *sides, channels), np.float32)
+    kernel = rng.standard_normal((size, size, 1 if depthwise else channels, 4), np.float32) / size / channels**0.5
+
+    def outcome(conv):
+        y, back = jax.vjp(
+            partial(conv, stride=stride, dilation=dilation, padding=padding, depthwise=depthwise), x, kernel
+        )
+        return y, *back(jnp.cos(y))
+
+    for found, expected in zip(*jax.jit(lambda: (outcome(conv2d), outcome(xla_conv)))(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_a_gradient_penalty_differentiates(depthwise):
+    rng = np.random.default_rng(0)
+    x, kernel = rng.standard_normal((1, 6, 6, 2), np.float32), rng.standard_normal((3, 3, 2 - depthwise, 2), np.float32)
+
+    def penalty(conv, kernel):
+        return jnp.sum(jax.grad(lambda x: jnp.tanh(conv(x, kernel, stride=2, depthwise=depthwise)).sum())(x) ** 2)
+
+    found, expected = (jax.jit(jax.grad(partial(penalty, conv)))(kernel) for conv in (conv2d, xla_conv))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_accelerators_get_plain_convolutions(platform):
+    gradient = jax.value_and_grad(lambda x, kernel: conv2d(x, kernel, depthwise=True).sum(), (0, 1))
+    traced = jax.jit(gradient).trace(jnp.ones((1, 8, 8, 4)), jnp.ones((3, 3, 1, 4)))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("stablehlo.convolution") == 3
+    assert "while" not in text

@@ -1,0 +1,109 @@
+"""The quick start's own model and data, through the command line."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxtrain.cli import main
+from jaxtrain.data.images import read_mask, write_mask, write_picture
+from jaxtrain.data.scenes import Scene
+from jaxtrain.engine.checkpoint import read_checkpoint
+from tests.support import ROOT, learned, read_rows
+
+pytestmark = pytest.mark.xdist_group("quick start")
+SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
+UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """On two devices, where the tests have a CPU."""
+    workdir = tmp_path_factory.mktemp("run")
+    assert main([*SHORT, f"--workdir={workdir}", "--config.data.scenes.held_out=2"]) == 0
+    return workdir
+
+
+def curves(workdir):
+    return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)])
+
+
+def test_it_reports_and_draws(run):
+    last = read_rows(run)[-1]
+    per_frame = {f"train/{name}_frame{time}" for name in ("loss", "iou") for time in range(3)}
+    assert per_frame | {"train/objects", "memory/peak_gb", "eval/J&F", "eval/J", "eval/F"} < set(last)
+    assert 0 < json.loads((run / "summary.json").read_text())["baseline"] < 0.5
+    assert {path.name for path in run.glob("pictures/*/*")} == {
+        f"{x}_000004.jpg" for x in ("clip", "scene000", "scene001")
+    }
+
+
+def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
+    command = [sys.executable, ROOT / "main.py", *SHORT, *UNWATCHED, f"--workdir={tmp_path}"]
+    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, check=True)
+    np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+
+
+def test_pmap_with_accumulation_gives_the_same_losses_and_norms(run, tmp_path):
+    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", "--config.parallel=pmap", "--config.accumulate=2"]) == 0
+    np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+
+
+def test_a_resume_is_exact(run, tmp_path):
+    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", "--config.stop_at=2"]) == 0
+    assert main([f"--workdir={tmp_path}", "--config.stop_at=4"]) == 0
+    np.testing.assert_equal(*(read_checkpoint(folder / "checkpoints/4").arrays for folder in (tmp_path, run)))
+    assert learned(read_rows(tmp_path))[:3] == learned(read_rows(run))[:3]
+
+
+def test_fp16_recovers_from_an_overflow_and_follows_fp32(run, tmp_path):
+    flags = ["--config.precision=fp16", "--config.loss_scale.initial=1e12", "--config.loss_scale.backoff=0.01"]
+    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags, "--config.stop_at=25"]) == 0
+    first, *_, last = read_rows(tmp_path)
+    assert (first["train/skipped"], first["train/grad_norm"]) == (1, None)
+    assert first["train/loss"] == pytest.approx(curves(run)[0, 0], rel=0.01)
+    assert last["train/skipped"] <= 6
+    assert last["train/loss"] < 0.8 * first["train/loss"]
+
+
+def test_score_of_the_predictions_equals_eval(run, tmp_path):
+    assert main(["--mode=predict", f"--workdir={run}", f"--output={tmp_path}/masks"]) == 0
+    assert (
+        main(["--mode=score", f"--workdir={run}", f"--input={tmp_path}/masks", f"--output={tmp_path}/score.json"]) == 0
+    )
+    assert main(["--mode=eval", f"--workdir={run}", f"--output={tmp_path}/eval.json"]) == 0
+    scored, evaluated = (json.loads((tmp_path / f"{mode}.json").read_text()) for mode in ("score", "eval"))
+    assert scored["per_object"] == evaluated["per_object"]
+    assert evaluated["J&F"] == read_rows(run)[-1]["eval/J&F"]
+    assert "scene001_2" in scored["per_object"]
+
+
+@pytest.fixture
+def clip(tmp_path):
+    scene = Scene([0], (96, 128), (2, 2))
+    for time in range(3):
+        write_picture(tmp_path / "frames" / f"{time + 9}.jpg", scene.render(time)[0])
+    write_mask(tmp_path / "first.png", np.uint8([0, 7, 3])[scene.render(0)[1]])
+    return ["--mode=predict", f"--input={tmp_path}/frames", f"--mask={tmp_path}/first.png"]
+
+
+def test_an_export_predicts_like_its_run_in_the_masks_own_ids(run, tmp_path, clip):
+    assert main(["--mode=export", f"--workdir={run}", f"--output={tmp_path}/model.safetensors"]) == 0
+    assert main([*clip, f"--workdir={run}", f"--output={tmp_path}/a"]) == 0
+    assert main([*clip, *SHORT[:2], f"--weights={tmp_path}/model.safetensors", f"--output={tmp_path}/b"]) == 0
+    first, second = ([read_mask(tmp_path / name / f"{time}.png") for time in (9, 10, 11)] for name in "ab")
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_array_equal(first[0], read_mask(tmp_path / "first.png"))
+    assert set(np.unique(first)) == {0, 3, 7}
+    assert Image.open(tmp_path / "a" / "11.png").mode == "P"
+
+
+@pytest.mark.parametrize(("labels", "message"), [(np.zeros((96, 128)), "shows no object"), (np.ones((9, 9)), "(9, 9)")])
+def test_an_unusable_mask_exits_2(run, tmp_path, clip, capsys, labels, message):
+    write_mask(tmp_path / "first.png", labels)
+    assert main([*clip, f"--workdir={run}", f"--output={tmp_path}/out"]) == 2
+    assert message in capsys.readouterr().err

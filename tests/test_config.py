@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from jaxtrain import UsageError, load_config
+from jaxtrain.config import flatten
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("steps", "1_000", 1000),
+        ("optimizer.lr", "1", 1.0),
+        ("optimizer.groups.encoder.lr_scale", "5e-1", 0.5),
+        ("test.flip", "True", True),
+        ("test.scales", "1,1.3", [1.0, 1.3]),
+        ("test.scales", "[0.75, 1]", [0.75, 1.0]),
+        ("test.scales", "(1.3,)", [1.3]),
+        ("optimizer.frozen", "['encoder.*', \"decoder.*\"]", ["encoder.*", "decoder.*"]),
+        ("data.root", "2017", "2017"),
+    ],
+)
+def test_an_override_takes_its_keys_type(key, text, value):
+    assert repr(flatten(load_config("vos", {key: text}))[key]) == repr(value)
+
+
+@pytest.mark.parametrize("text", ["nan", "inf", "fast", ""])
+def test_a_rate_must_be_a_finite_number(text):
+    with pytest.raises(UsageError, match=r"optimizer.lr must be a finite number"):
+        load_config("vos", {"optimizer.lr": text})
+
+
+@pytest.mark.parametrize("presets", ["", "small", "r50_deaotl,pre_dav"])
+def test_configs_are_locked_json_by_name_or_by_file(presets):
+    config = load_config(f"vos:{presets}")
+    assert config.is_locked
+    assert json.loads(json.dumps(config.to_dict())) == load_config(f"{ROOT}/configs/vos.py:{presets}").to_dict()
+
+
+def test_the_order_of_presets_does_not_matter():
+    assert load_config("vos:small,aotl") == load_config("vos:aotl,small")
