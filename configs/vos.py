@@ -107,7 +107,7 @@ MODELS = {
     for name in names.split()
 }
 
-STAGES = {
+STAGES: dict[str, dict] = {
     "pre_dav": {"steps": 50_000},
     # Ours: a few videos, on a CPU or a small GPU.
     "small": {

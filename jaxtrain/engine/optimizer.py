@@ -47,13 +47,13 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
             )
             for (scale, decay), label in labels.items()
         }
-        return optax.partition(optimizers, {name: labels[choice] for name, choice in choices.items()})  # type: ignore[arg-type]
+        return optax.partition(optimizers, {name: labels[choice] for name, choice in choices.items()})
 
     def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[optax.Updates, optax.OptState]:
         return grouped(params).update(gradients, state, params)
 
     clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
-    return optax.chain(clip, optax.GradientTransformation(lambda params: grouped(params).init(params), update))  # type: ignore[arg-type]
+    return optax.chain(clip, optax.GradientTransformation(lambda params: grouped(params).init(params), update))
 
 
 def make_objective(

@@ -22,7 +22,8 @@ def train_step(
 ) -> tuple[TrainState, Metrics]:
     """One attempt at an update of each objective, on this device's share of the batch. `axis` names the devices."""
     context = _context(plan, state, batch, phase, axis)
-    metrics, moved = {}, jnp.bool_(False)
+    metrics: Metrics = {}
+    moved = jnp.bool_(False)
     for name in plan.objectives:
         state, reported, applied = _update(plan, name, state, batch, context, axis)
         prefix = f"{name}/" if len(plan.objectives) > 1 else ""
@@ -47,7 +48,7 @@ def _update(
 
     gradients |= {key: jnp.zeros_like(params[key]) for key in paused}
     changes, optimizer = objective.optimizer.update(gradients, own.optimizer, params)
-    updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})  # type: ignore[index]
+    updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})
     attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
     variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))
     after = ObjectiveState(optimizer, plan.scaler.adjust(own.loss_scale, finite), own.updates + finite)

@@ -37,6 +37,7 @@ def train(
 ) -> TrainState:
     """Trains from the folder's latest checkpoint or, if it has none, from the `initial` variables."""
     check_settings(config)
+    folder.require_usable()
     plan, mesh = Plan.from_config(task, config), devices.all_devices()
     devices.require_divisible(config.batch_size, config.accumulate, mesh)
     steps = devices.parallel_steps(plan, mesh, config.parallel)

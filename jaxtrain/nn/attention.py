@@ -55,7 +55,7 @@ def local_attention(
     """
     batch, height, width, heads, window, _ = offset_scores.shape
     row_table, column_table = _offset_table(height, window), _offset_table(width, window)
-    inside = (row_table.any(1)[:, None, :, None], column_table.any(1)[None, :, None, :])
+    inside = (row_table.sum(1)[:, None, :, None], column_table.sum(1)[None, :, None, :])
     rows, columns = jnp.asarray(row_table, value.dtype), jnp.asarray(column_table, value.dtype)
 
     bias = jnp.einsum("byxhij,xjX->bhyxiX", offset_scores, columns)

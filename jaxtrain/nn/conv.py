@@ -102,9 +102,9 @@ def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _G
         ones = jnp.ones((2, cotangent.size // channels))
         taps = lax.map(lambda i: ones @ (_tap(padded, i, geometry) * cotangent).reshape(-1, channels), positions)[:, 0]
     elif channels < _NARROW:
-        operands = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
+        left, right = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
         strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
-        taps = lax.conv_general_dilated(*operands, strides, "VALID", None, dilation, _LAYOUT)
+        taps = lax.conv_general_dilated(left, right, strides, "VALID", None, dilation, _LAYOUT)
         taps = taps[:, :size, :size].transpose(1, 2, 0, 3)
     else:
         rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -13,10 +14,7 @@ from jaxtrain.nn.conv import conv2d, matmul
 
 
 def uniform(bound: float) -> Initializer:
-    def init(key: Array, shape: tuple[int, ...], dtype: jnp.dtype = jnp.float32) -> Array:  # type: ignore[assignment]
-        return jax.random.uniform(key, shape, dtype, -bound, bound)
-
-    return init  # type: ignore[return-value]
+    return partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
 def fan_in_bias(module: nn.Module, kernel: Array) -> Array:

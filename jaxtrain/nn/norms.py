@@ -20,8 +20,8 @@ class LayerNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale, bias = _scale_and_bias(self, x.shape[-1])
-        normalised = nn.standardize(x.astype(jnp.float32), epsilon=EPSILON, algorithm="stable")
-        return (normalised * scale + bias).astype(x.dtype)
+        centred = x - x.mean(-1, jnp.float32, keepdims=True)
+        return (centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + EPSILON) * scale + bias).astype(x.dtype)
 
 
 class GroupNorm(nn.Module):

@@ -60,7 +60,7 @@ class Measure(Hook):
                 if not isinstance(value, Average):
                     self._latest[name] = value
                     continue
-                parts = [self._means.get(name, Average(0.0, 0)), *([value] if math.isfinite(value.total) else [])]  # type: ignore[arg-type]
+                parts = [self._means.get(name, Average(0.0, 0)), *([value] if math.isfinite(value.total) else [])]
                 self._means[name] = jax.tree.map(lambda *sums: sum(sums), *parts)
         self._pending = []
 

@@ -28,7 +28,7 @@ class ClipSource:
         clip = video_clip(self.videos[entry % len(self.videos)], rng, data, self.max_objects)
         for _ in range(data.merge_clips):
             if clip.object_count == 0 or rng.random() < data.merge:
-                other = entry if rng.random() < data.merge_same_video else entry + rng.integers(1, max(2, len(self)))
+                other = entry if rng.random() < data.merge_same_video else entry + int(rng.integers(1, max(2, len(self))))
                 above = video_clip(self.videos[other % len(self.videos)], rng, data, self.max_objects)
                 clip = merge(clip, above, rng, data.min_object_pixels, self.max_objects)
         return {"frames": clip.frames, "labels": clip.labels, "object_count": np.int32(clip.object_count)}

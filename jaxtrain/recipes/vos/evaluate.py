@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxtrain.data.images import object_ids, read_mask
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation, Pictures, Variables
 from jaxtrain.errors import UsageError, some
 from jaxtrain.recipes.vos.metrics import frame_scores, summarise
 from jaxtrain.recipes.vos.pictures import comparison
@@ -21,6 +21,7 @@ from jaxtrain.recipes.vos.videos import Video
 
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
+ObjectScores = dict[str, np.ndarray]  # `<video>_<id>` -> J and F of each frame, (frames, 2).
 
 
 def scored_times(video: Video) -> list[int]:
@@ -42,8 +43,8 @@ def _scorable(videos: Sequence[Video]) -> tuple[list[Video], list[str]]:
     return list(usable.values()), unscored
 
 
-def _object_scores(video: Video, predictions: Iterable[tuple[int, np.ndarray]]) -> dict[str, np.ndarray]:
-    """J and F (frames, 2) under `<video>_<id>`, from the labels of at least the scored frames."""
+def _object_scores(video: Video, predictions: Iterable[tuple[int, np.ndarray]]) -> ObjectScores:
+    """From the labels of at least the scored frames."""
     objects, scored = object_ids(video.mask(video.labelled[0])), set(scored_times(video))
     scores = [frame_scores(video.mask(time), labels, objects) for time, labels in predictions if time in scored]
     return {f"{video.name}_{label}": np.array(scores)[:, index] for index, label in enumerate(objects)}
@@ -58,16 +59,17 @@ class Evaluator:
 
     @cached_property
     def _baseline(self) -> float:
-        objects = {}
+        objects: ObjectScores = {}
         for video in self._videos:
             objects |= _object_scores(video, zip(scored_times(video), repeat(video.mask(video.labelled[0]))))
         return summarise(objects).scores["J&F"]
 
     def __call__(self, variables: Variables) -> Evaluation:
-        objects, pictures = {}, {}
+        objects: ObjectScores = {}
+        pictures: Pictures = {}
         for video in tqdm(self._videos, "Evaluating", unit="video", leave=False, disable=None):
             spread = np.linspace(0, len(video.labelled) - 1, _PICTURED_FRAMES).round().astype(int)
-            shown = dict.fromkeys(video.labelled[index] for index in spread)
+            shown: dict = dict.fromkeys(video.labelled[index] for index in spread)
             masks = track_video(self._make_tracker(variables), video, video.labelled[:1])
             objects |= _object_scores(video, _keeping(enumerate(masks), shown))
             if len(pictures) < _PICTURED_VIDEOS:
@@ -101,7 +103,7 @@ def score_files(videos: Sequence[Video], folder: Path) -> Evaluation:
     }
     if missing := [str(path) for paths in files.values() for path in paths.values() if not path.is_file()]:
         raise UsageError(f"Predictions are missing: {some(missing, 3)}.")
-    objects = {}
+    objects: ObjectScores = {}
     for video in tqdm(videos, "Scoring", unit="video", leave=False, disable=None):
         shape = video.mask(video.labelled[0]).shape
         objects |= _object_scores(video, ((time, _read(path, shape)) for time, path in files[video.name].items()))

@@ -1,6 +1,7 @@
 """The loss and the overlap of single frames.
 
-Throughout, log-probabilities are (B, C, H, W) float32, labels are (B, H, W) with VOID where a pixel is ignored, and results (B,).
+Throughout, log-probabilities are (B, C, H, W) float32, labels are (B, H, W) with VOID where a pixel is ignored,
+and results are (B,).
 """
 
 import jax.numpy as jnp

@@ -1,6 +1,6 @@
 """The segmenter: encoder, identity bank, a stack of propagation blocks, and a decoder."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ STRIDE = 16
 # In the original's checkpoints, and never used. Kept so that exports load there.
 UNUSED_TENSOR = "LSTT.mask_token"
 IDENTITY_PARAMETERS = ("patch_wise_id_bank.*", "id_norm.*")
-_IMAGENET_MEAN, _IMAGENET_STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_IMAGENET_MEAN, _IMAGENET_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class Features(NamedTuple):
@@ -104,7 +104,7 @@ class Segmenter(nn.Module):
         self.encoder_projector = Conv(self.width)
         self.patch_wise_id_bank = _IdentityBank(self.width, channels, self.aligned, self.dtype)
         self.decoder = _Decoder(self.width, channels, self.aligned)
-        self.stack: list[LSTTBlock] | list[GPMBlock]
+        self.stack: list[Any]
         if self.family == "aot":
             self.stack = [LSTTBlock(self.width, self.heads, self.drop_path, name=f"LSTT.layers.{i}") for i in numbers]
             self.output_norms = [LayerNorm(name=f"LSTT.decoder_norms.{i}") for i in numbers]
