@@ -24,7 +24,7 @@ from jaxtrain.engine.hooks.measure import peak_memory_gb
 from jaxtrain.engine.precision import resolve_precision
 from jaxtrain.engine.state import Plan, init_state
 from jaxtrain.engine.task import Task, Variables
-from jaxtrain.recipes.vos.task import make_model, make_task
+from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.recipes.vos.tracker import Tracker
 
 MODEL = flags.DEFINE_string("model", "deaott", "A model preset.")
@@ -47,7 +47,7 @@ def report(name: str, call: Callable[[], object]) -> None:
 
 def time_inference(config: ConfigDict, variables: Variables) -> None:
     scene = Scene([0], (480, 854), objects=(3, 3))
-    tracker = Tracker(make_model(config), variables, config.test)
+    tracker = Tracker(config, variables)
     tracker.track(*scene.render(0))
     frames = iter([scene.render(time + 1)[0] for time in range(WARM_UP + REPEATS.value)])
     report("frame at 481x849 with three objects", lambda: tracker.track(next(frames)))

@@ -23,23 +23,35 @@ def published() -> ConfigDict:
     config.optimizer.update(lr=2e-4, weight_decay=0.07, clip=5.0)
     config.optimizer.groups = dict(
         encoder=dict(match=["encoder.*"], lr_scale=0.1),
-        no_decay=dict(match=["*relative_emb_v*", "*conv_out*"], weight_decay=0.0),
+        identity_bank=dict(match=["patch_wise_id_bank.*"], lr_scale=1.0),
+        no_decay=dict(match=["*relative_emb_v*", "*conv_out*", "*relative_position_bias_table"], weight_decay=0.0),
     )
     config.model = dict(
         family="aot",
         encoder="mobilenetv2",
         pretrained="",  # The encoder's ImageNet weights: a hub name or a file.
+        wired=False,  # DeAOT only: start from weights that already pass labels on. Short runs need it.
         blocks=1,
         width=256,
         heads=8,  # DeAOT always has one.
         max_objects=10,  # In one pass. More are tracked in groups.
         aligned=True,  # Sides of 16k + 1 with aligned corners, rather than 16k.
-        drop_path=0.1,
-        channel_drop=0.1,  # DeAOT only.
+        frozen_bn=True,  # Otherwise BatchNorm learns, with statistics over all devices.
+        dropout=dict(
+            path=0.1,
+            path_rises=False,  # From 0 in the first block to `path` in the last.
+            path_on_memory=False,  # Drop the path that reads the memories too, instead of its single values.
+            channel=0.1,  # DeAOT only.
+            input=0.0,
+            identity=0.0,
+            long=0.0,  # Of the long-term attention's weights.
+            short=0.0,
+        ),
     )
     config.train = dict(
         memory_gap=NEVER,  # Frames between two that join the long-term memory.
         seq_start_ratio=0.5,  # After this share of the steps, the memory holds predicted labels instead of true ones.
+        use_prev_prob=False,  # Predicted probabilities, rather than their argmax.
     )
     config.loss = dict(
         aux_weight=1.0,  # Of the reference frame's loss, which fades out
@@ -48,9 +60,18 @@ def published() -> ConfigDict:
         hard_ramp=0.5,  # after this share of the steps.
     )
     config.data.update(
+        sets=[],  # Of davis, youtube and static, those to train on; empty: the videos that `root` holds.
         train_split="train",
+        test_set="",  # davis or youtube, where `root` holds both; empty: the first.
         split="val",  # What is evaluated, predicted and scored.
+        davis=dict(year=2017, resolution="480p"),
+        youtube=dict(year=2019, max_gap=3, all_frames=False),
+        masks=dict(
+            white="auto",  # Whether 255 is an `object` or `void`; `auto`: an object if a mask has no other.
+            threshold=0,  # If set, a mask is one object: the pixels at least this bright.
+        ),
         clip_length=5,
+        enable_prev_frame=False,  # Put a second reference frame before the clip.
         max_gap=12,  # Between two frames of a clip.
         short_edge=480,  # Frames are scaled to this, times a factor within `scale`, and then cropped.
         scale=[0.7, 1.3],
@@ -60,7 +81,7 @@ def published() -> ConfigDict:
         merge=0.3,  # The chance of pasting in another clip's objects,
         merge_clips=1,  # taken this many times.
         merge_same_video=0.0,  # The chance that it is a clip of the same video, which makes look-alikes.
-        repeats=5,  # Clips per video and epoch.
+        repeats=5,  # Clips per video and epoch, except in YouTube-VOS.
         threads=8,
         cached_frames=0,  # Decoded frames kept in memory.
         scenes=dict(size=[96, 128], frames=16, objects=[2, 4], held_out=32),  # Used while `root` is empty.
@@ -70,53 +91,91 @@ def published() -> ConfigDict:
         flip=False,
         max_size=1040,  # Longer edges are shrunk to this; 0: never.
         memory_gap=NEVER,
-        memory_frames=0,  # The most frames in the long-term memory; 0: no limit.
-        short_term_skip=1,
+        memory_frames=-1,  # The most in the long-term memory; 0: no limit; -1: 16, but no limit on data sets.
+        short_term_skip=1,  # The short-term memory is this many frames back.
+        use_prev_prob=False,
     )
     return config
 
 
-MOBILENET_FROZEN = [f"encoder.features.{block}.*" for block in range(4)]
-RESNET_FROZEN = ["encoder.conv1.*", "encoder.bn1.*", "encoder.layer1.*"]
-# Name prefix -> the encoder, its ImageNet weights, its frozen layers, the smallest rate, and the sizes it comes in.
-ENCODERS = {
-    "": (
-        "mobilenetv2",
-        "timm/mobilenetv2_100.ra_in1k",
-        MOBILENET_FROZEN,
-        2e-5,
-        "aott aots aotb aotl deaott deaots deaotb deaotl",
-    ),
-    "r18_": ("resnet18", "timm/resnet18.a1_in1k", RESNET_FROZEN, 1e-5, "deaott"),
-    "r50_": ("resnet50", "timm/resnet50.a1_in1k", RESNET_FROZEN, 1e-5, "aotl deaotl"),
-}
-BLOCKS = {"t": 1, "s": 2, "b": 3, "l": 3}
-MODELS = {
-    prefix + name: {
-        "model.family": name[:-1],
-        "model.blocks": BLOCKS[name[-1]],
-        "model.encoder": encoder,
+def encoder(name: str, pretrained: str, frozen: list[str], min_lr: float = 1e-5) -> dict:
+    patterns = [f"encoder.{layers}.*" for layers in frozen]
+    return {
+        "model.encoder": name,
         "model.pretrained": pretrained,
-        "optimizer.frozen": frozen,
+        "optimizer.frozen": patterns,
         "schedule.min_lr": min_lr,
-        "data.augmentation": "v2" if name.startswith("deaot") else "v1",
-        "train.memory_gap": 2 if name.endswith("l") else NEVER,
-        "test.memory_gap": 5 if name.endswith("l") else NEVER,
     }
-    for prefix, (encoder, pretrained, frozen, min_lr, names) in ENCODERS.items()
-    for name in names.split()
+
+
+def propagation(family: str, blocks: int, long_term: bool = False) -> dict:
+    gaps = {"train.memory_gap": 2, "test.memory_gap": 5} if long_term else {}
+    return {
+        "model.family": family,
+        "model.blocks": blocks,
+        "data.augmentation": "v1" if family == "aot" else "v2",
+    } | gaps
+
+
+STEM = ["conv1", "bn1", "layer1"]
+MOBILENET = encoder("mobilenetv2", "timm/mobilenetv2_100.ra_in1k", ["features.[0-3]"], min_lr=2e-5)
+RESNET18 = encoder("resnet18", "timm/resnet18.a1_in1k", STEM)
+RESNET50 = encoder("resnet50", "timm/resnet50.a1_in1k", STEM)
+RESNET101 = encoder("resnet101", "timm/resnet101.a1_in1k", STEM)
+RESNEST101 = encoder("resnest101", "timm/resnest101e.in1k", STEM)
+SWIN = encoder("swin_base", "timm/swin_base_patch4_window7_224.ms_in22k_ft_in1k", ["patch_embed", "layers.0.blocks"])
+SWIN |= {"model.aligned": False, "data.crop": 464}
+AOT_L, DEAOT_L = propagation("aot", 3, long_term=True), propagation("deaot", 3, long_term=True)
+
+MODELS = {
+    "aott": MOBILENET | propagation("aot", 1),
+    "aots": MOBILENET | propagation("aot", 2),
+    "aotb": MOBILENET | propagation("aot", 3),
+    "aotl": MOBILENET | AOT_L,
+    "r50_aotl": RESNET50 | AOT_L,
+    "r101_aotl": RESNET101 | AOT_L,
+    "rs101_aotl": RESNEST101 | AOT_L,
+    "swinb_aotl": SWIN | AOT_L,
+    "deaott": MOBILENET | propagation("deaot", 1),
+    "deaots": MOBILENET | propagation("deaot", 2),
+    "deaotb": MOBILENET | propagation("deaot", 3),
+    "deaotl": MOBILENET | DEAOT_L,
+    "r50_deaotl": RESNET50 | DEAOT_L,
+    "swinb_deaotl": SWIN | DEAOT_L,
+    "r18_deaott": RESNET18 | propagation("deaot", 1),  # Ours.
 }
 
 STAGES: dict[str, dict] = {
-    "pre_dav": {"steps": 50_000},
+    "pre": {
+        "data.sets": ["static"],
+        "data.merge": 1.0,
+        "optimizer.lr": 4e-4,
+        "optimizer.weight_decay": 0.03,
+        "schedule.min_lr": 2e-5,
+        "train.seq_start_ratio": 1.0,
+        "loss.aux_ratio": 0.1,
+    },
+    "ytb": {"data.sets": ["youtube"]},
+    "pre_ytb": {"data.sets": ["youtube"]},
+    "pre_dav": {"data.sets": ["davis"], "steps": 50_000},
+    "pre_ytb_dav": {"data.sets": ["davis", "youtube"]},
     # Ours: a few videos, on a CPU or a small GPU.
     "small": {
-        "steps": 1500,
+        "steps": 2400,
         "batch_size": 2,
+        "model.dropout.path": 0.0,
+        "model.dropout.channel": 0.0,
         "optimizer.lr": 4e-4,
+        "optimizer.betas": [0.9, 0.98],
+        "optimizer.groups.identity_bank.lr_scale": 0.01,
+        "schedule.min_lr": 1e-6,
+        "train.seq_start_ratio": 1.0,
+        "data.max_gap": 6,
+        "data.scale": [0.7, 1.5],
+        "data.merge_same_video": 0.3,
         "data.clip_length": 3,
-        "data.crop": 225,
-        "data.short_edge": 320,
+        "data.crop": 161,
+        "data.short_edge": 256,
         "data.merge": 0.7,
         "data.threads": 2,
         "data.cached_frames": 1000,
@@ -161,4 +220,7 @@ def get_config(preset: str = "") -> ConfigDict:
     model, stage = choose_presets(preset, model=MODELS, stage=STAGES)
     model = model or ("r18_deaott" if stage == "small" else "aott")
     config.update_from_flattened_dict(MODELS[model] | STAGES.get(stage, {}))
+    config.model.wired = stage == "small" and config.model.family == "deaot"
+    config.follows = f"configs/vos.py:{model},pre" if stage.startswith("pre_") else ""
+    config.data.crop -= not config.model.aligned and config.data.crop % 2
     return config.lock()

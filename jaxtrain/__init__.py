@@ -16,6 +16,7 @@ _HOMES = {
     "Hook": "engine.loop",
     "make_objective": "engine.optimizer",
     "train": "modes",
+    "Tracker": "recipes.vos.tracker",
 }
 __all__ = list(_HOMES)
 

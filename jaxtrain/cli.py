@@ -4,9 +4,10 @@
   python main.py --config=configs/vos.py:PRESET,... [--workdir=RUN] [--weights=EARLIER]
   python main.py --workdir=RUN                                    resume
   python main.py --mode=eval    --workdir=RUN [--output=scores.json]
-  python main.py --mode=predict --workdir=RUN --input=FRAMES --mask=first.png --output=FOLDER
+  python main.py --mode=predict --workdir=RUN --input=VIDEO --mask=first.png --output=FOLDER
   python main.py --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
   python main.py --mode=export  --workdir=RUN --output=model.safetensors
+  python main.py --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
 
 Set any key of the config with --config.KEY=VALUE.
 """
@@ -34,6 +35,7 @@ _MODES = {
     "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask")),
     "score": (("input",), ("output",)),
     "export": (("output",), _WEIGHT_FLAGS),
+    "pack": (("output",), ()),
 }
 
 
@@ -96,8 +98,8 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
         source, _, presets = options.config.partition(":")
         data = Path(config.data.root).resolve().name if config.data.root else ""
         return config, workdir or Path("runs", "_".join(filter(None, [Path(source).stem, *presets.split(","), data])))
-    if workdir is None and weights and weights.is_dir() and options.mode != "train":
-        workdir = weights.resolve().parents[1] if weights.resolve().parent.name == "checkpoints" else weights
+    if workdir is None and weights and options.mode != "train":
+        workdir = RunFolder.of_weights(weights).path
     if workdir is None:
         raise UsageError("Pass --config, such as --config=configs/vos.py, or a run's --workdir (see --help).")
     return with_overrides(RunFolder(workdir).read_config(), overrides), workdir
@@ -110,7 +112,7 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
 
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     source, output = _path(options.input), _path(options.output)
-    if output and output.exists() and output.is_dir() != (options.mode == "predict"):
+    if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack")):
         raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
@@ -124,6 +126,8 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
         modes.predict(config, weights, Request(source, _path(options.mask), output))
     elif options.mode == "export" and output:
         modes.export(config, weights, output)
+    elif options.mode == "pack" and output:
+        modes.pack(config, output)
 
 
 class _Formatter(logging.Formatter):

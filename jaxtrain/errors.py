@@ -1,11 +1,26 @@
-"""The one kind of error that is the user's to fix."""
+"""Errors that are the user's to fix."""
 
 import difflib
+import importlib
 from collections.abc import Collection, Iterable
+from typing import Any
 
 
 class UsageError(Exception):
     """The user's input is wrong. The command line prints the message and exits with status 2."""
+
+
+class NothingToScore(UsageError):
+    """The data has no held-out labels. Training goes on without evaluation; `eval` and `score` cannot."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that only an optional extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        install = f"In the checkout, run: .venv/bin/pip install -e '.[{extra}]'"
+        raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {install}") from error
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:

@@ -1,4 +1,4 @@
-"""What the command line can do with a config: train, eval, predict, score and export."""
+"""What the command line can do with a config: train, eval, predict, score, export and pack."""
 
 import logging
 import pkgutil
@@ -43,7 +43,7 @@ def train(
 
     def initial_variables() -> Variables:
         if weights is not None:
-            return (weights if isinstance(weights, Weights) else Weights(Path(weights))).load(task)[0]
+            return _load(task, weights if isinstance(weights, Weights) else Weights(Path(weights)))[0]
         if config.follows:
             log.warning(
                 "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
@@ -61,7 +61,7 @@ def train(
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
     task = make_task(config)
     evaluator = _supported(task.evaluator, "eval")()
-    variables, origin = weights.load(task)
+    variables, origin = _load(task, weights)
     evaluation = evaluator(variables)
     _report(evaluation, output, {"weights": origin, "config": config.to_dict()})
     if output:
@@ -71,7 +71,7 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
 
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
     task = make_task(config)
-    _supported(task.predict, "predict")(weights.load(task)[0], request)
+    _supported(task.predict, "predict")(_load(task, weights)[0], request)
     log.info("Wrote %s.", request.output)
 
 
@@ -83,10 +83,21 @@ def score(config: ConfigDict, predictions: Path, output: Path | None) -> None:
 def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     if output.suffix != ".safetensors":
         raise UsageError(f"--output={output} must name a .safetensors file.")
-    variables, origin = weights.load(make_task(config))
+    variables, origin = _load(make_task(config), weights)
     metadata = {"format_version": str(FORMAT_VERSION), "weights": origin, "config": strict_json(config.to_dict())}
     write_atomically(output, serialise(to_torch(variables), metadata))
     log.info("Wrote %s.", output)
+
+
+def pack(config: ConfigDict, output: Path) -> None:
+    if not config.data.root:
+        raise UsageError("--mode=pack needs --config.data.root.")
+    _supported(make_task(config).pack, "pack")(output)
+    log.info("Wrote %s. Use it as --config.data.root.", output)
+
+
+def _load(task: Task, weights: Weights) -> tuple[Variables, str]:
+    return weights.load(engine.variable_shapes(task), task.optional_tensors)
 
 
 def _supported(function: Function | None, mode: str) -> Function:

@@ -1,13 +1,14 @@
 """What `--weights`, `--checkpoint` and `--noema` select."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.engine.task import Task, Variables
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.weights import Tensors, from_torch, read_tensors, refuse_extra_tensors, to_torch
 
@@ -20,11 +21,10 @@ class Weights:
     checkpoint: str = "latest"  # Of a run folder: `latest`, `best` or a step.
     ema: bool = True
 
-    def load(self, task: Task) -> tuple[Variables, str]:
-        """The task's variables, and words that say which weights they are."""
+    def load(self, shapes: Variables, optional: Mapping[str, Any]) -> tuple[Variables, str]:
+        """Variables of the given shapes, and words that say which weights they are."""
         tensors, origin = self._read()
-        shapes = variable_shapes(task)
-        variables = from_torch(shapes, tensors, origin, task.optional_tensors)
+        variables = from_torch(shapes, tensors, origin, optional)
         refuse_extra_tensors(shapes, tensors, origin)
         log.info("Weights: %s.", origin)
         return variables, origin

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from jaxtrain.data.images import PALETTE, VOID
+from jaxtrain.data.masks import VISIBLE_PALETTE, VOID
 
-# The palette at full brightness, and repeated where it turns grey.
-_COLOURS = np.resize(np.roll(PALETTE[1:22] * (255 / PALETTE[1:22].max(1, keepdims=True)), 1, axis=0), (256, 3))
+_COLOURS = (VISIBLE_PALETTE / VISIBLE_PALETTE.max(1, keepdims=True).clip(1) * 255).astype(np.uint8)
 _COLOURS[VOID] = 255
 
 
 def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Tints and outlines each object of the labels (H, W) in its own colour."""
-    inside = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
-    opacity = (np.where(inside, 0.4, 1) * (labels > 0))[..., None]
-    return (image * (1 - opacity) + _COLOURS[labels] * opacity).astype(np.uint8)
+    outline, colours = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)), _COLOURS[labels]
+    tinted = cv2.copyTo(colours, outline, cv2.addWeighted(image, 0.6, colours, 0.4, 0))
+    return cv2.copyTo(tinted, labels, image.copy())
 
 
 def sheet(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:

@@ -1,71 +1,85 @@
-"""Frames and masks as files."""
+"""Image files, as people really save them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from natsort import natsorted, ns
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from jaxtrain.errors import UsageError
 
-VOID = 255  # The label of pixels that no loss or score looks at.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+MAX_PIXELS = 4096 * 4096
 
 
-def _palette() -> np.ndarray:
-    """DAVIS's colours (256, 3): PASCAL VOC's for the first 22 labels, then greys."""
-    bits = (np.arange(22)[:, None] >> np.arange(6)) & 1
-    colours = np.minimum(128 * bits[:, :3] + 64 * bits[:, 3:], 191)
-    return np.concatenate([colours, np.repeat(np.arange(22, 256)[:, None], 3, axis=1)]).astype(np.uint8)
+class File(Protocol):
+    """A path, or a file inside a packed data set. Its `str` names it in messages."""
+
+    @property
+    def stem(self) -> str: ...
+
+    def read_bytes(self) -> bytes: ...
 
 
-PALETTE = _palette()
+def _visible(folder: Path) -> list[Path]:
+    paths = (path for path in folder.glob("*") if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+    return natsorted(sorted(paths), lambda path: path.stem, alg=ns.IGNORECASE)
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The images in a folder, in natural order, without hidden files."""
-    files = (path for path in folder.glob("*") if path.suffix.lower() in IMAGE_SUFFIXES)
-    return natsorted((path for path in files if not path.name.startswith(".")), lambda x: x.stem, alg=ns.IGNORECASE)
+    """In natural order, without what operating systems leave behind."""
+    images: dict[str, Path] = {}
+    for path in _visible(folder):
+        if path.suffix.lower() in IMAGE_SUFFIXES and images.setdefault(path.stem, path) != path:
+            raise UsageError(f"{path} and {images[path.stem].name} are both frame {path.stem!r}. Move one away.")
+    return list(images.values())
+
+
+def list_folders(folder: Path) -> list[Path]:
+    return [path for path in _visible(folder) if path.is_dir()]
+
+
+def require_size(origin: object, height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise UsageError(f"{origin} has {width}x{height} pixels; the limit is 4096x4096 in area. Scale it down.")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(file: File) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
+        with Image.open(BytesIO(file.read_bytes())) as image:
+            require_size(file, image.height, image.width)
             yield image
+    except Image.UnidentifiedImageError as error:
+        raise UsageError(f"Cannot read {file}: it is not an image.") from error
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read the image {path}: {error}") from error
+        raise UsageError(f"Cannot read the image {file}: {error}") from error
 
 
-def read_frame(path: Path) -> np.ndarray:
+def read_image(file: File) -> Image.Image:
+    """Decoded and upright, in the mode that it was saved in."""
+    with _opened(file) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return image.copy()
+
+
+def image_size(file: File) -> tuple[int, int]:
+    """The upright height and width."""
+    with _opened(file) as image:
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if on_its_side else (image.height, image.width)
+
+
+def read_frame(file: File) -> np.ndarray:
     """RGB uint8 (H, W, 3)."""
-    with _opened(path) as image:
-        return np.asarray(image.convert("RGB"))
-
-
-def read_mask(path: Path) -> np.ndarray:
-    """Labels uint8 (H, W), from a palette or grey image. In a grey image of only 0 and 255, 255 is object 1."""
-    with _opened(path) as image:
-        if image.mode not in ("P", "L"):
-            raise UsageError(f"The mask {path} is a {image.mode} image. Save it as a palette or 8-bit grey PNG.")
-        labels, grey = np.asarray(image), image.mode == "L"
-    return labels // 255 if grey and object_ids(labels) == [] else labels
-
-
-def object_ids(labels: np.ndarray) -> list[int]:
-    """The labels that occur, other than background and void, in ascending order."""
-    return (np.flatnonzero(np.bincount(labels[labels > 0], minlength=256)[1:VOID]) + 1).tolist()
-
-
-def write_mask(path: Path, labels: np.ndarray) -> None:
-    """An 8-bit palette PNG whose indices are the labels (H, W)."""
-    image = Image.fromarray(labels.astype(np.uint8))
-    image.putpalette(PALETTE.tobytes())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
+    image = read_image(file)
+    if image.mode == "I;16":  # Pillow's conversion would clip it.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def write_picture(path: Path, picture: np.ndarray) -> None:

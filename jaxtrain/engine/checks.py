@@ -41,7 +41,7 @@ _BOUNDS = {
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
-    *("data.root", "data.split", "data.threads", "data.cached_frames"),
+    *("data.root", "data.split", "data.test_set", "data.*.all_frames", "data.threads", "data.cached_frames"),
 )
 
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ml_collections import ConfigDict
 
@@ -42,6 +42,13 @@ def write_json(path: Path, value: Any) -> None:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def of_weights(cls, path: Path) -> Self:
+        """The run that a run folder or a checkpoint folder belongs to."""
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a run folder, so its config must be named too, such as `vos:r50_deaotl`.")
+        return cls(path.resolve().parents[1] if path.resolve().parent.name == "checkpoints" else path)
 
     @property
     def config_file(self) -> Path:

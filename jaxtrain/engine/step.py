@@ -68,7 +68,7 @@ def _context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis:
     roots = random_keys(plan.seed)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(roots["examples"], numbers)
     ema = state.ema.average if plan.ema else None
-    return Context(state.step, keys, jax.random.fold_in(roots["steps"], state.step), ema, phase)
+    return Context(state.step, keys, jax.random.fold_in(roots["steps"], state.step), ema, phase, axis)
 
 
 def _except_for(names: set[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:

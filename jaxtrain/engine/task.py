@@ -26,6 +26,7 @@ class Context:
     shared_key: Array  # One key per step, the same on all devices.
     ema: Variables | None = None
     phase: Hashable = struct.field(pytree_node=False, default=None)
+    axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
 
 
 class Loss(NamedTuple):
@@ -81,7 +82,9 @@ class Task:
     phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
     # From the variables' shapes, the part of them that comes from elsewhere when no `--weights` are given.
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
-    optional_tensors: Collection[str] = ()  # Names that a weights file may lack.
+    # Patterns of the tensors that a weights file may lack, with the values that they then take.
+    optional_tensors: Mapping[str, Any] = field(default_factory=dict)
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
     predict: Callable[[Variables, Request], None] | None = None
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
+    pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.

@@ -22,6 +22,7 @@ from jaxtrain.engine.precision import resolve_precision
 from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import Task, Variables
+from jaxtrain.errors import NothingToScore
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,11 @@ def train(
 
 
 def _all_hooks(task: Task, config: ConfigDict, extra: Sequence[Hook]) -> list[Hook]:
-    evaluate = [Evaluate(task.evaluator())] if task.evaluator and config.eval_every >= 0 else []
+    try:
+        evaluate = [Evaluate(task.evaluator())] if task.evaluator and config.eval_every >= 0 else []
+    except NothingToScore as reason:
+        log.warning("This run will not be evaluated. %s", reason)
+        evaluate = []
     draw = [DrawBatch(task.pictures)] if task.pictures else []
     return [*extra, *evaluate, *draw, Measure(), WriteReports(), ProgressBar()]
 

@@ -1,10 +1,14 @@
 """Normalisation layers with PyTorch's numerics. Statistics are float32 under any precision."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
 EPSILON = 1e-5
+_MOMENTUM = 0.1
+Norm = Callable[..., nn.Module]  # Makes a norm layer from its name.
 
 
 def _scale_and_bias(module: nn.Module, channels: int) -> tuple[Array, Array]:
@@ -44,14 +48,36 @@ class GroupNorm(nn.Module):
         return (centred * (lax.rsqrt(group_mean(centred**2) + EPSILON) * scale) + bias).astype(x.dtype)
 
 
-class FrozenBatchNorm(nn.Module):
-    """BatchNorm over (..., C) whose scale, bias and statistics are all in the `constants` collection."""
+class BatchNorm(nn.Module):
+    """Normalises each channel of (B, H, W, C).
+
+    Frozen, its scale, bias and statistics are all in the `constants` collection. Otherwise it uses the batch's
+    statistics, over all devices of `axis`, wherever the `batch_stats` collection is mutable.
+    """
+
+    frozen: bool = True
+    axis: str | None = None
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        scale, bias, mean, var = (
-            self.variable("constants", name, jnp.full, x.shape[-1:], value, jnp.float32).value
-            for name, value in (("scale", 1), ("bias", 0), ("mean", 0), ("var", 1))
-        )
+    def __call__(self, x: Array, running: bool = False) -> Array:
+        def stored(name: str, value: float) -> nn.Variable:
+            collection = "constants" if self.frozen else "batch_stats"
+            return self.variable(collection, name, jnp.full, x.shape[-1:], value, jnp.float32)
+
+        wide, kept = x.astype(jnp.float32), (stored("mean", 0), stored("var", 1))
+        mean, var = (variable.value for variable in kept)
+        if self.frozen:
+            scale, bias = stored("scale", 1).value, stored("bias", 0).value
+        else:
+            scale, bias = _scale_and_bias(self, x.shape[-1])
+            if self.is_mutable_collection("batch_stats") and not (running or self.is_initializing()):
+                mean = self._batch_mean(wide)
+                var = self._batch_mean((wide - mean) ** 2)
+                count = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
+                for variable, value in zip(kept, (mean, var * count / max(count - 1, 1)), strict=True):
+                    variable.value += _MOMENTUM * (value - variable.value)
         gain = scale * lax.rsqrt(var + EPSILON)
-        return (x.astype(jnp.float32) * gain + (bias - mean * gain)).astype(x.dtype)
+        return (wide * gain + (bias - mean * gain)).astype(x.dtype)
+
+    def _batch_mean(self, x: Array) -> Array:
+        return lax.pmean(x.mean((0, 1, 2)), self.axis) if self.axis else x.mean((0, 1, 2))

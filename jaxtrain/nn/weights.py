@@ -1,6 +1,6 @@
-"""Flax variables as tensors with PyTorch's names and layouts, in safetensors files."""
+"""Flax variables as tensors with PyTorch's names and layouts, and the files that hold them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 import safetensors.numpy
 
 from jaxtrain.errors import UsageError, some
-from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.nn.pth import PYTORCH_SUFFIXES, read_pth
+from jaxtrain.trees import matches, named_leaves, with_leaves
 
 Tensors = dict[str, np.ndarray]
 
@@ -33,17 +34,19 @@ def to_torch(variables: Any) -> Tensors:
     }
 
 
-def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, optional: Collection[str] = ()) -> Any:
+def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, optional: Mapping[str, Any] = {}) -> Any:
     """Variables shaped like `template` (arrays or shapes), filled from `tensors`, which came from `origin`.
 
-    Every variable must be there with the right shape. Only `optional` ones may be absent; they become zero.
+    Every variable must be there with the right shape. `optional` maps patterns of those that may be absent to
+    their values.
     """
     leaves, missing, misshaped = {}, [], []
     for name, leaf in named_leaves(template).items():
         key, axes = torch_name(name), _torch_axes(name, leaf.ndim)
         expected = tuple(leaf.shape[axis] for axis in axes)
-        if key not in tensors and key in optional:
-            leaves[name] = np.zeros(leaf.shape, leaf.dtype)
+        defaults = [value for pattern, value in optional.items() if matches(key, [pattern])]
+        if key not in tensors and defaults:
+            leaves[name] = np.full(leaf.shape, defaults[0], leaf.dtype)
         elif key not in tensors:
             missing.append(key)
         elif tensors[key].shape != expected:
@@ -57,7 +60,8 @@ def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, op
 def refuse_extra_tensors(template: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
     """Tensors that the model has no place for mean that the file is of a larger model."""
     known = {torch_name(name) for name in named_leaves(template)}
-    _refuse(origin, {"Tensors that the model does not have": [name for name in tensors if name not in known]})
+    extra = [name for name in tensors if name not in known and not name.endswith("num_batches_tracked")]
+    _refuse(origin, {"Tensors that the model does not have": extra})
 
 
 def _refuse(origin: str, problems: Mapping[str, list[str]]) -> None:
@@ -66,6 +70,8 @@ def _refuse(origin: str, problems: Mapping[str, list[str]]) -> None:
 
 
 def read_tensors(path: Path) -> Tensors:
+    if path.suffix.lower() in PYTORCH_SUFFIXES:
+        return read_pth(path)
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
@@ -78,7 +84,7 @@ def serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
 
 def read_pretrained(source: str) -> Tensors:
     """The tensors of a file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`."""
-    if Path(source).exists() or source.endswith((".safetensors", ".pth")):
+    if Path(source).exists() or source.endswith((".safetensors", *PYTORCH_SUFFIXES)):
         return read_tensors(Path(source))
     import huggingface_hub  # Slow to import, and most commands never need it.
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.images import object_ids
+from jaxtrain.data.masks import object_ids
 from jaxtrain.data.scenes import Scene
 
 

@@ -1,20 +1,38 @@
-"""ResNet (He et al., 2016), with the stride on the 3x3 convolution as in torchvision."""
+"""ResNet (He et al., 2016) as in torchvision, and ResNeSt (Zhang et al., 2020)."""
 
 from functools import partial
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
+from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import Conv
-from jaxtrain.nn.norms import FrozenBatchNorm
+from jaxtrain.nn.norms import BatchNorm, Norm
 
-_Conv = partial(Conv, use_bias=False, kernel_init=nn.initializers.variance_scaling(2, "fan_out", "normal"))
+_INIT = nn.initializers.variance_scaling(2, "fan_out", "normal")
+_Conv = partial(Conv, use_bias=False, kernel_init=_INIT)
+_RADIX = 2
+
+
+def _max_pool(x: Array) -> Array:
+    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+
+
+def _stages(x: Array, depths: tuple[int, ...], width: int, block: partial) -> list[Array]:
+    outputs = []
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            x = block(width * 2**stage, 2 if stage > 0 and index == 0 else 1, name=f"layer{stage + 1}.{index}")(x)
+        outputs.append(x)
+    return outputs
 
 
 class _Block(nn.Module):
     width: int
     stride: int
     bottleneck: bool
+    norm: Norm
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -25,27 +43,72 @@ class _Block(nn.Module):
         y = x
         for number, (features, size, stride) in enumerate(layers, 1):
             y = _Conv(features, size, stride, name=f"conv{number}")(y if number == 1 else nn.relu(y))
-            y = FrozenBatchNorm(name=f"bn{number}")(y)
+            y = self.norm(name=f"bn{number}")(y)
         if self.stride > 1 or y.shape[-1] != x.shape[-1]:
-            x = FrozenBatchNorm(name="downsample.1")(_Conv(y.shape[-1], 1, self.stride, name="downsample.0")(x))
+            x = self.norm(name="downsample.1")(_Conv(y.shape[-1], 1, self.stride, name="downsample.0")(x))
         return nn.relu(x + y)
 
 
 class ResNet(nn.Module):
-    """Images (B, H, W, 3) -> the output of each stage, at strides 4, 8, 16, ..."""
+    """Gives the output of each stage, at strides 4, 8, 16, ..."""
 
     depths: tuple[int, ...]
     bottleneck: bool = False
     width: int = 64
+    norm: Norm = BatchNorm
 
     @nn.compact
-    def __call__(self, images: Array) -> list[Array]:
-        x = nn.relu(FrozenBatchNorm(name="bn1")(_Conv(self.width, 7, 2, name="conv1")(images)))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-        outputs = []
-        for stage, depth in enumerate(self.depths):
-            for index in range(depth):
-                stride = 2 if stage > 0 and index == 0 else 1
-                x = _Block(self.width * 2**stage, stride, self.bottleneck, name=f"layer{stage + 1}.{index}")(x)
-            outputs.append(x)
-        return outputs
+    def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
+        x = _max_pool(nn.relu(self.norm(name="bn1")(_Conv(self.width, 7, 2, name="conv1")(images))))
+        return _stages(x, self.depths, self.width, partial(_Block, bottleneck=self.bottleneck, norm=self.norm))
+
+
+class _SplitAttention(nn.Module):
+    """Convolves each half of the channels to the full width, and mixes the two results per channel."""
+
+    norm: Norm
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        width = x.shape[-1]
+        kernel = self.param("conv.kernel", _INIT, (3, 3, width // _RADIX, _RADIX * width)).astype(x.dtype)
+        halves = zip(jnp.split(x, _RADIX, axis=-1), jnp.split(kernel, _RADIX, axis=-1), strict=True)
+        splits = nn.relu(self.norm(name="bn0")(jnp.concatenate([conv2d(*half) for half in halves], axis=-1)))
+        splits = splits.reshape(*x.shape[:3], _RADIX, width)
+        summary = Conv(max(width // 2, 32), name="fc1")(splits.sum(3).mean((1, 2), keepdims=True))
+        scores = Conv(_RADIX * width, name="fc2")(nn.relu(self.norm(name="bn1")(summary)))
+        shares = nn.softmax(scores.astype(jnp.float32).reshape(-1, 1, 1, _RADIX, width), axis=3)
+        return (splits * shares.astype(x.dtype)).sum(3)
+
+
+class _SplitAttentionBlock(nn.Module):
+    width: int
+    stride: int
+    norm: Norm
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        y = nn.relu(self.norm(name="bn1")(_Conv(self.width, name="conv1")(x)))
+        y = _SplitAttention(self.norm, name="conv2")(y)
+        if self.stride > 1:
+            y = nn.avg_pool(y, (3, 3), (2, 2), ((1, 1), (1, 1)))
+            x = nn.avg_pool(x, (2, 2), (2, 2), "SAME", count_include_pad=False).astype(x.dtype)
+        y = self.norm(name="bn3")(_Conv(4 * self.width, name="conv3")(y))
+        if y.shape[-1] != x.shape[-1]:
+            x = self.norm(name="downsample.2")(_Conv(y.shape[-1], name="downsample.1")(x))
+        return nn.relu(x + y)
+
+
+class ResNeSt(nn.Module):
+    """Gives the output of each stage, at strides 4, 8, 16, ..."""
+
+    depths: tuple[int, ...]
+    stem_width: int
+    norm: Norm = BatchNorm
+
+    @nn.compact
+    def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
+        x = nn.relu(self.norm(name="conv1.1")(_Conv(self.stem_width, 3, 2, name="conv1.0")(images)))
+        x = nn.relu(self.norm(name="conv1.4")(_Conv(self.stem_width, 3, name="conv1.3")(x)))
+        x = nn.relu(self.norm(name="bn1")(_Conv(2 * self.stem_width, 3, name="conv1.6")(x)))
+        return _stages(_max_pool(x), self.depths, 64, partial(_SplitAttentionBlock, norm=self.norm))

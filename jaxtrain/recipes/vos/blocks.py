@@ -6,6 +6,8 @@ the halves (a reference frame, which reads itself) or after them (once the frame
 Module names are those of the original's checkpoints.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -13,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.nn.attention import global_attention, local_attention
+from jaxtrain.nn.attention import global_attention, local_attention, slot_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear, fan_in_bias, uniform
 from jaxtrain.nn.norms import GroupNorm, LayerNorm
 from jaxtrain.recipes.vos.memory import Entry, Memory
 
 WINDOW = 15
 _PATH, _CHANNELS = (1, 2, 3), (1, 2)
+_ATTENTIONS = ("long_term", "short_term", "self")
 
 
 class Kept(NamedTuple):
@@ -28,6 +31,19 @@ class Kept(NamedTuple):
     query: Array
     visual: Array
     identity: Array | None = None
+
+
+class Dropouts(NamedTuple):
+    """The config's `model.dropout`."""
+
+    path: float
+    path_rises: bool
+    path_on_memory: bool
+    channel: float
+    input: float
+    identity: float
+    long: float
+    short: float
 
 
 def _cat(*maps: Array) -> Array:
@@ -63,28 +79,61 @@ class _OffsetScores(nn.Module):
         return jnp.einsum("byxhd,dhij->byxhij", query.reshape(*query.shape[:3], self.heads, size), per_head) + bias
 
 
+class _MemoryDropout(nn.Module):
+    """Dropout on what a block has read from its memories, for one stream."""
+
+    rates: Dropouts
+
+    @nn.compact
+    def __call__(self, x: Array, keys: Array | None) -> Array:
+        rates = self.rates
+        return (Dropout(rates.path, _PATH) if rates.path_on_memory else Dropout(max(rates.long, rates.short)))(x, keys)
+
+
+class _Recall(nn.Module):
+    """Attention of a query to the long-term memory and, in a window, to the short-term one."""
+
+    heads: int
+    rates: Dropouts
+    offset_values: bool
+
+    @nn.compact
+    def __call__(self, query: Array, memory: Memory, keys: Array | None) -> tuple[Array, Array]:
+        long_drop, short_drop = (
+            None if keys is None else partial(Dropout(rate), keys=keys) for rate in (self.rates.long, self.rates.short)
+        )
+        scores, values = _OffsetScores(self.heads, name="relative_emb_k")(query), None
+        if self.offset_values:
+            shape = (self.heads, query.shape[-1] // self.heads, WINDOW**2)
+            xavier = uniform((6 / ((shape[0] + shape[1]) * shape[2])) ** 0.5)
+            values = self.param("relative_emb_v", xavier, shape).astype(query.dtype).reshape(*shape[:2], WINDOW, WINDOW)
+        return (
+            slot_attention(query, *memory.long, self.heads, memory.filled, long_drop),
+            local_attention(query, *memory.short, scores, values, short_drop),
+        )
+
+
 class LSTTBlock(nn.Module):
     """Self-attention, long- and short-term attention, and a convolutional feed-forward layer."""
 
     width: int
     heads: int
-    drop_path: float
+    rates: Dropouts
 
     def setup(self) -> None:
-        width, size = self.width, self.width // self.heads
+        width = self.width
         self.norm1, self.norm2, self.norm3 = LayerNorm(), LayerNorm(), LayerNorm()
         self.self_query, self.self_key, self.self_value = (Linear(width, name=f"self_attn.linear_{x}") for x in "QKV")
         self.self_out = Linear(width, name="self_attn.projection")
         self.query, self.value = Linear(width, name="linear_Q"), Linear(width, name="linear_V")
         self.long_out = Linear(width, name="long_term_attn.projection")
         self.short_out = Linear(width, name="short_term_attn.projection")
-        self.offset_scores = _OffsetScores(self.heads, name="short_term_attn.relative_emb_k")
-        xavier = uniform((6 / ((self.heads + size) * WINDOW**2)) ** 0.5)
-        self.offset_values = self.param("short_term_attn.relative_emb_v", xavier, (self.heads, size, WINDOW**2))
+        self.recall = _Recall(self.heads, self.rates, offset_values=True, name="short_term_attn")
+        self.drop_recalled = _MemoryDropout(self.rates)
         self.linear1, self.linear2 = Linear(4 * width), Linear(width)
         self.hidden_norm = GroupNorm(32, name="activation.gn")
         self.hidden_conv = _depthwise(4 * width, "activation.conv")
-        self.drop_self, self.drop_feed_forward = Dropout(self.drop_path, _PATH), Dropout(self.drop_path, _PATH)
+        self.drop_self, self.drop_feed_forward = Dropout(self.rates.path, _PATH), Dropout(self.rates.path, _PATH)
 
     def prepare(self, x: Array, keys: Array | None) -> tuple[Array, Kept]:
         y = self.norm1(x)
@@ -98,23 +147,10 @@ class LSTTBlock(nn.Module):
         return Entry(kept.query, self.value(kept.visual + identities))
 
     def __call__(self, x: Array, kept: Kept, memory: Memory, keys: Array | None) -> Array:
-        offset_values = self.offset_values.astype(x.dtype).reshape(self.heads, -1, WINDOW, WINDOW)
-        long = global_attention(kept.query, *memory.long, self.heads, memory.valid)
-        short = local_attention(kept.query, *memory.short, self.offset_scores(kept.query), offset_values)
-        x = x + self.long_out(long) + self.short_out(short)
+        long, short = self.recall(kept.query, memory, keys)
+        x = x + self.drop_recalled(self.long_out(long) + self.short_out(short), keys)
         hidden = nn.gelu(self.hidden_norm(self.linear1(self.norm3(x))), approximate=False)
         return x + self.drop_feed_forward(self.linear2(self.hidden_conv(hidden)), keys)
-
-
-class _GatedOutput(nn.Module):
-    """An attention result and its gate, both (B, h, w, 4 * width) -> the update of both streams."""
-
-    channel_drop: float
-
-    @nn.compact
-    def __call__(self, attended: Array, gate: Array, keys: Array | None) -> Array:
-        y = _depthwise(gate.shape[-1], "dw_conv.conv")(attended * gate)
-        return Linear(gate.shape[-1] // 2, name="projection")(Dropout(self.channel_drop, _CHANNELS)(y, keys))
 
 
 class GPMBlock(nn.Module):
@@ -125,8 +161,7 @@ class GPMBlock(nn.Module):
 
     width: int
     first: bool
-    drop_path: float
-    channel_drop: float
+    rates: Dropouts
 
     def setup(self) -> None:
         key_size, wide = self.width // 2, 2 * self.width
@@ -134,14 +169,15 @@ class GPMBlock(nn.Module):
         self.query_and_value = Linear(key_size + wide, name="linear_QV")
         self.gate, self.id_gate = Linear(wide, name="linear_U"), Linear(wide, name="linear_ID_U")
         self.id_value = Linear(wide, name="linear_ID_V")
-        self.offset_scores = _OffsetScores(1, name="short_term_attn.relative_emb_k")
-        self.long_out = _GatedOutput(self.channel_drop, name="long_term_attn")
-        self.short_out = _GatedOutput(self.channel_drop, name="short_term_attn")
-        self.self_out = _GatedOutput(self.channel_drop, name="self_attn")
+        self.recall = _Recall(1, self.rates, offset_values=False, name="short_term_attn")
+        self.out_convs = {name: _depthwise(2 * wide, f"{name}_attn.dw_conv.conv") for name in _ATTENTIONS}
+        self.out_drops = {name: Dropout(self.rates.channel, _CHANNELS) for name in _ATTENTIONS}
+        self.out_linears = {name: Linear(wide, name=f"{name}_attn.projection") for name in _ATTENTIONS}
         self.self_query = Linear(key_size, name="self_attn.linear_QK")
         self.self_values = [Linear(wide, name=f"self_attn.linear_V{stream}") for stream in (1, 2)]
         self.self_gates = [Linear(wide, name=f"self_attn.linear_U{stream}") for stream in (1, 2)]
-        self.drop_visual, self.drop_identity = Dropout(self.drop_path, _PATH), Dropout(self.drop_path, _PATH)
+        self.drop_recalled = [_MemoryDropout(self.rates) for _ in range(2)]
+        self.drop_self = [Dropout(self.rates.path, _PATH) for _ in range(2)]
 
     def prepare(self, x: Array, keys: Array | None) -> tuple[tuple[Array, Array], Kept]:
         y = self.norm1(x[..., : self.width])
@@ -158,9 +194,9 @@ class GPMBlock(nn.Module):
 
     def __call__(self, prepared: tuple[Array, Array], kept: Kept, memory: Memory, keys: Array | None) -> Array:
         x, gate = prepared
-        long = global_attention(kept.query, *memory.long, 1, memory.valid)
-        short = local_attention(kept.query, *memory.short, self.offset_scores(kept.query))
-        x = x + self.long_out(long, gate, keys) + self.short_out(short, gate, keys)
+        long, short = self.recall(kept.query, memory, keys)
+        recalled = self._out("long_term", long * gate, keys) + self._out("short_term", short * gate, keys)
+        x = x + _per_stream(self.drop_recalled, recalled, keys)
 
         streams = self.norm2(x[..., : self.width]), self.id_norm2(x[..., self.width :])
         query = self.self_query(_cat(*streams))
@@ -168,5 +204,13 @@ class GPMBlock(nn.Module):
             nn.silu(_cat(*(linear(stream) for linear, stream in zip(linears, streams, strict=True))))
             for linears in (self.self_values, self.self_gates)
         )
-        visual, identity = jnp.split(self.self_out(global_attention(query, query, value, 1), gate, keys), 2, axis=-1)
-        return x + _cat(self.drop_visual(visual, keys), self.drop_identity(identity, keys))
+        attended = self._out("self", global_attention(query, query, value, 1) * gate, keys)
+        return x + _per_stream(self.drop_self, attended, keys)
+
+    def _out(self, attention: str, gated: Array, keys: Array | None) -> Array:
+        """A gated attention result (B, h, w, 4 * width) -> the update of both streams."""
+        return self.out_linears[attention](self.out_drops[attention](self.out_convs[attention](gated), keys))
+
+
+def _per_stream(dropouts: Sequence[nn.Module], x: Array, keys: Array | None) -> Array:
+    return _cat(*(drop(stream, keys) for drop, stream in zip(dropouts, jnp.split(x, 2, axis=-1), strict=True)))

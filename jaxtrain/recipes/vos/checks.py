@@ -6,8 +6,10 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config import require_bounds
 from jaxtrain.data import scenes
+from jaxtrain.data.masks import WHITE_RULES
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.encoders import ENCODERS
+from jaxtrain.recipes.vos.layouts import COLLECTION
 from jaxtrain.recipes.vos.model import STRIDE
 
 _BOUNDS = {
@@ -15,8 +17,7 @@ _BOUNDS = {
     "model.width": (16, inf),
     "model.heads": (1, inf),
     "model.max_objects": (1, 100),
-    "model.drop_path": (0, 0.99),
-    "model.channel_drop": (0, 0.99),
+    **{f"model.dropout.{name}": (0, 0.99) for name in ("path", "channel", "input", "identity", "long", "short")},
     "train.memory_gap": (1, inf),
     "train.seq_start_ratio": (0, 1),
     "loss.aux_weight": (0, inf),
@@ -30,6 +31,10 @@ _BOUNDS = {
     "data.scale": (0.01, 100),
     "data.repeats": (1, inf),
     "data.merge": (0, 1),
+    "data.merge_clips": (1, inf),
+    "data.merge_same_video": (0, 1),
+    "data.youtube.max_gap": (1, inf),
+    "data.masks.threshold": (0, 255),
     "data.cached_frames": (0, inf),
     "data.scenes.size": (2 * STRIDE, 4096),
     "data.scenes.objects": (1, scenes.MAX_OBJECTS),
@@ -38,7 +43,7 @@ _BOUNDS = {
     "test.scales": (0.01, 100),
     "test.max_size": (0, inf),
     "test.memory_gap": (1, inf),
-    "test.memory_frames": (0, inf),
+    "test.memory_frames": (-1, inf),
     "test.short_term_skip": (1, inf),
 }
 
@@ -48,7 +53,19 @@ def check_config(config: ConfigDict) -> None:
     require_choice("model.family", model.family, ("aot", "deaot"))
     require_choice("model.encoder", model.encoder, ENCODERS)
     require_choice("data.augmentation", config.data.augmentation, ("v1", "v2"))
+    require_choice("data.masks.white", config.data.masks.white, WHITE_RULES)
+    require_choice("data.davis.resolution", config.data.davis.resolution, ("480p", "Full-Resolution"))
+    require_choice("data.davis.year", str(config.data.davis.year), ("2016", "2017"))
+    require_choice("data.test_set", config.data.test_set or "davis", ("davis", "youtube"))
+    for name in config.data.sets:
+        require_choice("data.sets", name, COLLECTION)
     require_bounds(config, _BOUNDS)
+    if "static" in config.data.sets and len(config.data.sets) > 1:
+        raise UsageError(f"data.sets={config.data.sets} mixes static images with videos. Train on them in turn.")
+    if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
+        raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
+    if model.encoder == "swin_base" and model.aligned:
+        raise UsageError("model.encoder=swin_base needs model.aligned=false.")
     for key in ("data.scale", "data.scenes.size", "data.scenes.objects"):
         if len(config[key]) != 2 or (key != "data.scenes.size" and config[key][0] > config[key][1]):
             raise UsageError(f"{key} must be two numbers, the bounds of a range in ascending order, not {config[key]}.")

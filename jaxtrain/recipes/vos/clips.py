@@ -1,7 +1,6 @@
 """Training clips: which frames of a video, and their augmentation."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -9,8 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data import colour
-from jaxtrain.data.images import VOID, object_ids
-from jaxtrain.errors import UsageError
+from jaxtrain.data.masks import VOID, object_ids
 from jaxtrain.recipes.vos.videos import Video
 
 FILL = (124, 116, 104)  # The ImageNet mean.
@@ -30,16 +28,29 @@ def reflect(positions: np.ndarray, length: int) -> np.ndarray:
 
 
 def sample_times(
-    labelled: Sequence[int], mask: Callable[[int], np.ndarray], rng: np.random.Generator, length: int, max_gap: int
+    video: Video, rng: np.random.Generator, length: int, max_gap: int, extra_reference: bool = False
 ) -> list[int]:
-    """Frames at random gaps, forwards or backwards. If it can be done, the first shows every object of the others."""
-    order = labelled[::-1] if rng.random() < 0.5 else labelled
-    for _ in range(_CLIP_ATTEMPTS):
+    """Labelled frames at random gaps, forwards or backwards. Where possible the first shows all objects of the rest.
+
+    With `extra_reference`, the `length` frames follow a first one from elsewhere in the video.
+    """
+    order = video.labelled[::-1] if rng.random() < 0.5 else video.labelled
+
+    def draw_reference() -> int:
         starts = rng.integers(len(order), size=_START_ATTEMPTS)
-        start = next((i for i in starts if np.count_nonzero(mask(order[i])) > _START_PIXELS), 0)
-        positions = np.cumsum([start, *rng.integers(1, max_gap + 1, length - 1)])
+        return next((i for i in starts if np.count_nonzero(video.mask(order[i])) > _START_PIXELS), 0)
+
+    for _ in range(_CLIP_ATTEMPTS):
+        reference, offsets = draw_reference(), np.cumsum([0, *rng.integers(1, max_gap + 1, length - 1)])
+        positions = reference + offsets
+        if extra_reference:
+            positions = rng.integers(max(1, len(order) - offsets[-1])) + offsets
+            for _ in range(_CLIP_ATTEMPTS):
+                if positions[0] < reference <= positions[-1]:  # It would show what is to be predicted.
+                    reference = draw_reference()
+            positions = np.array([reference, *positions])
         times = [order[position] for position in reflect(positions, len(order))]
-        first, *later = (set(object_ids(mask(time))) for time in times)
+        first, *later = (set(object_ids(video.mask(time))) for time in times)
         if all(objects <= first for objects in later):
             break
     return times
@@ -90,20 +101,26 @@ def _draw_window(mask: np.ndarray, rng: np.random.Generator, data: ConfigDict) -
     return window
 
 
-def recolour(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The colour steps of augmentation v2, for one frame."""
-    if rng.random() < 0.8:
-        frame = colour.jitter(frame, rng, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
-    if rng.random() < 0.2:
-        frame = colour.greyscale(frame)
+def strong_jitter(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The first colour step of augmentation v2."""
+    return (
+        colour.jitter(frame, rng, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
+        if rng.random() < 0.8
+        else frame
+    )
+
+
+def wash_out(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The other two."""
+    frame = colour.greyscale(frame) if rng.random() < 0.2 else frame
     return colour.blur(frame, rng.uniform(0.1, 2)) if rng.random() < 0.3 else frame
 
 
-def video_clip(video: Video, rng: np.random.Generator, data: ConfigDict, max_objects: int) -> Clip:
-    """An augmented clip, `data.crop` pixels square. Geometry is drawn once, colour per frame."""
-    mask = cache(video.mask)
-    times = sample_times(video.labelled, mask, rng, data.clip_length, data.max_gap)
-    window = _draw_window(mask(times[0]), rng, data)
+def video_clip(
+    video: Video, times: Sequence[int], rng: np.random.Generator, data: ConfigDict, max_objects: int
+) -> Clip:
+    """The given frames, augmented and `data.crop` pixels square. Geometry is drawn once, colour per frame."""
+    window = _draw_window(video.mask(times[0]), rng, data)
     mirror = -1 if rng.random() < 0.5 else 1
     top, left = rng.integers(data.crop - window.size + 1)
     place = np.s_[top : top + window.size[0], left : left + window.size[1]]
@@ -111,15 +128,9 @@ def video_clip(video: Video, rng: np.random.Generator, data: ConfigDict, max_obj
     frames = np.full((len(times), data.crop, data.crop, 3), FILL, np.uint8)
     labels = np.zeros(frames.shape[:3], np.uint8)
     for index, time in enumerate(times):
-        frame = video.frame(time)
-        if not frame.shape[:2] == mask(time).shape == mask(times[0]).shape:
-            raise UsageError(
-                f"In {video.name}, frame {video.frame_names[time]} is {frame.shape[:2]}, its mask {mask(time).shape} "
-                f"and another mask {mask(times[0]).shape}. All must have one size."
-            )
-        frame = window.of_frame(frame)
-        frames[index][place] = (recolour(frame, rng) if data.augmentation == "v2" else frame)[:, ::mirror]
-        labels[index][place] = window.of_mask(mask(time))[:, ::mirror]
+        frame = window.of_frame(video.frame(time))
+        frame = wash_out(strong_jitter(frame, rng), rng) if data.augmentation == "v2" else frame
+        frames[index][place], labels[index][place] = frame[:, ::mirror], window.of_mask(video.mask(time))[:, ::mirror]
     return keep_objects(frames, labels, rng, data.min_object_pixels, max_objects)
 
 

@@ -1,34 +1,52 @@
 """The training source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.recipes.vos.clips import merge, video_clip
-from jaxtrain.recipes.vos.videos import Video
+from jaxtrain.recipes.vos.clips import Clip, merge, sample_times, video_clip
+from jaxtrain.recipes.vos.datasets import is_static
+from jaxtrain.recipes.vos.static_clips import static_clip
+from jaxtrain.recipes.vos.videos import DataSet
 
 
-@dataclass(frozen=True)
+def reference_frames(data: ConfigDict) -> int:
+    """How many frames of a training clip come with their labels."""
+    return 2 if data.enable_prev_frame and not is_static(data) else 1
+
+
 class ClipSource:
-    """Each video `data.repeats` times per epoch, as a clip that may have other clips' objects pasted over it."""
+    """Clips of the data sets' videos or images, some with the objects of other clips pasted over them."""
 
-    videos: Sequence[Video]
-    data: ConfigDict
-    max_objects: int
+    def __init__(self, sets: Sequence[DataSet], data: ConfigDict, max_objects: int):
+        self._sets, self._data, self._max_objects = sets, data, max_objects
+        once = [is_static(data) or found.kind == "youtube" for found in sets]
+        self._sizes = [len(x.videos) * (1 if single else data.repeats) for x, single in zip(sets, once, strict=True)]
 
     def __len__(self) -> int:
-        return len(self.videos) * self.data.repeats
+        return sum(self._sizes)
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
         """`frames` uint8 (T, crop, crop, 3), `labels` uint8 (T, crop, crop) and `object_count`."""
-        data = self.data
-        clip = video_clip(self.videos[entry % len(self.videos)], rng, data, self.max_objects)
+        data, index = self._data, int(np.searchsorted(np.cumsum(self._sizes), entry, side="right"))
+        entry, videos = entry - sum(self._sizes[:index]), self._sets[index]
+        clip = self._clip(videos, entry, rng)
         for _ in range(data.merge_clips):
             if clip.object_count == 0 or rng.random() < data.merge:
-                other = entry if rng.random() < data.merge_same_video else entry + int(rng.integers(1, max(2, len(self))))
-                above = video_clip(self.videos[other % len(self.videos)], rng, data, self.max_objects)
-                clip = merge(clip, above, rng, data.min_object_pixels, self.max_objects)
+                further = 0 if rng.random() < data.merge_same_video else rng.integers(1, max(2, self._sizes[index]))
+                above = self._clip(videos, entry + int(further), rng)
+                clip = merge(clip, above, rng, data.min_object_pixels, self._max_objects)
         return {"frames": clip.frames, "labels": clip.labels, "object_count": np.int32(clip.object_count)}
+
+    def _clip(self, found: DataSet, entry: int, rng: np.random.Generator) -> Clip:
+        data, video = self._data, found.videos[entry % len(found.videos)]
+        if is_static(data):
+            return static_clip(video.frame(0), video.mask(0), rng, data, self._max_objects)
+        video = replace(video, mask=cache(video.mask))
+        max_gap = data.youtube.max_gap if found.kind == "youtube" else data.max_gap
+        times = sample_times(video, rng, data.clip_length, max_gap, extra_reference=reference_frames(data) > 1)
+        return video_clip(video, times, rng, data, self._max_objects)

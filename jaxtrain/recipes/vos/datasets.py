@@ -1,57 +1,135 @@
-"""Finding the videos that `data.root` holds."""
+"""Opening data sets: from listed files to videos that have been checked."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 
+import numpy as np
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
-from jaxtrain.data.images import list_images, read_frame, read_mask
-from jaxtrain.errors import UsageError, unknown
-from jaxtrain.recipes.vos.videos import GeneratedVideos, Video, file_video
+from jaxtrain.data.images import File, image_size, read_frame
+from jaxtrain.data.masks import VOID, MaskReader, object_ids
+from jaxtrain.errors import NothingToScore, UsageError
+from jaxtrain.recipes.vos.catalogue import Catalogue, held_out_catalogue, training_catalogues
+from jaxtrain.recipes.vos.videos import DataSet, GeneratedVideos, Listing, Video
 
+log = logging.getLogger(__name__)
 _TRAINING_SCENES = 100_000
+_DAVIS_HEIGHT = 480
+_REASONS_SHOWN = 10
 
 
-def training_videos(data: ConfigDict) -> Sequence[Video]:
-    return _davis(data, data.train_split) if data.root else GeneratedVideos(data.scenes, "train", _TRAINING_SCENES)
+def is_static(data: ConfigDict) -> bool:
+    return "static" in data.sets
 
 
-def held_out_videos(data: ConfigDict, need_frames: bool = True) -> Sequence[Video]:
-    if data.root:
-        return _davis(data, data.split, need_frames)
-    return GeneratedVideos(data.scenes, data.split, data.scenes.held_out)
+def training_sets(data: ConfigDict) -> list[DataSet]:
+    """In a static stage, each labelled image is a video of one frame."""
+    if not data.root:
+        return [DataSet("generated", GeneratedVideos(data.scenes, "train", _TRAINING_SCENES))]
+    catalogues = training_catalogues(data)
+    if is_static(data):
+        catalogues = [found._replace(listings=list(_single_images(found))) for found in catalogues]
+    return [_opened(found, data, "Training data", check=not is_static(data)) for found in catalogues]
 
 
-def _davis(data: ConfigDict, split: str, need_frames: bool = True) -> list[Video]:
-    root = Path(data.root).expanduser()
-    if not root.is_dir():
-        raise UsageError(f"data.root={data.root} is not a folder.")
-    root = root / "DAVIS" if (root / "DAVIS").is_dir() else root
-    lists = {path.stem: path for path in sorted((root / "ImageSets" / "2017").glob("*.txt"))}
-    if not lists:
-        raise UsageError(
-            f"data.root={data.root} holds no DAVIS data set: expected ImageSets/2017/{split}.txt, "
-            "JPEGImages/480p/<video>/ and Annotations/480p/<video>/."
+def held_out_set(data: ConfigDict) -> DataSet:
+    if not data.root:
+        return DataSet("generated", GeneratedVideos(data.scenes, data.split, data.scenes.held_out))
+    catalogue = held_out_catalogue(data)
+    if catalogue.also_trained_on:
+        if is_static(data):
+            raise NothingToScore(f"{data.root} is taken as static images.")
+        log.warning("%s has no train/ and val/ folders, so all of it is both trained on and scored.", data.root)
+    opened = _opened(catalogue, data, "Test data", check=True)
+    full_resolution = catalogue.kind == "davis" and data.davis.resolution != "480p"
+    return opened._replace(output_height=_DAVIS_HEIGHT * full_resolution)
+
+
+def _single_images(catalogue: Catalogue) -> Iterator[Listing]:
+    for listing in catalogue.listings:
+        for position, mask in listing.masks.items():
+            yield Listing(f"{listing.name}/{mask.stem}", [listing.frames[position]], {0: mask}, given=[0])
+
+
+def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> DataSet:
+    """A user's own videos are read through here, so that what is wrong with them shows before training."""
+    read: Callable = lru_cache(data.cached_frames)(lambda reader, *arguments: reader(*arguments))
+    check &= catalogue.kind == "folders"
+    videos, reasons, objects = [], [], 0
+    for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if check else True):
+        reader = _mask_reader(catalogue, data.masks)
+        try:
+            if check:
+                listing, found = _surveyed(listing, reader)
+                objects += found
+            videos.append(_video(listing, reader, read))
+        except UsageError as error:
+            reasons.append(f"{listing.name}: {error}")
+
+    unusable = "".join(f"\n  {reason}" for reason in reasons[:_REASONS_SHOWN])
+    if not videos:
+        raise UsageError(f"data.root={data.root} holds no usable video.{unusable}")
+    counts = (
+        f"{sum(len(x.frame_names) for x in videos)} frames, {sum(len(x.labelled) for x in videos)} of them labelled"
+    )
+    log.info("%s: %d videos, %s%s.", title, len(videos), counts, f", {objects} objects" if check else "")
+    if reasons:
+        log.warning("%d videos are unusable and left out:%s", len(reasons), unusable)
+    return DataSet(catalogue.kind, videos)
+
+
+def _mask_reader(catalogue: Catalogue, masks: ConfigDict) -> Callable[..., np.ndarray]:
+    reader = MaskReader(masks.white, masks.threshold)
+
+    def merged(file: File, size: tuple[int, int]) -> np.ndarray:
+        labels = reader(file, size)
+        return np.where(labels == VOID, labels, labels > 0)
+
+    return merged if catalogue.one_object else reader
+
+
+def _surveyed(listing: Listing, reader: Callable[..., np.ndarray]) -> tuple[Listing, int]:
+    """The listing with the masks where objects first appear as given, and the number of objects."""
+    if not listing.masks:
+        lack = (
+            f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png" if listing.frames else ""
         )
-    if split not in lists:
-        raise unknown(f"split of {root}", split, lists)
-    names = lists[split].read_text(encoding="utf-8-sig", errors="replace").split()
-    if not names:
-        raise UsageError(f"{lists[split]} lists no videos.")
+        raise UsageError(f"{lack or 'it has no frames'}.")
+    size = image_size(listing.frames[0])
+    for frame in listing.frames:
+        if image_size(frame) != size:
+            raise UsageError(f"{frame} is not the size of the first frame.")
+    seen: set[int] = set()
+    given = []
+    for position, mask in sorted(listing.masks.items()):
+        if new := set(object_ids(reader(mask, size))) - seen:
+            given.append(position)
+            seen |= new
+    if not seen:
+        raise UsageError("its masks show no object.")
+    return listing._replace(given=given), len(seen)
 
-    readers = [lru_cache(data.cached_frames)(read) for read in (read_frame, read_mask)]
-    videos = []
-    for name in names:
-        frame_folder, mask_folder = root / "JPEGImages" / "480p" / name, root / "Annotations" / "480p" / name
-        masks = list_images(mask_folder)
-        frames = list_images(frame_folder) if need_frames else masks
-        positions = {path.stem: position for position, path in enumerate(frames)}
-        labelled = {positions[path.stem]: path for path in masks if path.stem in positions}
-        if not labelled:
-            lack = (
-                f"{frame_folder} has no frames" if masks and not frames else f"{mask_folder} has no masks of its frames"
-            )
-            raise UsageError(f"{lists[split]} lists {name!r}, but {lack}.")
-        videos.append(file_video(name, frames, labelled, *readers))
-    return videos
+
+def _video(listing: Listing, reader: Callable[..., np.ndarray], read: Callable) -> Video:
+    labelled = sorted(listing.masks)
+
+    @cache
+    def size() -> tuple[int, int]:
+        """Also shows the reader the first mask before any other, whichever is asked for first."""
+        found = image_size(listing.frames[0])
+        read(reader, listing.masks[labelled[0]], found)
+        return found
+
+    def frame(time: int) -> np.ndarray:
+        pixels = read(read_frame, listing.frames[time])
+        if pixels.shape[:2] != size():
+            raise UsageError(f"{listing.frames[time]} is not the size of its video's first frame.")
+        return pixels
+
+    def mask(time: int) -> np.ndarray:
+        return read(reader, listing.masks[time], size())
+
+    names = [file.stem for file in listing.frames]
+    return Video(listing.name, names, labelled, frame, mask, listing.given, listing.submitted)

@@ -24,7 +24,9 @@ class View(NamedTuple):
     mirrored: bool
 
 
-def input_size(size: Size, aligned: bool, scale: float = 1, max_long: float = 0, max_short: float = 0) -> Size:
+def input_size(
+    size: tuple[int, ...], aligned: bool, scale: float = 1, max_long: float = 0, max_short: float = 0
+) -> Size:
     """Shrinks `size` to the limits on its edges (0: none), scales it, and rounds it to what the model takes."""
     height, width = map(float, size)
     for edge, limit in ((min, max_short), (max, max_long)):
@@ -36,10 +38,13 @@ def input_size(size: Size, aligned: bool, scale: float = 1, max_long: float = 0,
 
 
 def _identities(net: Segmenter, view: View, labels: Array, group: int) -> Array:
-    """The embedding of one group's objects, with all others as background."""
-    labels = nearest((labels[:, ::-1] if view.mirrored else labels)[None], view.size).astype(jnp.int32)
-    labels -= group * net.max_objects
-    return net.embed(jnp.where((labels > 0) & (labels <= net.max_objects), labels, 0))
+    """The embedding of one group's objects, with all others as background. Takes probabilities (C, H, W) too."""
+    labels, first = labels[..., ::-1] if view.mirrored else labels, group * net.max_objects
+    if labels.ndim == 3:
+        objects = nearest(jax.lax.dynamic_slice_in_dim(labels, first + 1, net.max_objects), view.size)
+        return net.embed(jnp.concatenate([1 - objects.sum(0, keepdims=True), objects])[None])
+    numbers = nearest(labels[None], view.size).astype(jnp.int32) - first
+    return net.embed(jnp.where((numbers > 0) & (numbers <= net.max_objects), numbers, 0))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -7,7 +7,7 @@ and results are (B,).
 import jax.numpy as jnp
 from jax import Array
 
-from jaxtrain.data.images import VOID
+from jaxtrain.data.masks import VOID
 from jaxtrain.nn.channels import channel_sum
 from jaxtrain.nn.top_k import top_k_mean
 

@@ -32,12 +32,6 @@ class Memory(NamedTuple):
     def slots(self) -> int:
         return self.long.key.shape[1]
 
-    @property
-    def valid(self) -> Array | None:
-        """(slots * h * w,): which long-term keys hold a frame; None if all must."""
-        _, slots, height, width, _ = self.long.key.shape
-        return None if slots == 1 else jnp.repeat(jnp.arange(slots) < self.filled, height * width)
-
     def grown(self, slots: int) -> Self:
         padding = ((0, 0), (0, slots - self.slots), (0, 0), (0, 0), (0, 0))
         return self._replace(long=jax.tree.map(lambda x: jnp.pad(x, padding), self.long))

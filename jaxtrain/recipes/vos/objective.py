@@ -1,6 +1,7 @@
 """The training loss of a batch of clips."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,17 @@ from clu.metrics import Average
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import VOID
+from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.nn.channels import argmax, log_softmax
+from jaxtrain.nn.frozen import evaluation_mode
 from jaxtrain.recipes.vos import losses
+from jaxtrain.recipes.vos.data import reference_frames
 from jaxtrain.recipes.vos.memory import Memory
 from jaxtrain.recipes.vos.model import Features, Segmenter, full_size_logits
 from jaxtrain.trees import select
 
-# The phases of training: which labels the memory is written from.
+# The phases of training: what the memory is written from.
 TRUE_LABELS, PREDICTED_LABELS = "true labels", "predicted labels"
 
 
@@ -34,72 +37,111 @@ def shuffled_identities(keys: Array, max_objects: int) -> Array:
     return jnp.pad(channels + 1, ((0, 0), (1, 0)))
 
 
-def run_clips(
-    model: Segmenter, config: ConfigDict, variables: Variables, batch: Batch, context: Context, channels: Array
-) -> Frames:
-    """Labels frames 1.. of each clip from frame 0.
+def _reordered(maps: Array, order: Array) -> Array:
+    return jax.vmap(lambda example, channels: example[channels])(maps, order)
 
-    batch: `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,).
-    channels: (B, max_objects + 1), the identity channel of each label.
-    """
-    images, labels, counts = batch["frames"].swapaxes(0, 1), batch["labels"].swapaxes(0, 1), batch["object_count"]
-    length, clips, *size = labels.shape
-    gap, own_labels = config.train.memory_gap, context.phase == PREDICTED_LABELS
-    hard_share = losses.hard_pixel_share(context.step, config.loss.hard_ramp * config.steps, config.loss.hard_pixels)
 
-    def dropout_keys(time: int | Array) -> Array:
-        return jax.vmap(jax.random.fold_in, (0, None))(context.keys, time)
+@dataclass(frozen=True)
+class ClipPass:
+    """The network's way through a batch of `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,)."""
 
-    def embed(net: Segmenter, labels: Array) -> Array:
-        shuffled = jax.vmap(lambda table, x: table.at[x].get(mode="fill", fill_value=VOID))(channels, labels)
-        return lax.stop_gradient(net.embed(shuffled)) if own_labels else net.embed(shuffled)
+    model: Segmenter
+    config: ConfigDict
+    variables: Variables
+    batch: Batch
+    context: Context
+    channels: Array  # (B, max_objects + 1): the identity channel of each label.
 
-    def judge(net: Segmenter, x: Array, features: Features, labels: Array) -> Frames:
-        logits = jax.vmap(lambda maps, order: maps[order])(net.decode(x, features), channels)
-        logits = full_size_logits(logits, counts, tuple(size), model.aligned)
+    def run(self) -> tuple[Frames, dict[str, Any]]:
+        """Labels the later frames from the reference frames. Also returns new BatchNorm statistics, if any."""
+        labels, given = self.batch["labels"].swapaxes(0, 1), reference_frames(self.config.data)
+        features, mutable = self._encode()
+        references = [
+            self._refer(time, jax.tree.map(lambda x, t=time: x[t], features), labels[time]) for time in range(given)
+        ]
+
+        slots = given + (len(labels) - given - 1) // self.config.train.memory_gap  # Nothing reads the last frame.
+        memories = [Memory.of(entry, slots) for entry in references[0][0]]
+        for entries, _ in references[1:]:
+            memories = [
+                m.stored(entry, m.filled)._replace(short=entry) for m, entry in zip(memories, entries, strict=True)
+            ]
+        later = jax.tree.map(lambda x: x[given:], (jnp.arange(len(labels)), features, labels))
+        _, propagated = lax.scan(self._propagate, memories, later)
+        first = jax.tree.map(lambda *x: jnp.stack(x), *(result for _, result in references))
+        return jax.tree.map(lambda *x: jnp.concatenate(x), first, propagated), mutable
+
+    @property
+    def _net(self) -> Segmenter:
+        return self.model.bind(self.variables)  # Bound at each use, because a bound module must not enter a scan.
+
+    def _keys(self, time: int | Array) -> Array:
+        return jax.vmap(jax.random.fold_in, (0, None))(self.context.keys, time)
+
+    def _encode(self) -> tuple[Features, Any]:
+        """All frames as one batch. The features are (T, B, h, w, C)."""
+        images = self.batch["frames"].swapaxes(0, 1)
+        keys = jax.vmap(self._keys)(jnp.arange(len(images)))
+        features, mutable = self.model.clone(axis=self.context.axis).apply(
+            self.variables, lax.collapse(images, 0, 2), keys.ravel(), method="encode", mutable=["batch_stats"]
+        )
+        return jax.tree.map(lambda x: x.reshape(*images.shape[:2], *x.shape[1:]), features), mutable
+
+    def _embed(self, labels: Array, keys: Array) -> Array:
+        """Of labels (B, H, W), or of their probabilities (B, C, H, W)."""
+        if labels.ndim == 4:
+            shuffled = _reordered(labels, jnp.argsort(self.channels))
+        else:
+            shuffled = jax.vmap(lambda table, x: table.at[x].get(mode="fill", fill_value=VOID))(self.channels, labels)
+        identities = self._net.embed(shuffled, keys)
+        return lax.stop_gradient(identities) if self.context.phase == PREDICTED_LABELS else identities
+
+    def _judge(self, x: Array, features: Features, labels: Array) -> tuple[Frames, Array]:
+        """One frame's result, and its log-probabilities (B, C, H, W)."""
+        settings, counts = self.config.loss, self.batch["object_count"]
+        logits = _reordered(self._net.decode(x, features), self.channels)
+        logits = full_size_logits(logits, counts, labels.shape[1:], self.model.aligned)
         scores, predicted = log_softmax(logits), argmax(logits)
-        loss = losses.bootstrapped_cross_entropy(scores, labels, hard_share) + losses.soft_jaccard(scores, labels)
-        return Frames(loss / 2, losses.mean_iou(predicted, labels, counts, model.max_objects), predicted)
+        share = losses.hard_pixel_share(self.context.step, settings.hard_ramp * self.config.steps, settings.hard_pixels)
+        loss = losses.bootstrapped_cross_entropy(scores, labels, share) + losses.soft_jaccard(scores, labels)
+        return Frames(loss / 2, losses.mean_iou(predicted, labels, counts, self.model.max_objects), predicted), scores
 
-    def advance(memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:
+    def _refer(self, time: int, features: Features, labels: Array) -> tuple[list, Frames]:
+        keys = self._keys(time)
+        x, entries = self._net.refer(features.top, self._embed(labels, keys), keys)
+        return entries, self._judge(x, features, labels)[0]
+
+    def _propagate(self, memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:
         time, features, labels = frame
-        net = model.bind(variables)  # A bound module must not cross into a scan.
-        x, kept = net.propagate(features.top, memories, dropout_keys(time))
-        result = judge(net, x, features, labels)
-        entries = net.entries(kept, embed(net, result.predicted if own_labels else labels))
+        keys, settings = self._keys(time), self.config.train
+        x, kept = self._net.propagate(features.top, memories, keys)
+        result, scores = self._judge(x, features, labels)
+        if self.context.phase == PREDICTED_LABELS:
+            labels = jnp.exp(scores) if settings.use_prev_prob else result.predicted
+        entries = self._net.entries(kept, self._embed(labels, keys))
         memories = [memory._replace(short=entry) for memory, entry in zip(memories, entries, strict=True)]
-        if slots > 1:
+        given = reference_frames(self.config.data)
+        if memories[0].slots > given:
             stored = [memory.stored(memory.short, memory.filled) for memory in memories]
-            memories = select(time % gap == 0, stored, memories)
+            memories = select((time - given + 1) % settings.memory_gap == 0, stored, memories)
         return memories, result
-
-    net = model.bind(variables)
-    features = net.encode(images.reshape(length * clips, *images.shape[2:]))
-    reference = jax.tree.map(lambda x: x[:clips], features)
-    later = jax.tree.map(lambda x: x[clips:].reshape(length - 1, clips, *x.shape[1:]), features)
-
-    x, entries = net.refer(reference.top, embed(net, labels[0]), dropout_keys(0))
-    slots = 1 + (length - 2) // gap  # Nothing reads the last frame's entry.
-    memories = [Memory.of(entry, slots) for entry in entries]
-    _, propagated = lax.scan(advance, memories, (jnp.arange(1, length), later, labels[1:]))
-    first = judge(net, x, reference, labels[0])
-    return jax.tree.map(lambda head, tail: jnp.concatenate([head[None], tail]), first, propagated)
 
 
 def total_loss(config: ConfigDict, frames: Frames, step: Array) -> Array:
-    """The propagated frames' loss, plus the reference frame's under a weight that fades to zero."""
-    fade_steps = config.loss.aux_ratio * config.steps + 1e-5
+    """The propagated frames' loss, plus the reference frames' under a weight that fades to zero."""
+    given, fade_steps = reference_frames(config.data), config.loss.aux_ratio * config.steps + 1e-5
     aux_weight = config.loss.aux_weight * jnp.maximum(fade_steps - step, 0) / fade_steps
-    return aux_weight * frames.losses[0].mean() + frames.losses[1:].mean()
+    return aux_weight * frames.losses[:given].mean() + frames.losses[given:].mean()
 
 
 def clip_loss(model: Segmenter, config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
     channels = shuffled_identities(context.keys, model.max_objects)
-    frames = run_clips(model, config, variables, batch, context, channels)
+    with evaluation_mode(config.optimizer.frozen):
+        frames, mutable = ClipPass(model, config, variables, batch, context, channels).run()
     has_objects = batch["object_count"] > 0
     metrics = {"objects": batch["object_count"].mean()}
-    metrics["iou"] = Average.from_model_output(frames.ious[1:].mean(0), mask=has_objects)
+    metrics["iou"] = Average.from_model_output(frames.ious[reference_frames(config.data) :].mean(0), mask=has_objects)
     for time, (loss, iou) in enumerate(zip(frames.losses, frames.ious, strict=True)):
         metrics[f"loss_frame{time}"] = loss.mean()
         metrics[f"iou_frame{time}"] = Average.from_model_output(iou, mask=has_objects)
-    return Loss(total_loss(config, frames, context.step), metrics)
+    return Loss(total_loss(config, frames, context.step), metrics, mutable)

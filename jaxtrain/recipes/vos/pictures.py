@@ -1,11 +1,12 @@
 """Truth above, prediction below."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from jaxtrain.data.drawing import overlay, sheet
-from jaxtrain.engine.task import Batch, Pictures
+from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.recipes.vos.tracker import Tracker
 
 
@@ -15,9 +16,9 @@ def comparison(
     return sheet([[overlay(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)])
 
 
-def training_clip(make_tracker: Callable[[], Tracker], batch: Batch) -> Pictures:
+def training_clip(config: ConfigDict, variables: Variables, batch: Batch) -> Pictures:
     """The clip of the batch that has the most objects."""
     index = batch["object_count"].argmax()
-    frames, truth, tracker = batch["frames"][index], batch["labels"][index], make_tracker()
+    frames, truth, tracker = batch["frames"][index], batch["labels"][index], Tracker(config, variables)
     predicted = [tracker.track(frame, None if time else truth[0]) for time, frame in enumerate(frames)]
     return {"clip": comparison(frames, truth, predicted)}

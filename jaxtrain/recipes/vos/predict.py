@@ -1,60 +1,146 @@
 """Writing masks for a clip or a data set."""
 
-from collections.abc import Callable, Collection, Iterator
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.images import list_images, object_ids, read_frame, read_mask, write_mask
-from jaxtrain.engine.task import Request
+from jaxtrain.data.drawing import overlay
+from jaxtrain.data.images import IMAGE_SUFFIXES, image_size, list_images, read_frame
+from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
+from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
+from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.vos.datasets import held_out_videos
-from jaxtrain.recipes.vos.tracker import Tracker
-from jaxtrain.recipes.vos.videos import Video, file_video
+from jaxtrain.recipes.vos.datasets import held_out_set
+from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
+from jaxtrain.recipes.vos.videos import DataSet, Video
+
+log = logging.getLogger(__name__)
 
 
-def track_video(tracker: Tracker, video: Video, given: Collection[int]) -> Iterator[np.ndarray]:
-    """The labels (H, W) of every frame, from the masks of the `given` frames."""
-    if not object_ids(video.mask(min(given))):
-        raise UsageError(f"The mask of frame {video.frame_names[min(given)]} of {video.name} shows no object.")
-    for time, name in enumerate(video.frame_names):
-        frame, mask = video.frame(time), video.mask(time) if time in given else None
-        try:
-            yield tracker.track(frame, mask)
-        except UsageError as error:
-            raise UsageError(f"Frame {name} of {video.name}: {error}") from error
-
-
-def predict(make_tracker: Callable[[], Tracker], data: ConfigDict, request: Request) -> None:
+def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     if request.input and request.mask:
-        video = _clip(request.input, request.mask)
-        if request.output.resolve() in (request.input.resolve(), request.mask.resolve(), request.mask.resolve().parent):
-            raise UsageError(f"--output={request.output} holds the input, which could be overwritten. Choose another.")
-        _write(make_tracker(), video, video.labelled, request.output)
+        _predict_clip(Tracker(config, variables), request.input, request.mask, request.output, config.data.masks)
     elif request.input or request.mask:
-        raise UsageError("To predict on a clip, pass both --input=FRAMES and --mask=FILE; on data.root, neither.")
+        raise UsageError("To predict on a clip, pass both --input and --mask; to predict on data.root, neither.")
     else:
-        for video in held_out_videos(data):
-            _write(make_tracker(), video, video.labelled[:1], request.output / "Annotations" / "480p" / video.name)
+        if config.data.root and request.output.resolve() in _may_hold_truth(Path(config.data.root).expanduser()):
+            raise UsageError(f"--output={request.output} holds true masks, which would be overwritten. Choose another.")
+        _predict_set(config, variables, held_out_set(config.data), request.output)
 
 
-def _clip(folder: Path, mask: Path) -> Video:
-    if not (frames := list_images(folder)):
-        raise UsageError(f"--input={folder} is not a folder with JPEG or PNG frames.")
-    masks = {0: mask}
+def _may_hold_truth(root: Path) -> set[Path]:
+    return {path.parent.resolve() for depth in range(4) for path in root.glob("*/" * depth + "JPEGImages")} | {
+        root.resolve()
+    }
+
+
+def track_video(config: ConfigDict, variables: Variables, video: Video, output_height: int) -> Iterator[np.ndarray]:
+    """The labels (H, W) of every frame of a data set's video, under the benchmarks' protocol."""
+    if not object_ids(video.mask(video.given[0])):
+        raise UsageError(f"The mask of frame {video.frame_names[video.given[0]]} of {video.name} shows no object.")
+    tracker = Tracker(config, variables, benchmark=True, output_height=output_height)
+    for time in range(len(video.frame_names)):
+        yield tracker.track(video.frame(time), video.mask(time) if time in video.given else None)
+
+
+def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, output: Path) -> None:
+    layout = Path("Annotations", "480p" if found.kind == "davis" else "")
+    with tqdm(total=sum(len(video.frame_names) for video in found.videos), unit="frame", disable=None) as bar:
+        for video in found.videos:
+            for time, labels in enumerate(track_video(config, variables, video, found.output_height)):
+                file = layout / video.name / f"{video.frame_names[time]}.png"
+                if video.submitted:
+                    write_mask(output / "all_frames" / file, labels, BENCHMARK_PALETTE)
+                if time in video.submitted or not video.submitted:
+                    write_mask(output / file, labels, BENCHMARK_PALETTE)
+                bar.update()
+    shutil.make_archive(str(output / "submission"), "zip", output, "Annotations")
+
+
+class _Frame(NamedTuple):
+    name: str
+    origin: str
+    pixels: np.ndarray
+
+
+def _predict_clip(tracker: Tracker, source: Path, mask: Path, output: Path, settings: ConfigDict) -> None:
+    if output.resolve() in (source.resolve(), mask.resolve()) or (output / "overlay.mp4").resolve() == source.resolve():
+        raise UsageError(f"--output={output} holds the input, which would be overwritten. Choose another folder.")
+    frames: Iterator[_Frame]
+    if source.is_file() and source.suffix.lower() not in IMAGE_SUFFIXES:
+        video = VideoFile(source)
+        frames = (_Frame(f"{time:05d}", f"Frame {time} of {source}", pixels) for time, pixels in enumerate(video))
+        rate, length, position = video.rate, video.length, _numbered(video.length)
+    else:
+        files = _frame_files(source, mask)
+        frames = (_Frame(file.stem, str(file), read_frame(file)) for file in files)
+        rate, length, position = DEFAULT_RATE, len(files), {file.stem: time for time, file in enumerate(files)}.get
+    if (first := next(frames, None)) is None:
+        raise UsageError(f"--input={source} has no frames.")
+    if mask.is_file() and mask.resolve().parent == output.resolve() and position(mask.stem) is not None:
+        raise UsageError(f"--mask={mask} would be overwritten. Choose another --output.")
+    masks = _given_masks(mask, position, first, MaskReader(settings.white, settings.threshold))
+
+    with VideoWriter(output / "overlay.mp4", rate) as writer:
+        for time, frame in enumerate(tqdm(chain([first], frames), total=length, unit="frame", disable=None)):
+            try:
+                labels = tracker.track(frame.pixels, masks.pop(time)() if time in masks else None)
+            except UsageError as error:
+                raise UsageError(f"{frame.origin}: {error}") from error
+            write_mask(output / f"{frame.name}.png", labels)
+            writer.write(overlay(frame.pixels, labels))
+    if masks:
+        raise UsageError(f"--mask={mask} has a mask for frame {min(masks)}, but {source} ends before it.")
+
+
+def _numbered(length: int | None) -> Callable[[str], int | None]:
+    """A video file's frames are named by their number, from 0."""
+    return lambda name: int(name) if name.isdecimal() and int(name) < (length or np.inf) else None
+
+
+def _frame_files(folder: Path, mask: Path) -> list[Path]:
+    files = [file for file in list_images(folder) if file.resolve() != mask.resolve()]
+    if not files:
+        raise UsageError(f"--input={folder} is neither a video file nor a folder with JPEG or PNG frames.")
+    size = image_size(files[0])
+    if odd := next((file for file in files if image_size(file) != size), None):
+        raise UsageError(f"{odd} is not the size of the first frame, {files[0].name}.")
+    return files
+
+
+def _given_masks(
+    mask: Path, position: Callable[[str], int | None], first: _Frame, reader: MaskReader
+) -> dict[int, Callable[[], np.ndarray]]:
+    """Checks all masks now. They are read again when their frames come, so that memory does not grow with them."""
+    files = {0: mask}
     if mask.is_dir():
-        positions = {path.stem: position for position, path in enumerate(frames)}
-        files = list_images(mask)
-        if not files or (strays := [path for path in files if path.stem not in positions]):
-            problem = f"{strays[0].name} is not named after a frame" if files else "it holds no PNG file"
-            raise UsageError(f"--mask={mask}: {problem}. Name each mask like its frame, such as {frames[0].stem}.png.")
-        masks = {positions[path.stem]: path for path in files}
-    return file_video(str(folder), frames, masks, read_frame, read_mask)
+        files = {}
+        for file in list_images(mask):
+            if (time := position(file.stem)) is None:
+                raise UsageError(f"The mask {file} is not named after a frame. The first frame's is {first.name}.png.")
+            files[time] = file
+        if not files:
+            raise UsageError(f"--mask={mask} holds no mask.")
+    _check_masks(dict(sorted(files.items())), first.pixels.shape[:2], reader)
+    return {time: partial(reader, file, first.pixels.shape[:2]) for time, file in files.items()}
 
 
-def _write(tracker: Tracker, video: Video, given: Collection[int], folder: Path) -> None:
-    masks = zip(video.frame_names, track_video(tracker, video, given), strict=True)
-    for name, labels in tqdm(masks, video.name, len(video.frame_names), unit="frame", disable=None):
-        write_mask(folder / f"{name}.png", labels)
+def _check_masks(files: Mapping[int, Path], size: tuple[int, ...], reader: MaskReader) -> None:
+    objects: set[int] = set()
+    for file in files.values():
+        labels = reader(file, size)
+        objects |= set(object_ids(labels))
+        if not objects:
+            raise UsageError(f"The mask {file} shows no object. Paint each object in a flat colour on black.")
+        if len(objects) > MAX_OBJECTS:
+            raise UsageError(f"With {file} there are {len(objects)} objects; the limit is {MAX_OBJECTS}.")
+        if (labels == VOID).any():
+            log.warning("In %s, 255 is taken as void. To track it, pass --config.data.masks.white=object.", file)

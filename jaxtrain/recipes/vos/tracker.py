@@ -1,6 +1,10 @@
 """Following objects through a video, one frame at a time."""
 
-from collections import deque
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
 import cv2
 import jax
@@ -9,138 +13,174 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import object_ids
+from jaxtrain.config import load_config, with_overrides
+from jaxtrain.data.images import require_size
+from jaxtrain.data.masks import VOID
+from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
+from jaxtrain.nn.resize import nearest
 from jaxtrain.recipes.vos import inference
+from jaxtrain.recipes.vos.bank import Bank
+from jaxtrain.recipes.vos.blocks import Kept
+from jaxtrain.recipes.vos.checks import check_config
 from jaxtrain.recipes.vos.inference import Size, View
-from jaxtrain.recipes.vos.memory import NEVER, Entry, Memory
-from jaxtrain.recipes.vos.model import Segmenter
+from jaxtrain.recipes.vos.memory import NEVER
+from jaxtrain.recipes.vos.model import OPTIONAL_TENSORS, Features, Segmenter
+from jaxtrain.weights import Weights
 
-_FIRST_SLOTS = 8
+MAX_OBJECTS = 100
+_DEFAULT_MEMORY_FRAMES = 16
 _MULTI_SCALE_SHORT_EDGE = 624
 
 
-class _Bank:
-    """The memories of one group of objects in one view, for all blocks."""
+def output_size(size: tuple[int, ...], height: int) -> Size:
+    return (height, math.ceil(height * size[1] / size[0])) if height else (size[0], size[1])
 
-    def __init__(self, entries: list[Entry], test: ConfigDict):
-        self._limit = test.memory_frames
-        slots = 1 if test.memory_gap >= NEVER else self._limit or _FIRST_SLOTS
-        self._long = [Memory.of(entry, slots).long for entry in entries]
-        self._short = deque([entries], maxlen=test.short_term_skip)
-        self._filled = 1
-        self._evictable: deque[int] = deque()  # The slots of predicted frames, oldest first.
 
-    def memories(self) -> list[Memory]:
-        filled = np.int32(self._filled)
-        return [Memory(long, filled, short) for long, short in zip(self._long, self._short[0], strict=True)]  # type: ignore[arg-type]
+def at_height(image: np.ndarray, height: int) -> np.ndarray:
+    """Labels or a frame at the given height; 0 keeps their own."""
+    return nearest(image[None], output_size(image.shape, height))[0] if height else image  # type: ignore[arg-type, return-value]
 
-    def add(self, entries: list[Entry], *, given: bool, long_term: bool) -> None:
-        """A frame whose labels were `given` is never forgotten, even past the limit."""
-        if given:
-            self._short.clear()
-        self._short.append(entries)
-        full = 0 < self._limit <= self._filled
-        if not given and (not long_term or (full and not self._evictable)):
-            return
-        slot = self._evictable.popleft() if full and self._evictable else self._filled
-        if slot == self._long[0].key.shape[1]:
-            self._long = [memory.grown(2 * slot).long for memory in self.memories()]
-        self._long = inference.store(self._long, entries, slot)
-        self._filled = max(self._filled, slot + 1)
-        if not given:
-            self._evictable.append(slot)
+
+@dataclass
+class _Stream:
+    """One view of the video: its memories per group of objects, and what it made of the current frame."""
+
+    view: View
+    banks: list[Bank] = field(default_factory=list)
+    features: Features = field(init=False)
+    kept: list[list[Kept]] = field(init=False)
+    probabilities: Array = field(init=False)
+    labels: Any = field(init=False)
 
 
 class Tracker:
-    """Give it the frames of one video in order, each with a mask where objects appear or are corrected."""
+    """Give it the frames of one video in order, with a mask wherever objects appear or need correcting.
 
-    def __init__(self, model: Segmenter, variables: Variables, test: ConfigDict):
-        self._model, self._variables, self._test = model, jax.device_put(variables), test
-        self._banks: dict[int, list[_Bank]] = {}  # By view, then by group.
-        self._since_stored = 0
-        self._size: Size | None = None
+    tracker = Tracker.load("runs/vos")
+    for time, frame in enumerate(frames):
+        labels = tracker.track(frame, first_mask if time == 0 else None)
+    """
+
+    def __init__(self, config: ConfigDict, variables: Variables, *, benchmark: bool = False, output_height: int = 0):
+        """On a `benchmark` the memory has no limit unless the config sets one."""
+        self._model, self._variables, self._test = Segmenter.from_config(config), jax.device_put(variables), config.test
+        default_limit = 0 if benchmark else _DEFAULT_MEMORY_FRAMES
+        self._limit = default_limit if config.test.memory_frames < 0 else config.test.memory_frames
+        self._output_height = output_height
+        self.reset()
+
+    @classmethod
+    def load(cls, weights: str | Path, config: str = "", overrides: Mapping[str, Any] | None = None) -> Self:
+        """From a run or checkpoint folder, or from a weights file with its `config`, such as `vos:r50_deaotl`."""
+        source = Weights(Path(weights).expanduser())
+        settings = with_overrides(
+            load_config(config) if config else RunFolder.of_weights(source.path).read_config(), overrides or {}
+        )
+        check_config(settings)
+        shapes = jax.eval_shape(lambda: Segmenter.from_config(settings).random_variables(jax.random.key(0)))
+        return cls(settings, source.load(shapes, OPTIONAL_TENSORS)[0])
+
+    def reset(self) -> None:
+        """Forgets the video, to start another."""
         self.ids: list[int] = []  # The objects in order of appearance.
         self.probabilities: Array | None = None  # (channels, H, W): background, then `ids`, in the last frame.
+        self._streams: list[_Stream] = []
+        self._size: tuple[int, ...] = ()
+        self._since_stored = 0
 
     def track(self, frame: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-        """frame: RGB uint8 (H, W, 3); mask: uint8 (H, W), or None. Returns labels (H, W) in the masks' own ids."""
-        size = self._checked_size(frame, mask)
-        views = self._views(size)
-        given = [] if mask is None else object_ids(mask)
+        """The labels (H, W) of the next frame, RGB uint8 (H, W, 3), in the masks' own ids.
+
+        A mask (H, W) of integers overrides the prediction wherever it is neither 0 nor 255 (void).
+        """
+        frame, mask = np.asarray(frame), None if mask is None else np.asarray(mask)
+        given = self._checked_ids(frame, mask)
+        if not self._streams:
+            self._size, self._streams = frame.shape, [_Stream(view) for view in self._views(frame.shape)]
+        size = output_size(frame.shape, self._output_height)
         if not (self.ids or given):
             return np.zeros(size, np.uint8)
-        features = [inference.encode(self._model, self._variables, _as_seen(frame, view)) for view in views]
+        for stream in self._streams:
+            stream.features = inference.encode(self._model, self._variables, _as_seen(frame, stream.view))
 
-        if self.ids:
-            labels, own_labels, kept = self._predict(views, features, size)
-        else:
-            labels = np.zeros(size, np.uint8)
-            own_labels = [labels] * len(views)
+        labels = self._predict(size) if self.ids else np.zeros(size, np.uint8)
         if mask is not None and given:
-            self.ids += [label for label in given if label not in self.ids]
-            table = np.zeros(256, np.uint8)
-            table[self.ids] = np.arange(1, len(self.ids) + 1)
-            labels, *own_labels = (np.where(table[mask] > 0, table[mask], x) for x in (labels, *own_labels))
-            self._refer(views, features, own_labels)
+            labels = self._refer(labels, mask, given)
         else:
-            self._remember(views, kept, own_labels)
-        return np.array([0, *self.ids], np.uint8)[np.asarray(labels)]
+            self._remember()
+        return np.array([0, *self.ids], np.min_scalar_type(max(self.ids)))[np.asarray(labels)]
 
-    def _checked_size(self, frame: np.ndarray, mask: np.ndarray | None) -> Size:
-        size = (frame.shape[0], frame.shape[1])
-        self._size = self._size or size
-        if size != self._size:
-            raise UsageError(f"The frame's height and width are {size}, but the first frame's were {self._size}.")
-        if mask is not None and mask.shape != size:
-            raise UsageError(f"The mask's height and width are {mask.shape}, but its frame's are {size}.")
-        return size
+    def _checked_ids(self, frame: np.ndarray, mask: np.ndarray | None) -> list[int]:
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
+            raise UsageError(f"A frame must be RGB uint8 (H, W, 3), not {frame.dtype} {frame.shape}.")
+        require_size("The frame", *frame.shape[:2])
+        if self._size and frame.shape != self._size:
+            raise UsageError(f"The frame is {frame.shape}, but the video's first was {self._size}.")
+        if mask is None:
+            return []
+        if mask.shape != frame.shape[:2] or mask.dtype.kind not in "biu" or mask.min() < 0:
+            raise UsageError(f"The mask must be {frame.shape[:2]} ids from 0 up, not {mask.dtype} {mask.shape}.")
+        ids = [int(label) for label in np.unique(mask) if label]
+        # As in mask files, 255 is an object only where it is the first and stands alone.
+        ids = ids if VOID in self.ids or (ids == [VOID] and not self.ids) else [label for label in ids if label != VOID]
+        if (count := len({*self.ids, *ids})) > MAX_OBJECTS:
+            raise UsageError(f"This mask makes {count} objects; the limit is {MAX_OBJECTS}.")
+        return ids
 
-    def _views(self, size: Size) -> list[View]:
+    def _views(self, size: tuple[int, ...]) -> list[View]:
         test = self._test
         max_short = _MULTI_SCALE_SHORT_EDGE if len(test.scales) > 1 else 0
-        sizes = (inference.input_size(size, self._model.aligned, x, test.max_size, max_short) for x in test.scales)
+        sizes = (inference.input_size(size[:2], self._model.aligned, x, test.max_size, max_short) for x in test.scales)
         return [View(size, mirrored) for size in sizes for mirrored in ((False, True) if test.flip else (False,))]
 
-    def _predict(self, views: list[View], features: list, size: Size) -> tuple:
-        """The labels that all views agree on, each view's own, and what each view's groups keep of the frame."""
-        probabilities, own_labels, kept = [], [], []
-        for index, view in enumerate(views):
+    def _predict(self, size: Size) -> Array:
+        """The labels of the views' mean probabilities."""
+        for stream in self._streams:
             passes = [
-                inference.propagate(self._model, self._variables, features[index], bank.memories())
-                for bank in self._banks[index]
+                inference.propagate(self._model, self._variables, stream.features, x.memories()) for x in stream.banks
             ]
-            shares, labels = inference.decide(self._model, view, size, [logits for logits, _ in passes], len(self.ids))
-            probabilities.append(shares)
-            own_labels.append(labels)
-            kept.append([group_kept for _, group_kept in passes])
-        if len(views) == 1:
-            self.probabilities = probabilities[0]
-            return own_labels[0], own_labels, kept
-        self.probabilities = jnp.mean(jnp.stack(probabilities), axis=0)
-        return self.probabilities.argmax(0), own_labels, kept
+            logits, stream.kept = [logits for logits, _ in passes], [kept for _, kept in passes]
+            stream.probabilities, stream.labels = inference.decide(
+                self._model, stream.view, size, logits, len(self.ids)
+            )
+        if len(self._streams) == 1:
+            self.probabilities = self._streams[0].probabilities
+            return self._streams[0].labels
+        self.probabilities = jnp.stack([stream.probabilities for stream in self._streams]).mean(0)
+        return self.probabilities.argmax(0)
 
-    def _refer(self, views: list[View], features: list, own_labels: list) -> None:
+    def _refer(self, predicted: Any, mask: np.ndarray, given: list[int]) -> np.ndarray:
+        """Pastes the mask over the prediction, and remembers the frame as a reference."""
+        first = not self.ids
+        self.ids += [label for label in given if label not in self.ids]
+        numbers = np.zeros(mask.shape, np.uint8)
+        for label in given:
+            numbers[mask == label] = self.ids.index(label) + 1
+        pasted = at_height(numbers, self._output_height)
+
         self._since_stored = 0
-        for index, view in enumerate(views):
-            banks = self._banks.setdefault(index, [])
-            for group in range(-(-len(self.ids) // self._model.max_objects)):
-                labels = own_labels[index].astype(np.uint8)
-                entries = inference.refer(self._model, view, self._variables, features[index].top, labels, group)
-                if group < len(banks):
-                    banks[group].add(entries, given=True, long_term=True)
+        slots = 1 if self._test.memory_gap >= NEVER else self._limit or _DEFAULT_MEMORY_FRAMES
+        for stream in self._streams:
+            labels = numbers if first else np.where(pasted > 0, pasted, stream.labels)
+            for group in range(math.ceil(len(self.ids) / self._model.max_objects)):
+                entries = inference.refer(self._model, stream.view, self._variables, stream.features.top, labels, group)
+                if group < len(stream.banks):
+                    stream.banks[group].add(entries, given=True, long_term=True)
                 else:
-                    banks.append(_Bank(entries, self._test))
+                    stream.banks.append(Bank(entries, slots, self._limit, self._test.short_term_skip))
+        return np.where(pasted > 0, pasted, predicted)
 
-    def _remember(self, views: list[View], kept: list, own_labels: list) -> None:
-        self._since_stored = (self._since_stored + 1) % self._test.memory_gap
-        for index, view in enumerate(views):
-            for group, bank in enumerate(self._banks[index]):
-                entries = inference.remember(
-                    self._model, view, self._variables, kept[index][group], own_labels[index], group
-                )
-                bank.add(entries, given=False, long_term=self._since_stored == 0)
+    def _remember(self) -> None:
+        """Each view remembers its own prediction, not the mean's."""
+        self._since_stored += 1
+        long_term = self._test.memory_gap < NEVER and self._since_stored % self._test.memory_gap == 0
+        for stream in self._streams:
+            labels = stream.probabilities if self._test.use_prev_prob else stream.labels
+            for group, (bank, kept) in enumerate(zip(stream.banks, stream.kept, strict=True)):
+                entries = inference.remember(self._model, stream.view, self._variables, kept, labels, group)
+                bank.add(entries, given=False, long_term=long_term)
 
 
 def _as_seen(frame: np.ndarray, view: View) -> np.ndarray:

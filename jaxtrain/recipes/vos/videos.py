@@ -1,16 +1,31 @@
-"""Videos with masks, from folders or generated."""
+"""Videos with masks, from files or generated."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.data.images import File
 from jaxtrain.data.scenes import Scene
 
-Reader = Callable[[Path], np.ndarray]
+
+class Listing(NamedTuple):
+    """The files of one video. Frames are referred to by their position."""
+
+    name: str
+    frames: Sequence[File]
+    masks: Mapping[int, File]
+    given: Sequence[int] = ()  # The masks that a tracker gets, where the layout says which.
+    submitted: Sequence[int] = ()  # The frames that the benchmark wants, if not all.
+
+
+def by_name(name: str, frames: Sequence[File], masks: Sequence[File]) -> Listing:
+    """Pairs frames and masks by their names. A mask without a frame is left out."""
+    positions = {frame.stem: position for position, frame in enumerate(frames)}
+    return Listing(name, frames, {positions[mask.stem]: mask for mask in masks if mask.stem in positions})
 
 
 @dataclass(frozen=True)
@@ -20,13 +35,14 @@ class Video:
     labelled: Sequence[int]  # The frames that have a mask, in ascending order.
     frame: Callable[[int], np.ndarray]  # RGB uint8 (H, W, 3).
     mask: Callable[[int], np.ndarray]  # uint8 (H, W).
+    given: Sequence[int] = (0,)  # The labelled frames whose mask a tracker gets.
+    submitted: Sequence[int] = ()
 
 
-def file_video(
-    name: str, frames: Sequence[Path], masks: Mapping[int, Path], read_frame: Reader, read_mask: Reader
-) -> Video:
-    names = [path.stem for path in frames]
-    return Video(name, names, sorted(masks), lambda i: read_frame(frames[i]), lambda i: read_mask(masks[i]))
+class DataSet(NamedTuple):
+    kind: str  # `davis`, `youtube`, `folders` or `generated`.
+    videos: Sequence[Video]
+    output_height: int = 0  # What masks are written and scored at; 0 is the frames' own.
 
 
 class GeneratedVideos(Sequence[Video]):

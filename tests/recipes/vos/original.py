@@ -39,7 +39,7 @@ def synthetic_tensor(name, shape):
 
 
 def original_config(model, overrides=None):
-    settings = {"precision": "fp32", "model.drop_path": 0.0, "model.channel_drop": 0.0}
+    settings = {"precision": "fp32", "model.dropout.path": 0.0, "model.dropout.channel": 0.0}
     return load_config(f"vos:{model}", settings | (overrides or {}))
 
 

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxtrain import load_config
-from jaxtrain.data.images import VOID, object_ids
+from jaxtrain.data.masks import VOID, object_ids
 from jaxtrain.recipes.vos import clips
 from jaxtrain.recipes.vos.data import ClipSource
+from jaxtrain.recipes.vos.static_clips import static_clip
 from jaxtrain.recipes.vos.task import make_task
-from jaxtrain.recipes.vos.videos import Video
+from jaxtrain.recipes.vos.videos import DataSet, Video
 from tests.support import real_data
 
 seeds = st.integers(0, 10**6).map(np.random.default_rng)
@@ -38,14 +39,14 @@ def test_positions_reflect_without_repeating_the_end():
 
 @given(seeds, st.integers(1, 12))
 def test_a_clip_starts_on_an_object_and_keeps_to_the_gap(rng, max_gap):
-    times = clips.sample_times(range(40), lambda time: stripes(0, time % 2), rng, 5, max_gap)
+    times = clips.sample_times(painted_video([stripes(0, time % 2) for time in range(40)]), rng, 5, max_gap)
     assert times[0] % 2 == 1
     assert np.abs(np.diff(times)).max() <= max_gap
 
 
 def test_clips_run_both_ways_and_avoid_objects_that_appear_later():
-    rng = np.random.default_rng(0)
-    drawn = np.array([clips.sample_times(range(20), lambda t: stripes(1, 2 * (t > 9)), rng, 3, 3) for _ in range(300)])
+    rng, video = np.random.default_rng(0), painted_video([stripes(1, 2 * (time > 9)) for time in range(20)])
+    drawn = np.array([clips.sample_times(video, rng, 3, 3) for _ in range(300)])
     assert 0.4 < np.mean(drawn[:, 1] > drawn[:, 0]) < 0.6
     assert not ((drawn[:, 0] <= 9) & (drawn.max(1) > 9)).any()
 
@@ -54,7 +55,7 @@ def test_clips_run_both_ways_and_avoid_objects_that_appear_later():
 def test_frames_and_labels_stay_aligned_and_void_stays_void(rng, crop):
     mask = stripes(0, 60, VOID, 180)
     mask[:40] = mask[:40, ::-1]
-    clip = clips.video_clip(painted_video([mask] * 3), rng, settings(crop=crop, scale=[0.7, 1.3]), 10)
+    clip = clips.video_clip(painted_video([mask] * 3), range(3), rng, settings(crop=crop, scale=[0.7, 1.3]), 10)
     assert clip.frames.shape == (3, crop, crop, 3)
     assert object_ids(clip.labels[0]) == list(range(1, clip.object_count + 1)) != []
     for label in (*object_ids(clip.labels), VOID):
@@ -82,15 +83,36 @@ def test_merging_pastes_objects_and_drops_those_it_hides():
 
 @given(seeds)
 def test_no_more_objects_than_the_model_takes(rng):
-    source = ClipSource([painted_video([stripes(*range(1, 17))] * 3)], settings(merge=1.0), max_objects=4)
+    source = ClipSource(
+        [DataSet("davis", [painted_video([stripes(*range(1, 17))] * 3)])], settings(merge=1.0), max_objects=4
+    )
     example = source.example(0, rng)
     assert object_ids(example["labels"]) == [1, 2, 3, 4]
     assert example["object_count"] == 4
 
 
 def test_a_clip_without_objects_is_always_merged():
-    source = ClipSource([painted_video([stripes(label)] * 3) for label in (0, 9)], settings(merge=0.0), 4)
+    source = ClipSource(
+        [DataSet("davis", [painted_video([stripes(label)] * 3) for label in (0, 9)])], settings(merge=0.0), 4
+    )
     assert source.example(0, np.random.default_rng(0))["object_count"] == 1
+
+
+def test_an_extra_reference_frame_rarely_lies_within_the_clip():
+    rng, video = np.random.default_rng(0), painted_video([stripes(1)] * 40)
+    drawn = np.array([clips.sample_times(video, rng, 5, 3, extra_reference=True) for _ in range(200)])
+    assert drawn.shape == (200, 6)
+    assert (np.abs(np.sign(np.diff(drawn[:, 1:])).sum(1)) == 4).all()  # The gaps fit, so nothing is reflected.
+    assert np.mean((drawn[:, 0] - drawn[:, 1]) * (drawn[:, 0] - drawn[:, -1]) < 0) < 0.02
+
+
+@given(seeds, st.sampled_from([(96, 128), (300, 40), (7, 9)]))
+def test_a_static_image_becomes_a_moving_clip_whose_labels_follow(rng, size):
+    mask = cv2.resize(np.uint8([[0, 0, 0], [0, 200, 0], [0, 0, 0]]), size[::-1], interpolation=cv2.INTER_NEAREST)
+    clip = static_clip(np.dstack([mask] * 3), mask, rng, settings(), 10)
+    assert (clip.frames.shape, clip.object_count) == ((3, 81, 81, 3), 1)
+    assert np.mean((clip.frames[..., 0] > 150) == (clip.labels == 1)) > 0.9
+    assert (clip.labels[0] != clip.labels[1]).any()
 
 
 @pytest.mark.parametrize("model", ["aott", "deaott"])

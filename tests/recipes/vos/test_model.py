@@ -9,13 +9,14 @@ from jaxtrain.engine.train import variable_shapes
 from jaxtrain.nn.weights import to_torch
 from jaxtrain.recipes.vos.blocks import position_embedding
 from jaxtrain.recipes.vos.memory import Memory
-from jaxtrain.recipes.vos.model import UNUSED_TENSOR
-from jaxtrain.recipes.vos.task import make_model, make_task
+from jaxtrain.recipes.vos.model import UNUSED_TENSOR, Segmenter
+from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves
 from tests.recipes.vos.original import original_config, original_variables
 from tests.support import reference
 
-MODELS = [f"{family}{size}" for family in ("aot", "deaot") for size in "tsbl"] + ["r50_aotl", "r50_deaotl"]
+MODELS = [f"{family}{size}" for family in ("aot", "deaot") for size in "tsbl"]
+MODELS += ["r50_aotl", "r101_aotl", "rs101_aotl", "swinb_aotl", "r50_deaotl", "swinb_deaotl"]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -37,10 +38,10 @@ def test_names_shapes_and_counts_are_the_originals(name):
     }
 
 
-@pytest.mark.parametrize("name", ["aott", "aots", "r50_aotl", "deaott", "deaotl", "r50_deaotl"])
+@pytest.mark.parametrize("name", ["aott", "aots", "r50_aotl", "deaott", "deaotl", "r50_deaotl", "swinb_deaotl"])
 def test_logits_are_the_originals(name):
     expected, variables = reference(f"vos/infer_{name}.npz"), original_variables(name)
-    model, gap = make_model(original_config(name)), expected["long_gap"]
+    model, gap = Segmenter.from_config(original_config(name)), expected["long_gap"]
     frames, labels = expected["frames"], expected["labels"]
 
     def compiled(method):

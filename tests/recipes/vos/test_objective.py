@@ -14,9 +14,9 @@ from jaxtrain.engine.state import Plan, init_state, trained_parameters
 from jaxtrain.engine.step import train_step
 from jaxtrain.engine.task import Context, Loss
 from jaxtrain.nn.weights import to_torch, torch_name
-from jaxtrain.recipes.vos.model import UNUSED_TENSOR
-from jaxtrain.recipes.vos.objective import run_clips, shuffled_identities, total_loss
-from jaxtrain.recipes.vos.task import make_model, make_task
+from jaxtrain.recipes.vos.model import UNUSED_TENSOR, Segmenter
+from jaxtrain.recipes.vos.objective import ClipPass, shuffled_identities, total_loss
+from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves, with_leaves
 from tests.recipes.vos.original import noise, original_config, original_variables
 from tests.support import reference
@@ -29,9 +29,9 @@ each_model = pytest.mark.parametrize(
 
 
 @cache
-def gradient_function(name):
-    config, case = original_config(name), reference(f"vos/train_{name}.npz")
-    model, task = make_model(config), make_task(config)
+def gradient_function(name, use_prev_prob):
+    config, case = original_config(name, {"train.use_prev_prob": use_prev_prob}), reference(f"vos/train_{name}.npz")
+    model, task = Segmenter.from_config(config), make_task(config)
     batch = {"frames": case["frames"], "labels": case["masks"], "object_count": case["obj_nums"]}
 
     @partial(jax.jit, static_argnums=0)
@@ -39,7 +39,7 @@ def gradient_function(name):
         def loss(params):
             context = Context(step, jax.random.split(jax.random.key(0), 2), jax.random.key(0), phase=phase)
             merged = variables | {"params": with_leaves(variables["params"], params)}
-            frames = run_clips(model, config, merged, batch, context, channels)
+            frames, _ = ClipPass(model, config, merged, batch, context, channels).run()
             return total_loss(config, frames, step), frames
 
         return jax.value_and_grad(loss, has_aux=True)(trained_parameters(task.objectives["segment"], variables))
@@ -56,12 +56,14 @@ def in_reference_order(params, names):
 
 
 @each_model
-@pytest.mark.parametrize("case", ["teacher", "shuffled", "prev_pred"])
+@pytest.mark.parametrize("case", ["teacher", "shuffled", "prev_pred", "prev_prob"])
 def test_losses_and_gradients(name, case):
     stored = reference(f"vos/train_{name}.npz")
     expected = {key.removeprefix(f"{case}_"): value for key, value in stored.items() if key.startswith(case)}
     channels = stored["shuffle"] if case == "shuffled" else UNSHUFFLED
-    (loss, frames), gradients = gradient_function(name)(original_variables(name), expected["step"], channels)
+    (loss, frames), gradients = gradient_function(name, case == "prev_prob")(
+        original_variables(name), expected["step"], channels
+    )
 
     tolerance, norm_tolerance = (2e-3, 0.02) if case == "prev_pred" else (1e-4, 0.01)
     np.testing.assert_allclose(loss, expected["loss"], atol=tolerance, rtol=0)
@@ -96,7 +98,7 @@ def test_four_updates_across_the_switch_to_predicted_labels(name):
     )
     step_function, losses, norms = jax.jit(partial(train_step, plan), static_argnames="phase"), [], []
     for step in range(49998, 50002):
-        (loss, _), gradients = gradient_function(name)(state.variables, step, UNSHUFFLED)
+        (loss, _), gradients = gradient_function(name, False)(state.variables, step, UNSHUFFLED)
         batch = {key: np.asarray(gradient)[None] for key, gradient in gradients.items()}
         state, metrics = step_function(state, batch, phase=task.phase(step))
         losses.append(loss)

@@ -4,15 +4,21 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.data.images import read_mask, write_mask, write_picture
+from jaxtrain.data.images import write_picture
+from jaxtrain.data.masks import write_mask
 from jaxtrain.data.scenes import Scene
+from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.checkpoint import read_checkpoint
+from tests.recipes.vos.layouts import write_youtube
 from tests.support import ROOT, learned, read_rows
 
 pytestmark = pytest.mark.xdist_group("quick start")
@@ -26,6 +32,10 @@ def run(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("run")
     assert main([*SHORT, f"--workdir={workdir}", "--config.data.scenes.held_out=2"]) == 0
     return workdir
+
+
+def read_mask(path):
+    return np.asarray(Image.open(path))
 
 
 def curves(workdir):
@@ -102,8 +112,69 @@ def test_an_export_predicts_like_its_run_in_the_masks_own_ids(run, tmp_path, cli
     assert Image.open(tmp_path / "a" / "11.png").mode == "P"
 
 
-@pytest.mark.parametrize(("labels", "message"), [(np.zeros((96, 128)), "shows no object"), (np.ones((9, 9)), "(9, 9)")])
+@pytest.mark.parametrize(
+    ("labels", "message"), [(np.zeros((96, 128)), "shows no object"), (np.ones((9, 9)), "9x9 pixels")]
+)
 def test_an_unusable_mask_exits_2(run, tmp_path, clip, capsys, labels, message):
     write_mask(tmp_path / "first.png", labels)
     assert main([*clip, f"--workdir={run}", f"--output={tmp_path}/out"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_video_file_with_a_folder_of_masks(run, tmp_path):
+    scene = Scene([0], (96, 128), (2, 2))
+    with VideoWriter(tmp_path / "clip.mp4", DEFAULT_RATE) as writer:
+        for time in range(4):
+            writer.write(scene.render(time)[0])
+    for time in (1, 2):
+        write_mask(tmp_path / f"masks/{time}.png", 40 * time * (scene.render(time)[1] == time))
+    flags = [f"--input={tmp_path}/clip.mp4", f"--mask={tmp_path}/masks", f"--output={tmp_path}/out"]
+    assert main(["--mode=predict", f"--workdir={run}", *flags]) == 0
+    masks = [read_mask(tmp_path / f"out/{time:05d}.png") for time in range(4)]
+    assert [set(np.unique(mask)) for mask in masks[:2]] == [{0}, {0, 40}]
+    assert (masks[2][scene.render(2)[1] == 2] == 80).all()
+    assert len(list(VideoFile(tmp_path / "out/overlay.mp4"))) == 4
+
+
+def test_a_youtube_submission_holds_the_listed_frames(run, tmp_path):
+    write_youtube(tmp_path / "YTB")
+    flags = [f"--config.data.root={tmp_path}/YTB", "--config.data.youtube.all_frames=true", f"--output={tmp_path}/out"]
+    assert main(["--mode=predict", f"--workdir={run}", *flags]) == 0
+    with zipfile.ZipFile(tmp_path / "out/submission.zip") as archive:
+        files = {file.filename: file.compress_type for file in archive.infolist() if not file.is_dir()}
+    assert files == {f"Annotations/v/{time:05d}.png": zipfile.ZIP_DEFLATED for time in (2, 4, 6, 8)}
+    assert len(list(tmp_path.glob("out/all_frames/Annotations/v/*.png"))) == 7
+
+
+@pytest.mark.parametrize("use_prev_prob", [False, True])
+def test_the_tracker_streams_in_the_callers_ids_and_compiles_nothing_as_it_fills(run, caplog, use_prev_prob):
+    settings = {"test.memory_gap": 1, "test.memory_frames": 4, "test.use_prev_prob": use_prev_prob}
+    tracker, scene = jaxtrain.Tracker.load(run, overrides=settings), Scene([0], (96, 128), (3, 3))
+    masks = {0: np.array([0, 1000, 5, 0])[scene.render(0)[1]], 5: 9 * (scene.render(5)[1] == 3)}
+    for time in range(9):
+        with jax.log_compiles(time > 1):
+            labels = tracker.track(scene.render(time)[0], masks.get(time))
+        assert set(np.unique(labels)) <= {0, *tracker.ids}
+    assert tracker.ids == [5, 1000, 9]
+    assert "Compiling" not in caplog.text
+    with pytest.raises(jaxtrain.UsageError, match="must be RGB uint8"):
+        tracker.track(scene.render(0)[0] / 255)
+
+
+def test_every_training_option_at_once_in_bf16(tmp_path):
+    options = {
+        **{"precision": "bf16", "steps": 2, "data.crop": 33, "data.enable_prev_frame": True, "model.frozen_bn": False},
+        **{
+            "train.seq_start_ratio": 0.0,
+            "train.use_prev_prob": True,
+            "train.memory_gap": 1,
+            "model.dropout.path_rises": True,
+        },
+        **{f"model.dropout.{name}": 0.1 for name in ("input", "identity", "long", "short")},
+        **{"optimizer.frozen": ["encoder.bn1.*"], "eval_every": -1, "picture_every": -1},
+    }
+    state = jaxtrain.train(jaxtrain.load_config("vos", options), tmp_path)
+    [row], statistics = read_rows(tmp_path), state.final_variables["batch_stats"]["encoder"]
+    assert (row["train/skipped"], "train/loss_frame3" in row) == (0, True)
+    assert not statistics["bn1"]["mean"].any()
+    assert statistics["layer1.0"]["bn1"]["mean"].all()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.cli import main
-from jaxtrain.data.images import write_mask
+from jaxtrain.data.masks import write_mask
 from tests.support import real_data
 
 
@@ -40,9 +40,9 @@ def test_a_video_too_short_to_score_is_reported(truth):
 
 
 def test_a_missing_or_misshaped_prediction_is_named(truth, capsys):
-    write_mask(truth / "mine/long/1.png", np.eye(9))
+    write_mask(truth / "mine/long/1.png", np.eye(12))
     assert score(truth, truth / "mine", truth / "scores.json") == 2
     assert "missing: " + str(truth / "mine/long/2.png") in capsys.readouterr().err
     write_mask(truth / "mine/long/2.png", np.eye(8))
     assert score(truth, truth / "mine", truth / "scores.json") == 2
-    assert "1.png has the height and width (9, 9)" in capsys.readouterr().err
+    assert "1.png has 12x12 pixels" in capsys.readouterr().err

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from jaxtrain.recipes.vos.bank import Bank
 from jaxtrain.recipes.vos.inference import input_size
-from jaxtrain.recipes.vos.task import make_model
+from jaxtrain.recipes.vos.memory import Entry
 from jaxtrain.recipes.vos.tracker import Tracker
 from tests.recipes.vos.original import original_config, original_variables
 from tests.support import reference
@@ -17,7 +18,7 @@ def test_whole_videos_match_the_originals_evaluator(case):
     config = original_config(
         name, {"test.memory_gap": int(expected["long_gap"]), **(augmented if "flip" in case else {})}
     )
-    tracker = Tracker(make_model(config), original_variables(name), config.test)
+    tracker = Tracker(config, original_variables(name), benchmark=True)
     given = dict(zip(expected["given_at"], expected["given"], strict=True))
 
     found = []
@@ -37,3 +38,23 @@ def test_whole_videos_match_the_originals_evaluator(case):
 def test_input_sizes(case):
     size = input_size(case["size"], case["align_corners"], case["scale"], case["max_long_edge"], case["max_short_edge"])
     assert list(size) == case["input_size"]
+
+
+def test_a_bounded_memory_overwrites_its_oldest_prediction_and_never_a_given_frame():
+    def entries(time):
+        return [Entry(*np.full((2, 1, 1, 1, 1), time, np.float32))]
+
+    def remembered():
+        [memory] = bank.memories()
+        return sorted(memory.long.key.ravel()[: memory.filled].tolist()), memory.short.key.item()
+
+    bank = Bank(entries(0), slots=3, limit=3, short_term_skip=2)
+    for time in range(1, 5):
+        bank.add(entries(time), given=False, long_term=True)
+    assert remembered() == ([0, 3, 4], 3)
+    bank.add(entries(5), given=True, long_term=True)
+    bank.add(entries(6), given=False, long_term=True)
+    assert remembered() == ([0, 5, 6], 5)
+    for time, given in ((7, True), (8, False), (9, True)):
+        bank.add(entries(time), given=given, long_term=True)
+    assert remembered() == ([0, 5, 7, 9], 9)

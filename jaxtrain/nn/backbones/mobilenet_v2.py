@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.nn.layers import Conv
-from jaxtrain.nn.norms import FrozenBatchNorm
+from jaxtrain.nn.norms import BatchNorm, Norm
 
 # Expansion, width, number of blocks, and the stride of the first of them.
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 1), (6, 320, 1, 1))
@@ -17,6 +17,7 @@ _INIT = nn.initializers.variance_scaling(2, "fan_in", "normal")
 
 
 class _ConvNormReLU6(nn.Module):
+    norm: Norm
     features: int
     size: int = 1
     stride: int = 1
@@ -26,10 +27,11 @@ class _ConvNormReLU6(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         conv = Conv(self.features, self.size, self.stride, self.dilation, self.depthwise, False, _INIT, name="0")
-        return nn.relu6(FrozenBatchNorm(name="1")(conv(x)))
+        return nn.relu6(self.norm(name="1")(conv(x)))
 
 
 class _InvertedResidual(nn.Module):
+    norm: Norm
     features: int
     expansion: int
     stride: int
@@ -39,25 +41,27 @@ class _InvertedResidual(nn.Module):
     def __call__(self, x: Array) -> Array:
         names = (f"conv.{index}" for index in range(4))
         hidden = x.shape[-1] * self.expansion
-        y = _ConvNormReLU6(hidden, name=next(names))(x) if self.expansion > 1 else x
-        y = _ConvNormReLU6(hidden, 3, self.stride, self.dilation, depthwise=True, name=next(names))(y)
+        y = _ConvNormReLU6(self.norm, hidden, name=next(names))(x) if self.expansion > 1 else x
+        y = _ConvNormReLU6(self.norm, hidden, 3, self.stride, self.dilation, depthwise=True, name=next(names))(y)
         y = Conv(self.features, use_bias=False, name=next(names))(y)
-        y = FrozenBatchNorm(name=next(names))(y)
+        y = self.norm(name=next(names))(y)
         return x + y if self.stride == 1 and x.shape[-1] == self.features else y
 
 
 class MobileNetV2(nn.Module):
-    """Images (B, H, W, 3) -> maps of 24, 32, 96 and 1280 channels at strides 4, 8, 16 and 16."""
+    """Gives maps of 24, 32, 96 and 1280 channels at strides 4, 8, 16 and 16."""
+
+    norm: Norm = BatchNorm
 
     @nn.compact
-    def __call__(self, images: Array) -> list[Array]:
-        maps = [_ConvNormReLU6(32, 3, 2, name="features.0")(images)]
+    def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
+        maps = [_ConvNormReLU6(self.norm, 32, 3, 2, name="features.0")(images)]
         for expansion, width, blocks, stride in _STAGES:
             for index in range(blocks):
                 dilation = 2 if len(maps) >= _FIRST_DILATED_BLOCK else 1
-                name = f"features.{len(maps)}"
-                maps.append(_InvertedResidual(width, expansion, 1 if index else stride, dilation, name=name)(maps[-1]))
-        top = _ConvNormReLU6(1280, name=f"features.{len(maps)}")(maps[-1])
+                settings = width, expansion, 1 if index else stride, dilation
+                maps.append(_InvertedResidual(self.norm, *settings, name=f"features.{len(maps)}")(maps[-1]))
+        top = _ConvNormReLU6(self.norm, 1280, name=f"features.{len(maps)}")(maps[-1])
         return [*(maps[index] for index in _OUTPUT_BLOCKS), top]
 
 

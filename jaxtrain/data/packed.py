@@ -1,0 +1,92 @@
+"""Groups of files as a tensorflow-datasets data set in ArrayRecord format, without TensorFlow.
+
+A record holds the raw bytes of one group's files, so that only the files in use are decoded; tfds's own image
+feature would also turn a palette mask into colours. The data set's metadata holds a JSON index of the groups.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from jaxtrain.data.images import File
+from jaxtrain.errors import UsageError, import_extra
+
+_CACHED_RECORDS = 32
+
+
+@dataclass(frozen=True)
+class PackedFile:
+    name: str
+    read_bytes: Callable[[], bytes]
+
+    @property
+    def stem(self) -> str:
+        return PurePath(self.name).stem
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _tfds() -> Any:
+    tfds = import_extra("tensorflow_datasets", "tfds", "Packed data")
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Local files never need its catalogue in the cloud.
+    return tfds
+
+
+def is_packed(folder: Path) -> bool:
+    return (folder / "dataset_info.json").is_file()
+
+
+def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], index: Any) -> None:
+    """Writes each split's groups, in order, with `index` as JSON beside them."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"--output={folder} is not empty. Choose a new folder.")
+    tfds = _tfds()
+    names = {split: [[str(file) for file in group] for group in groups] for split, groups in splits.items()}
+
+    class FileGroups(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[name-defined, call-arg]
+        VERSION = tfds.core.Version("1.0.0")
+        name = "file_groups"
+
+        def _info(self) -> Any:
+            features = tfds.features.FeaturesDict(
+                {"files": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}
+            )
+            metadata = tfds.core.MetadataDict(names=names, index=index)
+            return tfds.core.DatasetInfo(builder=self, features=features, metadata=metadata, disable_shuffling=True)
+
+        def _split_generators(self, _: Any) -> dict[str, Iterator]:
+            return {split: self._generate_examples(groups) for split, groups in splits.items()}
+
+        def _generate_examples(self, groups: Sequence[Sequence[File]]) -> Iterator[tuple[int, dict]]:
+            for number, group in enumerate(groups):
+                yield number, {"files": [file.read_bytes() for file in group]}
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        builder = FileGroups(data_dir=scratch, file_format="array_record")
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        Path(builder.data_dir).replace(folder)
+
+
+def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
+    """What `write_packed` was given. Files are read on demand."""
+    builder = _tfds().builder_from_directory(folder)
+    metadata = builder.info.metadata
+    if not metadata or "names" not in metadata:
+        raise UsageError(f"{folder} is a tfds data set, but not one that --mode=pack wrote.")
+
+    def groups(split: str) -> list[list[File]]:
+        source = builder.as_data_source(split)
+        record = lru_cache(_CACHED_RECORDS)(lambda number: source[number]["files"])
+        return [
+            [PackedFile(f"{folder}:{name}", lambda n=number, i=index: record(n)[i]) for index, name in enumerate(names)]  # type: ignore[misc]
+            for number, names in enumerate(metadata["names"][split])
+        ]
+
+    return {split: groups(split) for split in metadata["names"]}, metadata["index"]

@@ -1,0 +1,65 @@
+"""Video files, read and written one frame at a time."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Self
+
+import av
+import numpy as np
+
+from jaxtrain.data.images import require_size
+from jaxtrain.errors import UsageError
+
+DEFAULT_RATE = Fraction(24)
+
+
+class VideoFile:
+    """Iterating gives upright RGB uint8 frames (H, W, 3)."""
+
+    def __init__(self, path: Path):
+        self._path = path
+        with self._open() as container:
+            if not container.streams.video:
+                raise UsageError(f"{path} has no video track.")
+            stream = container.streams.video[0]
+            require_size(path, stream.height, stream.width)
+            self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
+            self.length = stream.frames or None  # Not every container says.
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        with self._open() as container:
+            try:
+                for frame in container.decode(video=0):
+                    yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+            except av.FFmpegError as error:
+                raise UsageError(f"Cannot read all of the video {self._path}: {error.strerror}.") from error
+
+    def _open(self) -> av.container.InputContainer:
+        try:
+            return av.open(str(self._path.resolve()), metadata_errors="ignore")
+        except av.FFmpegError as error:
+            raise UsageError(f"Cannot read the video {self._path}: {error.strerror}.") from error
+
+
+class VideoWriter:
+    """Writes RGB uint8 frames of one size as H.264 in an MP4 file."""
+
+    def __init__(self, path: Path, rate: Fraction):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._container = av.open(str(path.resolve()), "w")
+        self._stream = self._container.add_stream("libx264", rate.limit_denominator(1001), {"preset": "veryfast"})
+
+    def write(self, frame: np.ndarray) -> None:
+        even = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), mode="edge")
+        if not self._stream.codec_context.is_open:
+            self._stream.height, self._stream.width = even.shape[:2]
+        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._stream.codec_context.is_open:
+            self._container.mux(self._stream.encode())
+        self._container.close()

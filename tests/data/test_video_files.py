@@ -1,0 +1,43 @@
+import struct
+from fractions import Fraction
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from jaxtrain.data.scenes import Scene
+from jaxtrain.data.video_files import VideoFile, VideoWriter
+from jaxtrain.errors import UsageError
+
+FRAMES = np.array([Scene([0], (63, 96), (2, 2)).render(time)[0] for time in range(5)])
+
+
+@pytest.fixture
+def video(tmp_path):
+    with VideoWriter(tmp_path / "a: clip.mp4", Fraction(30000, 1001)) as writer:
+        for frame in FRAMES:
+            writer.write(frame)
+    return tmp_path / "a: clip.mp4"
+
+
+def test_a_round_trip_with_an_odd_height(video):
+    read = VideoFile(video)
+    assert (read.length, read.rate) == (5, Fraction(30000, 1001))
+    assert np.abs(np.array(list(read))[:, :63].astype(int) - FRAMES).mean() < 8
+
+
+def test_a_phones_rotation_tag_is_applied_as_opencv_does(video):
+    def matrix(a, b, c, d):
+        return struct.pack(">9i", a << 16, b << 16, 0, c << 16, d << 16, 0, 0, 0, 1 << 30)
+
+    head, header, track = video.read_bytes().partition(b"tkhd")
+    video.write_bytes(head + header + track.replace(matrix(1, 0, 0, 1), matrix(0, 1, -1, 0), 1))
+    first, expected = next(iter(VideoFile(video))), cv2.VideoCapture(str(video)).read()[1][..., ::-1]
+    assert first.shape == (96, 64, 3)
+    assert np.abs(first.astype(int) - expected).mean() < 3
+
+
+def test_another_kind_of_file_is_named():
+    with pytest.raises(UsageError, match=r"Cannot read the video .*test_video_files.py"):
+        VideoFile(Path(__file__))
