@@ -23,7 +23,6 @@ def published() -> ConfigDict:
     config.optimizer.update(lr=2e-4, weight_decay=0.07, clip=5.0)
     config.optimizer.groups = dict(
         encoder=dict(match=["encoder.*"], lr_scale=0.1),
-        identity_bank=dict(match=["patch_wise_id_bank.*"], lr_scale=1.0),
         no_decay=dict(match=["*relative_emb_v*", "*conv_out*", "*relative_position_bias_table"], weight_decay=0.0),
     )
     config.model = dict(
@@ -89,7 +88,8 @@ def published() -> ConfigDict:
     config.test = dict(
         scales=[1.0],
         flip=False,
-        max_size=1040,  # Longer edges are shrunk to this; 0: never.
+        min_size=0,  # A shorter short edge is enlarged to this,
+        max_size=1040,  # and then a longer long edge is shrunk to this; 0: never.
         memory_gap=NEVER,
         memory_frames=-1,  # The most in the long-term memory; 0: no limit; -1: 16, but no limit on data sets.
         short_term_skip=1,  # The short-term memory is this many frames back.
@@ -161,29 +161,31 @@ STAGES: dict[str, dict] = {
     "pre_ytb_dav": {"data.sets": ["davis", "youtube"]},
     # Ours: a few videos, on a CPU or a small GPU.
     "small": {
-        "steps": 2400,
+        "steps": 1700,
         "batch_size": 2,
-        "model.dropout.path": 0.0,
-        "model.dropout.channel": 0.0,
-        "optimizer.lr": 4e-4,
-        "optimizer.betas": [0.9, 0.98],
-        "optimizer.groups.identity_bank.lr_scale": 0.01,
-        "schedule.min_lr": 1e-6,
-        "train.seq_start_ratio": 1.0,
-        "data.max_gap": 6,
-        "data.scale": [0.7, 1.5],
-        "data.merge_same_video": 0.3,
-        "data.clip_length": 3,
-        "data.crop": 161,
-        "data.short_edge": 256,
-        "data.merge": 0.7,
-        "data.threads": 2,
-        "data.cached_frames": 1000,
+        "picture_every": 500,
         "checkpoint.every": 250,
         "checkpoint.keep": 2,
-        "picture_every": 500,
+        "optimizer.lr": 3e-4,
+        "optimizer.betas": [0.9, 0.98],
+        "schedule.min_lr": 1e-6,
+        "model.dropout.path": 0.0,
+        "model.dropout.channel": 0.0,
+        "data.clip_length": 4,
+        "data.max_gap": 10,
+        "data.short_edge": 256,
+        "data.scale": [0.7, 1.5],
+        "data.crop": 161,
+        "data.merge": 0.5,
+        "data.merge_clips": 2,
+        "data.merge_same_video": 0.4,
+        "data.threads": 2,
+        "data.cached_frames": 1000,
+        "test.min_size": 480,
     },
 }
+# A wired network's predictions are of use from the first step, and learning from them is what stops masks drifting.
+SMALL_DEAOT = {"model.wired": True, "train.seq_start_ratio": 0.0}
 
 # Ours: DeAOT-T at a quarter of its width, on generated scenes.
 QUICK_START = {
@@ -220,7 +222,8 @@ def get_config(preset: str = "") -> ConfigDict:
     model, stage = choose_presets(preset, model=MODELS, stage=STAGES)
     model = model or ("r18_deaott" if stage == "small" else "aott")
     config.update_from_flattened_dict(MODELS[model] | STAGES.get(stage, {}))
-    config.model.wired = stage == "small" and config.model.family == "deaot"
+    if stage == "small":
+        config.update_from_flattened_dict(SMALL_DEAOT if config.model.family == "deaot" else {})
+        config.data.crop -= not config.model.aligned
     config.follows = f"configs/vos.py:{model},pre" if stage.startswith("pre_") else ""
-    config.data.crop -= not config.model.aligned and config.data.crop % 2
     return config.lock()

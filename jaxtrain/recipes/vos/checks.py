@@ -41,6 +41,7 @@ _BOUNDS = {
     "data.scenes.frames": (3, inf),
     "data.scenes.held_out": (1, inf),
     "test.scales": (0.01, 100),
+    "test.min_size": (0, 4096),
     "test.max_size": (0, inf),
     "test.memory_gap": (1, inf),
     "test.memory_frames": (-1, inf),

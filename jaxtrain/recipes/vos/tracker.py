@@ -132,7 +132,8 @@ class Tracker:
     def _views(self, size: tuple[int, ...]) -> list[View]:
         test = self._test
         max_short = _MULTI_SCALE_SHORT_EDGE if len(test.scales) > 1 else 0
-        sizes = (inference.input_size(size[:2], self._model.aligned, x, test.max_size, max_short) for x in test.scales)
+        enlarged = tuple(np.multiply(size[:2], max(1, test.min_size / min(size[:2]))).round())
+        sizes = (inference.input_size(enlarged, self._model.aligned, x, test.max_size, max_short) for x in test.scales)
         return [View(size, mirrored) for size in sizes for mirrored in ((False, True) if test.flip else (False,))]
 
     def _predict(self, size: Size) -> Array:

@@ -16,7 +16,7 @@ from jaxtrain.trees import named_leaves, with_leaves
 _BLOCK = "params.LSTT.layers.0."
 _DAMPING = 0.15
 _QUERY_GAIN = 2.0  # Attention starts out sharp enough to follow the encoder's features,
-_COST_PER_CELL = 1.0  # and the short-term one prefers what is near.
+_COST_PER_CELL = 0.5  # and the short-term one prefers what is near.
 
 
 def _handing_on(kernel: Array, channels: int, gain: float, first_input: int = 0, first_output: int = 0) -> Array:
