@@ -1,6 +1,7 @@
 """Times a VOS model's training step and its inference per frame, with random weights on generated scenes.
 
 python benchmarks/vos.py --model=deaott --batch_size=2 --crop=257
+python benchmarks/vos.py --model=deaotl --long_video=3000
 """
 
 import time
@@ -32,6 +33,8 @@ PRECISION = flags.DEFINE_string("precision", "auto", "auto, fp32, bf16 or fp16."
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 2, "Clips of five frames per step.")
 CROP = flags.DEFINE_integer("crop", 257, "The side of the training crop.")
 REPEATS = flags.DEFINE_integer("repeats", 8, "Timed steps, and timed frames.")
+LONG_VIDEO = flags.DEFINE_integer("long_video", 0, "Instead, track this many frames, to see whether the cost stays flat.")
+SIZE = flags.DEFINE_list("size", ["480", "854"], "The height and width of the tracked frames.")
 WARM_UP = 3
 
 
@@ -45,12 +48,27 @@ def report(name: str, call: Callable[[], object]) -> None:
     print(f"{name}: {median:.4f} s ({low:.4f}-{high:.4f}); warm-up, with compilation, {sum(seconds[:WARM_UP]):.0f} s")
 
 
-def time_inference(config: ConfigDict, variables: Variables) -> None:
-    scene = Scene([0], (480, 854), objects=(3, 3))
-    tracker = Tracker(config, variables)
+def start_tracking(config: ConfigDict, variables: Variables) -> tuple[Scene, Tracker]:
+    height, width = map(int, SIZE.value)
+    scene, tracker = Scene([0], (height, width), objects=(3, 3)), Tracker(config, variables)
     tracker.track(*scene.render(0))
+    return scene, tracker
+
+
+def time_long_video(config: ConfigDict, variables: Variables) -> None:
+    scene, tracker = start_tracking(config, variables)
+    tracker.track(scene.render(1)[0])  # Compiles.
+    started = time.perf_counter()
+    for count in range(1, LONG_VIDEO.value + 1):
+        tracker.track(scene.render(count + 1)[0])
+        if count % 1000 == 0 or count == LONG_VIDEO.value:
+            print(f"{count} frames: {(time.perf_counter() - started) / count:.4f} s each, peak {peak_memory_gb():.2f} GB")
+
+
+def time_inference(config: ConfigDict, variables: Variables) -> None:
+    scene, tracker = start_tracking(config, variables)
     frames = iter([scene.render(time + 1)[0] for time in range(WARM_UP + REPEATS.value)])
-    report("frame at 481x849 with three objects", lambda: tracker.track(next(frames)))
+    report(f"frame of {'x'.join(SIZE.value)} with three objects", lambda: tracker.track(next(frames)))
 
 
 def time_training(config: ConfigDict, task: Task, variables: Variables) -> None:
@@ -73,6 +91,9 @@ def main(_: list[str]) -> None:
     task = make_task(config)
     print(f"{MODEL.value} in {resolve_precision(config.precision)} on {jax.devices()[0].device_kind}")
     variables = jax.jit(task.init)(jax.random.key(0))
+    if LONG_VIDEO.value:
+        time_long_video(config, variables)
+        return
     time_training(config, task, variables)
     print(f"peak memory so far: {peak_memory_gb():.1f} GB")
     time_inference(config, variables)

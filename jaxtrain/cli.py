@@ -25,7 +25,7 @@ from ml_collections import ConfigDict
 from jaxtrain import runtime
 from jaxtrain.config import load_config, with_overrides
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.errors import Interrupted, UsageError, require_choice, require_writable
 
 # Each mode's required and optional flags, besides --config and --workdir.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
@@ -114,6 +114,8 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     source, output = _path(options.input), _path(options.output)
     if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack")):
         raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
+    if output:
+        require_writable("--output", output if output.is_dir() else output.parent)
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
@@ -146,6 +148,9 @@ def main(arguments: Sequence[str]) -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return stop.exit_status
     return 0
 
 

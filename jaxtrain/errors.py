@@ -1,8 +1,10 @@
-"""Errors that are the user's to fix."""
+"""How a command ends when it does not finish."""
 
 import difflib
 import importlib
+import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 
@@ -12,6 +14,21 @@ class UsageError(Exception):
 
 class NothingToScore(UsageError):
     """The data has no held-out labels. Training goes on without evaluation; `eval` and `score` cannot."""
+
+
+class Interrupted(Exception):
+    """A signal ended training, after the step was saved."""
+
+    def __init__(self, signal_number: int, step: int):
+        super().__init__(f"Stopped and saved at step {step}. Run the same command to go on.")
+        self.exit_status = 128 + signal_number
+
+
+def require_writable(flag: str, path: Path) -> None:
+    """Refuses a folder that neither is writable nor can be made."""
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"Cannot write {flag}: {nearest} is not a writable folder.")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine import train as engine
+from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.hooks.evaluate import describe
 from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_atomically, write_json
@@ -27,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def make_task(config: ConfigDict) -> Task:
+    check_settings(config)
     source, _, name = config.task.rpartition(":")
     try:
         factory = runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(config.task)

@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 
 from jaxtrain import runtime
 
@@ -7,6 +8,9 @@ runtime.configure()
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU's default, TF32, is too coarse.
+if version("jaxlib").startswith("0.10."):  # An unknown flag is fatal, and these come and go.
+    # The tests run each program only a few times, and this more than halves its compile time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true"}
 
 from hypothesis import settings  # noqa: E402

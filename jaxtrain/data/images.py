@@ -64,7 +64,8 @@ def read_image(file: File) -> Image.Image:
     """Decoded and upright, in the mode that it was saved in."""
     with _opened(file) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        return image.copy()
+        image.load()
+        return image
 
 
 def image_size(file: File) -> tuple[int, int]:

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 VOID = 255  # The label of pixels that no loss looks at.
 WHITE_RULES = ("auto", "object", "void")
 _NAMED = 22
+Colour = tuple[int, ...]
+_BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 
 
 def _palettes() -> tuple[np.ndarray, np.ndarray]:
@@ -57,56 +59,68 @@ class MaskReader:
 
     white: str = "auto"  # 255 is an `object`, or `void`; `auto` makes it an object if a mask has no other.
     threshold: int = 0  # If set, every mask is one object: the pixels at least this bright, or this opaque.
-    _colours: dict[tuple[int, ...], int] = field(default_factory=dict)
+    own_colours: bool = True  # Whether colours other than DAVIS's may be numbered as they come.
+    _colours: dict[Colour, int] = field(default_factory=dict)
     _white_label: int | None = None
 
     def __call__(self, file: File, size: tuple[int, ...] | None = None) -> np.ndarray:
         """The labels, at the frames' `size` if that is at most a pixel off."""
         image = read_image(file)
-        labels = self._thresholded(image) if self.threshold else self._resolve_white(file, self._labels(file, image))
+        if image.mode == "P" and (image.getpalette() or [])[:6] == BENCHMARK_PALETTE[:2].ravel().tolist():
+            labels = self._resolve_white(file, np.asarray(image))
+        else:
+            labels = (
+                self._thresholded(image) if self.threshold else self._resolve_white(file, self._labels(file, image))
+            )
         return labels if size is None else _fitted(file, labels, size)
 
     def _thresholded(self, image: Image.Image) -> np.ndarray:
         if image.mode == "I;16":
             return (np.asarray(image) >> 8 >= self.threshold).view(np.uint8)
         pixels = np.asarray(image.convert("RGBA"))
-        strength = pixels[..., 3] if np.ptp(pixels[..., 3]) else pixels[..., :3].max(2)
+        strength = pixels[..., 3] if pixels[..., 3].min() < self.threshold else pixels[..., :3].max(2)
         return (strength >= self.threshold).view(np.uint8)
 
     def _labels(self, file: File, image: Image.Image) -> np.ndarray:
-        if image.mode == "P" and image.getpalette()[:6] == [0, 0, 0, 128, 0, 0]:  # type: ignore[index]
-            return np.asarray(image)
-        if image.mode == "I;16":
-            return _require_flat(file, _from_16_bits(file, np.asarray(image)))
-        if image.mode == "L":
-            return _require_flat(file, np.asarray(image))
-        pixels = np.array(image.convert("RGBA"))
-        pixels[pixels[..., 3] == 0] = 0
-        background = pixels[..., :3].max(2) == 0
-        if image.mode == "P" and not _background_has_other_index(np.asarray(image), background):
-            return _require_flat(file, np.asarray(image))
+        lossy = image.format == "JPEG"
+        if image.mode in ("L", "I;16"):
+            return _require_flat(file, np.asarray(image) if image.mode == "L" else _from_16_bits(file, image), lossy)
+        pixels = _on_black(image)
+        if image.mode == "P" and self._indices_are_labels(np.asarray(image), pixels):
+            return _require_flat(file, np.asarray(image), lossy)
 
-        packed = pixels.view(np.uint32)[..., 0]
-        distinct, codes = np.unique(packed, return_inverse=True)
+        distinct, codes = np.unique(pixels.view(np.uint32)[..., 0], return_inverse=True)
         if len(distinct) > 256:
             raise _soft_edges(file, len(distinct))
-        codes = _require_flat(file, codes.reshape(packed.shape).astype(np.uint8))
-        colours = distinct[:, None].view(np.uint8)
-        if background.all():  # Black on transparent, or empty.
-            return np.where((colours[:, 3] > 0) & (colours[0, 3] == 0), VOID, 0).astype(np.uint8)[codes]
-        if (colours[:, :3] == colours[:, :1]).all():
-            return colours[codes, 0]
-        if not background.any():
+        codes = _require_flat(file, codes.astype(np.uint8), lossy)
+        colours = [tuple(colour[:3]) for colour in distinct[:, None].view(np.uint8).tolist()]
+        if all(map(_is_grey, [*colours, *self._colours])):
+            alone = set(colours) <= {_BLACK, _WHITE} and self.white != "void"
+            self._colours = {grey: 1 if alone and grey == _WHITE else grey[0] for grey in colours} | self._colours
+            return np.array([grey[0] for grey in colours], np.uint8)[codes]
+        if _BLACK not in colours:
             raise UsageError(f"The mask {file} has no black or transparent pixel. Make its background black.")
-        return self._labels_of_colours([tuple(colour) for colour in colours[:, :3].tolist()])[codes]
+        return self._labels_of_colours(file, colours)[codes]
 
-    def _labels_of_colours(self, colours: list[tuple[int, ...]]) -> np.ndarray:
-        """DAVIS's colours have DAVIS's labels. Others take the smallest free label, as they come."""
+    def _indices_are_labels(self, indices: np.ndarray, pixels: np.ndarray) -> bool:
+        """An image editor orders each palette as it likes; then only the colours say which object is which."""
+        used, first = np.unique(indices, return_index=True)
+        labels = dict(zip(map(tuple, pixels.reshape(-1, 4)[first, :3].tolist()), used.tolist(), strict=True))
+        background = labels.get(_BLACK, labels.get(_WHITE, 0))
+        if background or any(self._colours.get(colour, label) != label for colour, label in labels.items()):
+            return False
+        self._colours |= labels
+        return True
+
+    def _labels_of_colours(self, file: File, colours: list[Colour]) -> np.ndarray:
+        """DAVIS's colours have DAVIS's labels. Others take the smallest free label."""
         for colour in sorted(colours, key=lambda colour: colour not in _KNOWN_COLOURS):
+            if not (self.own_colours or colour in _KNOWN_COLOURS):
+                raise UsageError(f"In {file}, which object has the colour {colour}? Save it as a palette PNG of ids.")
             if colour not in self._colours:
                 taken, wanted = set(self._colours.values()), _KNOWN_COLOURS.get(colour)
                 free = (label for label in (wanted, *range(1, VOID)) if label is not None and label not in taken)
-                self._colours[colour] = next(free, VOID)
+                self._colours[colour] = 0 if colour == _BLACK else next(free, VOID)
         return np.array([self._colours[colour] for colour in colours], np.uint8)
 
     def _resolve_white(self, file: File, labels: np.ndarray) -> np.ndarray:
@@ -121,12 +135,23 @@ class MaskReader:
         return np.where(labels == VOID, np.uint8(self._white_label or 0), labels)
 
 
-def _background_has_other_index(indices: np.ndarray, background: np.ndarray) -> bool:
-    """An image editor orders a palette as it likes; then the colours are the labels, not the indices."""
-    return bool(background.any() and indices[background].min() > 0)
+def _is_grey(colour: Colour) -> bool:
+    return len(set(colour)) == 1
 
 
-def _from_16_bits(file: File, values: np.ndarray) -> np.ndarray:
+def _on_black(image: Image.Image) -> np.ndarray:
+    """RGBA (H, W, 4), black where it is transparent. Black paint on a transparent ground becomes the darkest grey."""
+    pixels = np.array(image.convert("RGBA"))
+    clear = pixels[..., 3] == 0
+    paint = ~clear & (pixels[..., :3].max(2) == 0)
+    if clear.any() and (clear.sum() > paint.sum() or (clear | paint).all()):
+        pixels[paint, :3] = 1
+    pixels[clear] = 0
+    return pixels
+
+
+def _from_16_bits(file: File, image: Image.Image) -> np.ndarray:
+    values = np.asarray(image)
     if not (values % 257).any():  # An 8-bit mask, stretched to the full range.
         return (values // 257).astype(np.uint8)
     if (largest := values[values < 65535].max()) > VOID:
@@ -137,13 +162,12 @@ def _from_16_bits(file: File, values: np.ndarray) -> np.ndarray:
     return np.minimum(values, VOID).astype(np.uint8)
 
 
-def _require_flat(file: File, codes: np.ndarray) -> np.ndarray:
+def _require_flat(file: File, codes: np.ndarray, lossy: bool) -> np.ndarray:
     """Refuses antialiasing and JPEG noise, which show as values that fill no 3x3 patch anywhere."""
     flat = cv2.morphologyEx(codes, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
     present, solid = (set(np.flatnonzero(np.bincount(x.ravel())).tolist()) for x in (codes, codes[flat]))
     thin = present - solid
-    between_black_and_white = solid == {0, VOID} and len(thin) > 0
-    if between_black_and_white or (len(thin) >= 3 and len(thin) > len(solid)):
+    if (thin and (lossy or solid == {0, VOID})) or (len(thin) >= 3 and len(thin) > len(solid)):
         raise _soft_edges(file, len(present))
     return codes
 

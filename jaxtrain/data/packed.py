@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+from google.protobuf.json_format import ParseError
 
 from jaxtrain.data.images import File
 from jaxtrain.errors import UsageError, import_extra
@@ -76,7 +77,10 @@ def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], i
 
 def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
     """What `write_packed` was given. Files are read on demand."""
-    builder = _tfds().builder_from_directory(folder)
+    try:
+        builder = _tfds().builder_from_directory(folder)
+    except (OSError, ValueError, ParseError) as error:
+        raise UsageError(f"Cannot open {folder} as a tfds data set: {error}") from error
     metadata = builder.info.metadata
     if not metadata or "names" not in metadata:
         raise UsageError(f"{folder} is a tfds data set, but not one that --mode=pack wrote.")

@@ -41,12 +41,24 @@ _BOUNDS = {
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
-    *("data.root", "data.split", "data.test_set", "data.*.all_frames", "data.threads", "data.cached_frames"),
+    *(
+        "data.root",
+        "data.split",
+        "data.test_set",
+        "data.*.all_frames",
+        "data.masks.threshold",
+        "data.threads",
+        "data.cached_frames",
+    ),
 )
 
 
 def check_settings(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
+    if config.optimizer.lr < config.schedule.min_lr:
+        raise UsageError(
+            f"optimizer.lr={config.optimizer.lr} is below schedule.min_lr={config.schedule.min_lr}. Lower both."
+        )
     if len(config.optimizer.betas) != 2:
         raise UsageError(f"optimizer.betas must be two numbers, not {config.optimizer.betas}.")
 
@@ -63,6 +75,10 @@ def check_resume(folder: RunFolder, config: ConfigDict) -> None:
         raise UsageError(
             f"{folder.path} holds a run with other settings: {changes}. "
             f"Resume it with --workdir={folder.path} alone, or start a new run in another --workdir."
+        )
+    if saved["data.root"] != given["data.root"]:
+        log.warning(
+            "data.root was %s. This run assumes that %s holds the same data.", saved["data.root"], given["data.root"]
         )
     if longer:
         log.warning("steps grows from %d to %d, which rescales schedules and phases.", saved["steps"], given["steps"])

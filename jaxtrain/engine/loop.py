@@ -27,6 +27,7 @@ class Run:
     step: int  # Finished steps.
     stop_at: int  # A hook may lower this to end the run.
     best_step: int | None = None  # Its checkpoint is kept.
+    failure: Exception | None = None  # What a hook raised at this step.
     batch: Batch = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)  # Whatever a hook puts here is reported at this step.
@@ -83,4 +84,9 @@ def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Batc
             run.step += 1
             run.scalars, run.pictures = {}, {}
             for hook in hooks:
-                hook.after_step(run)
+                try:
+                    hook.after_step(run)
+                except Exception as error:  # The later hooks still run, so that the finished step is saved.
+                    run.failure = run.failure or error
+            if run.failure:
+                raise run.failure

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -65,11 +64,6 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
-
-    def require_usable(self) -> None:
-        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise UsageError(f"Cannot train into --workdir={self.path}: {nearest} is not a writable folder.")
 
     def write_config(self, config: ConfigDict) -> None:
         installed = {package.name: package.version for package in metadata.distributions()}

@@ -12,17 +12,18 @@ from ml_collections import ConfigDict
 from jaxtrain.data.loader import batches
 from jaxtrain.engine import devices
 from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
-from jaxtrain.engine.checks import check_resume, check_settings
+from jaxtrain.engine.checks import check_resume
 from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate
 from jaxtrain.engine.hooks.measure import Measure
 from jaxtrain.engine.hooks.report import ProgressBar, WriteReports
 from jaxtrain.engine.hooks.save import Save, by_name
+from jaxtrain.engine.hooks.signals import StopOnSignal
 from jaxtrain.engine.loop import Hook, Run, run_loop
 from jaxtrain.engine.precision import resolve_precision
 from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import Task, Variables
-from jaxtrain.errors import NothingToScore
+from jaxtrain.errors import NothingToScore, require_writable
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,7 @@ def train(
     task: Task, config: ConfigDict, folder: RunFolder, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
 ) -> TrainState:
     """Trains from the folder's latest checkpoint or, if it has none, from the `initial` variables."""
-    check_settings(config)
-    folder.require_usable()
+    require_writable("--workdir", folder.path)
     plan, mesh = Plan.from_config(task, config), devices.all_devices()
     devices.require_divisible(config.batch_size, config.accumulate, mesh)
     steps = devices.parallel_steps(plan, mesh, config.parallel)
@@ -78,7 +78,7 @@ def _all_hooks(task: Task, config: ConfigDict, extra: Sequence[Hook]) -> list[Ho
         log.warning("This run will not be evaluated. %s", reason)
         evaluate = []
     draw = [DrawBatch(task.pictures)] if task.pictures else []
-    return [*extra, *evaluate, *draw, Measure(), WriteReports(), ProgressBar()]
+    return [*extra, *evaluate, *draw, Measure(), WriteReports(), ProgressBar(), StopOnSignal()]
 
 
 def _announce(run: Run, mesh: jax.sharding.Mesh) -> None:

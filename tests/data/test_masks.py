@@ -55,6 +55,7 @@ SPELLINGS = {
     "own colours": (coloured(LABELS, (0, 0, 0), (255, 0, 0), (0, 0, 255)), LABELS),
     "colours on transparent": (coloured(LABELS, (255, 255, 255, 0), (255, 0, 0, 128), (0, 0, 255, 128)), LABELS),
     "black on transparent": (coloured(ONE, (0, 0, 0, 0), (0, 0, 0, 255)), ONE),
+    "black and red on transparent": (coloured(LABELS, (0, 0, 0, 0), (255, 0, 0, 255), (0, 0, 0, 255)), LABELS),
     "empty RGB": (Image.new("RGB", (60, 40)), 0 * ONE),
 }
 
@@ -71,6 +72,20 @@ def test_a_colour_keeps_its_label_through_a_video(read):
     np.testing.assert_array_equal(
         read(coloured(LABELS, (0, 0, 0), (255, 0, 0), (0, 0, 255)), reader=reader), (3 - LABELS) % 3
     )
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_white_keeps_its_label_with_and_without_other_colours(read, first):
+    reader, black, white = MaskReader(), (0, 0, 0), (255, 255, 255)
+    masks = [coloured(LABELS, black, white, black), coloured(LABELS, black, white, (255, 0, 0))]
+    labels = [read(mask, reader=reader)[15, 15] for mask in (masks[first], masks[1 - first])]
+    assert labels[0] == labels[1] != VOID
+
+
+def test_an_editors_palettes_keep_each_colours_label(read):
+    reader, black, green = MaskReader(), (0, 0, 0), (0, 255, 0)
+    read(paletted(LABELS, black, (255, 0, 0), green), reader=reader)
+    assert object_ids(read(paletted(ONE, black, green), reader=reader)) == [2]
 
 
 def test_the_rule_for_255_holds_through_a_video_and_can_be_overridden(read):
@@ -104,6 +119,7 @@ def test_soft_masks_are_refused_until_a_threshold_is_given(read, name):
     [
         (Image.fromarray(np.uint16(LABELS) * 1000), "holds the value 2000"),
         (coloured(ONE, (255, 255, 255), (255, 0, 0)), "no black or transparent pixel"),
+        (paletted(1 - ONE, (255, 0, 0), (255, 255, 255)), "no black or transparent pixel"),
         (Image.fromarray(LABELS[:38]), "has 60x38 pixels, but its frames have 60x40"),
         (Image.new("1", (5000, 4000)), "the limit is 4096x4096"),
     ],

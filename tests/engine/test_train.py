@@ -1,6 +1,7 @@
 """Whole runs of the toy recipe."""
 
 import json
+import signal
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import jaxtrain
 from jaxtrain.engine import devices
 from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
+from jaxtrain.errors import Interrupted
 from jaxtrain.trees import named_leaves
 from tests import toy
 from tests.support import learned, read_rows
@@ -20,12 +22,14 @@ def assert_same_bits(first, second):
 
 
 class Crash(jaxtrain.Hook):
+    """Leaves no chance to save."""
+
     def __init__(self, step):
         self.step = step
 
     def after_step(self, run):
         if run.step == self.step:
-            raise RuntimeError("crash")
+            raise SystemExit("crash")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +55,7 @@ def test_a_run_learns_and_fills_its_folder(whole):
 
 
 def test_a_crashed_run_resumes_to_the_bit(whole, tmp_path):
-    with pytest.raises(RuntimeError, match="crash"):
+    with pytest.raises(SystemExit, match="crash"):
         jaxtrain.train(toy.config(), tmp_path, hooks=[Crash(14)])
     assert saved_steps(tmp_path / "checkpoints") == [5, 10]
     before = (tmp_path / "metrics.jsonl").read_text().splitlines()
@@ -61,6 +65,27 @@ def test_a_crashed_run_resumes_to_the_bit(whole, tmp_path):
     assert_same_bits(jaxtrain.train(toy.config(), tmp_path), whole[1])
     assert learned(read_rows(tmp_path)) == learned(read_rows(whole[0]))  # Row 12 needs the partial means of step 10.
     assert (tmp_path / "metrics.jsonl").read_text().splitlines()[:2] == before[:2]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_the_current_step(whole, tmp_path, number, status):
+    class Signal(jaxtrain.Hook):
+        def after_step(self, run):
+            if run.step == 7:
+                signal.raise_signal(number)
+
+    with pytest.raises(Interrupted) as stop:
+        jaxtrain.train(toy.config(), tmp_path, hooks=[Signal()])
+    assert (stop.value.exit_status, saved_steps(tmp_path / "checkpoints")) == (status, [5, 7])
+    assert_same_bits(jaxtrain.train(toy.config(), tmp_path), whole[1])
+    assert learned(read_rows(tmp_path)) == learned(read_rows(whole[0]))
+
+
+def test_a_failing_evaluation_costs_no_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(toy, "evaluate", lambda variables: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxtrain.train(toy.config(eval_every=7), tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [5, 7]
 
 
 def test_stop_at_rescales_nothing(whole, tmp_path):

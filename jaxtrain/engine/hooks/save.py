@@ -16,7 +16,7 @@ def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
 
 
 class Save(Hook):
-    """Saves the state and the other hooks' states every `checkpoint.every` steps, at a new best and at the end."""
+    """Saves the state and the other hooks' states every `checkpoint.every` steps, at a new best and at any end."""
 
     def __init__(self, hooks: Sequence[Hook]):
         self._hooks = by_name(hooks)
@@ -25,7 +25,7 @@ class Save(Hook):
         self._writer = CheckpointWriter(run.folder.checkpoints, run.config.checkpoint.keep)
 
     def after_step(self, run: Run) -> None:
-        if run.due(run.config.checkpoint.every) or run.best_step == run.step:
+        if run.due(run.config.checkpoint.every) or run.best_step == run.step or run.failure:
             states = {name: hook.state() for name, hook in self._hooks.items()}
             self._writer.save(run.step, run.state, {"best_step": run.best_step, "hooks": states})
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from jaxtrain.data.images import File
 from jaxtrain.data.packed import is_packed, read_packed, write_packed
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.vos import layouts
@@ -19,6 +20,10 @@ class Catalogue(NamedTuple):
     listings: list[Listing]
     one_object: bool = False  # DAVIS 2016 merges all objects.
     also_trained_on: bool = False
+
+
+def is_static(data: ConfigDict) -> bool:
+    return "static" in data.sets
 
 
 def _root(data: ConfigDict) -> Path:
@@ -51,7 +56,22 @@ def training_catalogues(data: ConfigDict) -> list[Catalogue]:
         return _unpacked(root, data, training=True)
     names = data.sets or [name for name in _collection(root) if name != "static"] or ["davis"]
     roots = [_member(root, name) for name in names] if _collection(root) or len(names) > 1 else [root]
-    return [_catalogue(path, data, data.train_split, training=True) for path in roots]
+    found = [_catalogue(path, data, data.train_split, training=True) for path in roots]
+    if is_static(data):
+        return [_as_single_images(catalogue) for catalogue in found]
+    if data.sets and found[0].kind not in (*data.sets, "folders"):
+        raise UsageError(f"This stage trains on {data.sets[0]}, but {root} is laid out as {found[0].kind}.")
+    return found
+
+
+def _as_single_images(catalogue: Catalogue) -> Catalogue:
+    """Each labelled frame as a video of its own."""
+    images = [
+        Listing(f"{video.name}/{mask.stem}", [video.frames[position]], {0: mask}, given=[0])
+        for video in catalogue.listings
+        for position, mask in video.masks.items()
+    ]
+    return catalogue._replace(listings=images)
 
 
 def held_out_catalogue(data: ConfigDict) -> Catalogue:
@@ -63,7 +83,10 @@ def held_out_catalogue(data: ConfigDict) -> Catalogue:
         if not (videos or data.test_set):
             raise NothingToScore(f"{root} holds only static images.")
         root = _member(root, data.test_set or videos[0])
-    return _catalogue(root, data, data.split, training=False)
+    found = _catalogue(root, data, data.split, training=False)
+    if found.also_trained_on and is_static(data):
+        raise NothingToScore(f"This stage takes {root} as static images. For videos, pass --config.data.sets=.")
+    return found
 
 
 def _choices(data: ConfigDict, training: bool) -> dict[str, Any]:
@@ -77,11 +100,19 @@ def pack(data: ConfigDict, folder: Path) -> None:
     catalogues = {f"train_{number}": found for number, found in enumerate(training_catalogues(data))}
     with suppress(NothingToScore):
         catalogues["held_out"] = held_out_catalogue(data)
-    files, index = {}, {}
+    files: dict[str, list[list[File]]] = {}
+    index = {}
     for split, catalogue in catalogues.items():
-        files[split] = [[*video.frames, *video.masks.values()] for video in catalogue.listings]
+        groups = [[*video.frames, *video.masks.values()] for video in catalogue.listings]
+        stored = next((other for other in files if files[other] == groups), split)  # The same videos go in once.
+        files[stored] = groups
         videos = [[x.name, list(x.masks), list(x.given), list(x.submitted)] for x in catalogue.listings]
-        index[split] = {**catalogue._asdict(), "listings": videos, "choices": _choices(data, split != "held_out")}
+        index[split] = {
+            **catalogue._asdict(),
+            "listings": videos,
+            "stored": stored,
+            "choices": _choices(data, split != "held_out"),
+        }
     write_packed(folder, files, index)
 
 
@@ -94,7 +125,9 @@ def _unpacked(root: Path, data: ConfigDict, training: bool) -> list[Catalogue]:
             if data[key] != value:
                 raise UsageError(f"{root} was packed with data.{key}={value}, not {data[key]}. Pack it again.")
         listings = []
-        for (name, labelled, given, submitted), group in zip(entry.pop("listings"), files[split], strict=True):
+        for (name, labelled, given, submitted), group in zip(
+            entry.pop("listings"), files[entry.pop("stored")], strict=True
+        ):
             count = len(group) - len(labelled)
             listings.append(
                 Listing(name, group[:count], dict(zip(labelled, group[count:], strict=True)), given, submitted)

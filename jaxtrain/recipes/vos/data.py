@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.recipes.vos.catalogue import is_static
 from jaxtrain.recipes.vos.clips import Clip, merge, sample_times, video_clip
-from jaxtrain.recipes.vos.datasets import is_static
 from jaxtrain.recipes.vos.static_clips import static_clip
 from jaxtrain.recipes.vos.videos import DataSet
 
@@ -44,8 +44,9 @@ class ClipSource:
 
     def _clip(self, found: DataSet, entry: int, rng: np.random.Generator) -> Clip:
         data, video = self._data, found.videos[entry % len(found.videos)]
-        if is_static(data):
-            return static_clip(video.frame(0), video.mask(0), rng, data, self._max_objects)
+        if len(video.labelled) == 1:
+            time, length = video.labelled[0], data.clip_length + reference_frames(data) - 1
+            return static_clip(video.frame(time), video.mask(time), length, rng, data, self._max_objects)
         video = replace(video, mask=cache(video.mask))
         max_gap = data.youtube.max_gap if found.kind == "youtube" else data.max_gap
         times = sample_times(video, rng, data.clip_length, max_gap, extra_reference=reference_frames(data) > 1)

@@ -1,7 +1,7 @@
 """Opening data sets: from listed files to videos that have been checked."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache
 
 import numpy as np
@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from jaxtrain.data.images import File, image_size, read_frame
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
-from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.vos.catalogue import Catalogue, held_out_catalogue, training_catalogues
+from jaxtrain.errors import UsageError, some
+from jaxtrain.recipes.vos.catalogue import Catalogue, held_out_catalogue, is_static, training_catalogues
 from jaxtrain.recipes.vos.videos import DataSet, GeneratedVideos, Listing, Video
 
 log = logging.getLogger(__name__)
@@ -20,18 +20,10 @@ _DAVIS_HEIGHT = 480
 _REASONS_SHOWN = 10
 
 
-def is_static(data: ConfigDict) -> bool:
-    return "static" in data.sets
-
-
 def training_sets(data: ConfigDict) -> list[DataSet]:
-    """In a static stage, each labelled image is a video of one frame."""
     if not data.root:
         return [DataSet("generated", GeneratedVideos(data.scenes, "train", _TRAINING_SCENES))]
-    catalogues = training_catalogues(data)
-    if is_static(data):
-        catalogues = [found._replace(listings=list(_single_images(found))) for found in catalogues]
-    return [_opened(found, data, "Training data", check=not is_static(data)) for found in catalogues]
+    return [_opened(found, data, "Training data", check=not is_static(data)) for found in training_catalogues(data)]
 
 
 def held_out_set(data: ConfigDict) -> DataSet:
@@ -39,25 +31,17 @@ def held_out_set(data: ConfigDict) -> DataSet:
         return DataSet("generated", GeneratedVideos(data.scenes, data.split, data.scenes.held_out))
     catalogue = held_out_catalogue(data)
     if catalogue.also_trained_on:
-        if is_static(data):
-            raise NothingToScore(f"{data.root} is taken as static images.")
         log.warning("%s has no train/ and val/ folders, so all of it is both trained on and scored.", data.root)
     opened = _opened(catalogue, data, "Test data", check=True)
     full_resolution = catalogue.kind == "davis" and data.davis.resolution != "480p"
     return opened._replace(output_height=_DAVIS_HEIGHT * full_resolution)
 
 
-def _single_images(catalogue: Catalogue) -> Iterator[Listing]:
-    for listing in catalogue.listings:
-        for position, mask in listing.masks.items():
-            yield Listing(f"{listing.name}/{mask.stem}", [listing.frames[position]], {0: mask}, given=[0])
-
-
 def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> DataSet:
     """A user's own videos are read through here, so that what is wrong with them shows before training."""
     read: Callable = lru_cache(data.cached_frames)(lambda reader, *arguments: reader(*arguments))
     check &= catalogue.kind == "folders"
-    videos, reasons, objects = [], [], 0
+    videos, reasons, objects = [], {}, 0
     for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if check else True):
         reader = _mask_reader(catalogue, data.masks)
         try:
@@ -66,9 +50,9 @@ def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> 
                 objects += found
             videos.append(_video(listing, reader, read))
         except UsageError as error:
-            reasons.append(f"{listing.name}: {error}")
+            reasons[listing.name] = str(error)
 
-    unusable = "".join(f"\n  {reason}" for reason in reasons[:_REASONS_SHOWN])
+    unusable = "".join(f"\n  {name}: {reasons[name]}" for name in list(reasons)[:_REASONS_SHOWN])
     if not videos:
         raise UsageError(f"data.root={data.root} holds no usable video.{unusable}")
     counts = (
@@ -77,7 +61,7 @@ def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> 
     log.info("%s: %d videos, %s%s.", title, len(videos), counts, f", {objects} objects" if check else "")
     if reasons:
         log.warning("%d videos are unusable and left out:%s", len(reasons), unusable)
-    return DataSet(catalogue.kind, videos)
+    return DataSet(catalogue.kind, videos, unusable=reasons)
 
 
 def _mask_reader(catalogue: Catalogue, masks: ConfigDict) -> Callable[..., np.ndarray]:
@@ -97,6 +81,8 @@ def _surveyed(listing: Listing, reader: Callable[..., np.ndarray]) -> tuple[List
             f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png" if listing.frames else ""
         )
         raise UsageError(f"{lack or 'it has no frames'}.")
+    if listing.strays:
+        log.warning("These masks are named after no frame and are left out: %s.", some(map(str, listing.strays)))
     size = image_size(listing.frames[0])
     for frame in listing.frames:
         if image_size(frame) != size:

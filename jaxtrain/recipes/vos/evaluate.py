@@ -47,14 +47,16 @@ class Evaluator:
             raise NothingToScore(f"None of the videos ({some(self._unscored)}) can be scored: each needs {need}.")
         if self._unscored:
             log.warning("Unscored: %s. A video needs %s.", some(self._unscored), need)
+        self._unscored += found.unusable
 
     def __call__(self, variables: Variables) -> Evaluation:
         pictures: Pictures = {}
+        seconds: list[float] = []
 
         def tracked(video: Video) -> Predictions:
             shown = {video.labelled[round(x)] for x in np.linspace(0, len(video.labelled) - 1, _PICTURED_FRAMES)}
             columns = []
-            for time, labels in enumerate(track_video(self._config, variables, video, self._height)):
+            for time, labels in enumerate(track_video(self._config, variables, video, self._height, seconds)):
                 if time in shown and len(pictures) < _PICTURED_VIDEOS:
                     columns.append((at_height(video.frame(time), self._height), self._truth(video, time), labels))
                 yield time, labels
@@ -62,7 +64,8 @@ class Evaluator:
                 pictures[video.name] = comparison(*zip(*columns, strict=True))
 
         result = self._score(map(tracked, tqdm(self._videos, "Evaluating", unit="video", leave=False, disable=None)))
-        return replace(result, baseline=self._baseline, pictures=pictures)
+        details = result.details | {"fps": 1 / float(np.median(seconds))}  # The median leaves out compilation.
+        return replace(result, baseline=self._baseline, details=details, pictures=pictures)
 
     def score_files(self, folder: Path) -> Evaluation:
         """Scores `<folder>/<video>/<frame>.png`, also below the `Annotations/` that `predict` writes."""
@@ -76,8 +79,9 @@ class Evaluator:
             return {time: folder / video.name / f"{video.frame_names[time]}.png" for time in _scored_times(video)}
 
         def saved(video: Video) -> Predictions:
-            reader, size = MaskReader(**self._config.data.masks), self._truth(video, video.given[0]).shape
-            return ((time, reader(path, size)) for time, path in files(video).items())
+            first, one_mask = self._truth(video, video.given[0]), len(video.given) == 1
+            reader = MaskReader(**self._config.data.masks, own_colours=one_mask and object_ids(first) == [1])
+            return ((time, reader(path, first.shape)) for time, path in files(video).items())
 
         if missing := [str(path) for video in self._videos for path in files(video).values() if not path.is_file()]:
             raise UsageError(f"Predictions are missing: {some(missing, 3)}.")

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-NEVER = 9999  # The gap of a model that keeps only given frames in its long-term memory.
-
 
 class Entry(NamedTuple):
     """One frame as one block remembers it: key (B, h, w, D) and value (B, h, w, C)."""
@@ -36,7 +34,7 @@ class Memory(NamedTuple):
         padding = ((0, 0), (0, slots - self.slots), (0, 0), (0, 0), (0, 0))
         return self._replace(long=jax.tree.map(lambda x: jnp.pad(x, padding), self.long))
 
-    def stored(self, entry: Entry, slot: int | Array) -> Self:
-        """With `entry` in a long-term slot: the first free one, or one to overwrite."""
-        long = jax.tree.map(lambda slots, x: slots.at[:, slot].set(x), self.long, entry)
-        return self._replace(long=long, filled=jnp.maximum(self.filled, slot + 1))
+    def stored(self, entry: Entry) -> Self:
+        """With `entry` in the first free long-term slot."""
+        long = jax.tree.map(lambda slots, x: slots.at[:, self.filled].set(x), self.long, entry)
+        return self._replace(long=long, filled=self.filled + 1)

@@ -63,9 +63,7 @@ class ClipPass:
         slots = given + (len(labels) - given - 1) // self.config.train.memory_gap  # Nothing reads the last frame.
         memories = [Memory.of(entry, slots) for entry in references[0][0]]
         for entries, _ in references[1:]:
-            memories = [
-                m.stored(entry, m.filled)._replace(short=entry) for m, entry in zip(memories, entries, strict=True)
-            ]
+            memories = [m.stored(entry)._replace(short=entry) for m, entry in zip(memories, entries, strict=True)]
         later = jax.tree.map(lambda x: x[given:], (jnp.arange(len(labels)), features, labels))
         _, propagated = lax.scan(self._propagate, memories, later)
         first = jax.tree.map(lambda *x: jnp.stack(x), *(result for _, result in references))
@@ -122,7 +120,7 @@ class ClipPass:
         memories = [memory._replace(short=entry) for memory, entry in zip(memories, entries, strict=True)]
         given = reference_frames(self.config.data)
         if memories[0].slots > given:
-            stored = [memory.stored(memory.short, memory.filled) for memory in memories]
+            stored = [memory.stored(memory.short) for memory in memories]
             memories = select((time - given + 1) % settings.memory_gap == 0, stored, memories)
         return memories, result
 

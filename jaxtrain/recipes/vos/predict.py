@@ -1,12 +1,13 @@
 """Writing masks for a clip or a data set."""
 
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from time import perf_counter
 from typing import NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -23,6 +24,7 @@ from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
 from jaxtrain.recipes.vos.videos import DataSet, Video
 
 log = logging.getLogger(__name__)
+_SUBMISSION = "submission.zip"
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
@@ -37,32 +39,45 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
 
 
 def _may_hold_truth(root: Path) -> set[Path]:
-    return {path.parent.resolve() for depth in range(4) for path in root.glob("*/" * depth + "JPEGImages")} | {
-        root.resolve()
-    }
+    found = (path.parent for depth in range(4) for path in root.glob("*/" * depth + "Annotations"))
+    return {folder.resolve() for folder in found if not (folder / _SUBMISSION).exists()}
 
 
-def track_video(config: ConfigDict, variables: Variables, video: Video, output_height: int) -> Iterator[np.ndarray]:
-    """The labels (H, W) of every frame of a data set's video, under the benchmarks' protocol."""
+def track_video(
+    config: ConfigDict, variables: Variables, video: Video, output_height: int, seconds: list[float]
+) -> Iterator[np.ndarray]:
+    """The labels (H, W) of every frame, under the benchmarks' protocol. `seconds` gets each later frame's time."""
     if not object_ids(video.mask(video.given[0])):
         raise UsageError(f"The mask of frame {video.frame_names[video.given[0]]} of {video.name} shows no object.")
     tracker = Tracker(config, variables, benchmark=True, output_height=output_height)
     for time in range(len(video.frame_names)):
-        yield tracker.track(video.frame(time), video.mask(time) if time in video.given else None)
+        frame, mask = video.frame(time), video.mask(time) if time in video.given else None
+        started = perf_counter()
+        labels = tracker.track(frame, mask)
+        if time > video.given[0]:
+            seconds.append(perf_counter() - started)
+        yield labels
 
 
 def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, output: Path) -> None:
+    for name, reason in found.unusable.items():
+        raise UsageError(f"Cannot predict on {name}: {reason}")
     layout = Path("Annotations", "480p" if found.kind == "davis" else "")
-    with tqdm(total=sum(len(video.frame_names) for video in found.videos), unit="frame", disable=None) as bar:
+    seconds: list[float] = []
+    output.mkdir(parents=True, exist_ok=True)
+    bar = tqdm(total=sum(len(video.frame_names) for video in found.videos), unit="frame", disable=None)
+    with bar, ZipFile(output / _SUBMISSION, "w", ZIP_DEFLATED) as submission:
         for video in found.videos:
-            for time, labels in enumerate(track_video(config, variables, video, found.output_height)):
+            for time, labels in enumerate(track_video(config, variables, video, found.output_height, seconds)):
                 file = layout / video.name / f"{video.frame_names[time]}.png"
                 if video.submitted:
                     write_mask(output / "all_frames" / file, labels, BENCHMARK_PALETTE)
                 if time in video.submitted or not video.submitted:
                     write_mask(output / file, labels, BENCHMARK_PALETTE)
+                    submission.write(output / file, file)
                 bar.update()
-    shutil.make_archive(str(output / "submission"), "zip", output, "Annotations")
+    if seconds:
+        log.info("Tracked %.1f frames per second.", 1 / np.median(seconds))
 
 
 class _Frame(NamedTuple):
@@ -120,7 +135,8 @@ def _given_masks(
     mask: Path, position: Callable[[str], int | None], first: _Frame, reader: MaskReader
 ) -> dict[int, Callable[[], np.ndarray]]:
     """Checks all masks now. They are read again when their frames come, so that memory does not grow with them."""
-    files = {0: mask}
+    # A lone mask is the first frame's, unless it is named exactly like another.
+    files = {(position(mask.stem) or 0) if len(mask.stem) >= len(first.name) else 0: mask}
     if mask.is_dir():
         files = {}
         for file in list_images(mask):

@@ -41,13 +41,13 @@ def _window(size: tuple[int, ...], rng: np.random.Generator) -> tuple[slice, sli
 
 
 def static_clip(
-    image: np.ndarray, mask: np.ndarray, rng: np.random.Generator, data: ConfigDict, max_objects: int
+    image: np.ndarray, mask: np.ndarray, length: int, rng: np.random.Generator, data: ConfigDict, max_objects: int
 ) -> Clip:
     """From an image (H, W, 3) and its labels (H, W), a clip `data.crop` pixels square."""
     if rng.random() < 0.5:
         image, mask = cv2.flip(image, 1), cv2.flip(mask, 1)
     frames, labels, size = [], [], (data.crop, data.crop)
-    for time in range(data.clip_length):
+    for time in range(length):
         frame, label = _moved(image, mask, rng) if time else (image, mask)
         frame = (
             strong_jitter(frame, rng) if data.augmentation == "v2" else colour.jitter(frame, rng, 0.1, 0.1, 0.1, 0.03)

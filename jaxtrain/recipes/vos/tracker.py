@@ -25,11 +25,11 @@ from jaxtrain.recipes.vos.bank import Bank
 from jaxtrain.recipes.vos.blocks import Kept
 from jaxtrain.recipes.vos.checks import check_config
 from jaxtrain.recipes.vos.inference import Size, View
-from jaxtrain.recipes.vos.memory import NEVER
 from jaxtrain.recipes.vos.model import OPTIONAL_TENSORS, Features, Segmenter
 from jaxtrain.weights import Weights
 
 MAX_OBJECTS = 100
+_NEVER = 9999  # A gap of this or more keeps predicted frames out of the long-term memory, as in the original.
 _DEFAULT_MEMORY_FRAMES = 16
 _MULTI_SCALE_SHORT_EDGE = 624
 
@@ -85,7 +85,8 @@ class Tracker:
     def reset(self) -> None:
         """Forgets the video, to start another."""
         self.ids: list[int] = []  # The objects in order of appearance.
-        self.probabilities: Array | None = None  # (channels, H, W): background, then `ids`, in the last frame.
+        # Of the latest prediction, before any mask was pasted in: (C, H, W) for background, `ids`, and then zeros.
+        self.probabilities: Array | None = None
         self._streams: list[_Stream] = []
         self._size: tuple[int, ...] = ()
         self._since_stored = 0
@@ -162,7 +163,7 @@ class Tracker:
         pasted = at_height(numbers, self._output_height)
 
         self._since_stored = 0
-        slots = 1 if self._test.memory_gap >= NEVER else self._limit or _DEFAULT_MEMORY_FRAMES
+        slots = 1 if self._test.memory_gap >= _NEVER else self._limit or _DEFAULT_MEMORY_FRAMES
         for stream in self._streams:
             labels = numbers if first else np.where(pasted > 0, pasted, stream.labels)
             for group in range(math.ceil(len(self.ids) / self._model.max_objects)):
@@ -176,7 +177,7 @@ class Tracker:
     def _remember(self) -> None:
         """Each view remembers its own prediction, not the mean's."""
         self._since_stored += 1
-        long_term = self._test.memory_gap < NEVER and self._since_stored % self._test.memory_gap == 0
+        long_term = self._test.memory_gap < _NEVER and self._since_stored % self._test.memory_gap == 0
         for stream in self._streams:
             labels = stream.probabilities if self._test.use_prev_prob else stream.labels
             for group, (bank, kept) in enumerate(zip(stream.banks, stream.kept, strict=True)):

@@ -20,12 +20,14 @@ class Listing(NamedTuple):
     masks: Mapping[int, File]
     given: Sequence[int] = ()  # The masks that a tracker gets, where the layout says which.
     submitted: Sequence[int] = ()  # The frames that the benchmark wants, if not all.
+    strays: Sequence[File] = ()  # Masks that are named after no frame.
 
 
 def by_name(name: str, frames: Sequence[File], masks: Sequence[File]) -> Listing:
-    """Pairs frames and masks by their names. A mask without a frame is left out."""
+    """Pairs frames and masks by their names."""
     positions = {frame.stem: position for position, frame in enumerate(frames)}
-    return Listing(name, frames, {positions[mask.stem]: mask for mask in masks if mask.stem in positions})
+    paired = {positions[mask.stem]: mask for mask in masks if mask.stem in positions}
+    return Listing(name, frames, paired, strays=[mask for mask in masks if mask.stem not in positions])
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class DataSet(NamedTuple):
     kind: str  # `davis`, `youtube`, `folders` or `generated`.
     videos: Sequence[Video]
     output_height: int = 0  # What masks are written and scored at; 0 is the frames' own.
+    unusable: Mapping[str, str] = {}  # The videos left out, with the reasons.
 
 
 class GeneratedVideos(Sequence[Video]):

@@ -109,7 +109,7 @@ def test_an_extra_reference_frame_rarely_lies_within_the_clip():
 @given(seeds, st.sampled_from([(96, 128), (300, 40), (7, 9)]))
 def test_a_static_image_becomes_a_moving_clip_whose_labels_follow(rng, size):
     mask = cv2.resize(np.uint8([[0, 0, 0], [0, 200, 0], [0, 0, 0]]), size[::-1], interpolation=cv2.INTER_NEAREST)
-    clip = static_clip(np.dstack([mask] * 3), mask, rng, settings(), 10)
+    clip = static_clip(np.dstack([mask] * 3), mask, 3, rng, settings(), 10)
     assert (clip.frames.shape, clip.object_count) == ((3, 81, 81, 3), 1)
     assert np.mean((clip.frames[..., 0] > 150) == (clip.labels == 1)) > 0.9
     assert (clip.labels[0] != clip.labels[1]).any()

@@ -45,6 +45,8 @@ def test_each_stage_reads_its_sets_and_packed_data_gives_identical_batches(colle
 def test_a_stage_names_the_set_that_it_lacks(collection):
     with pytest.raises(UsageError, match="no DAVIS/ folder"):
         training_sets(config(collection / "YTB", "pre_ytb_dav").data)
+    with pytest.raises(UsageError, match="laid out as youtube"):
+        training_sets(config(collection / "YTB", "pre_dav").data)
 
 
 @pytest.mark.parametrize(("stage", "frames"), [("pre", 5), ("pre_dav", 6)])
@@ -96,6 +98,17 @@ def test_own_folders_are_surveyed(tmp_path, caplog, layout):
     assert "blank: its masks show no object" in caplog.text
     assert "00003.jpg: it is not an image" in caplog.text
     assert source.example(0, np.random.default_rng(0))["object_count"] > 0
+
+
+def test_a_video_with_one_mask_is_moved_like_a_static_image_also_when_packed(tmp_path):
+    write_video(tmp_path / "mine/frames", tmp_path / "mine/masks", labelled=[2])
+    assert (
+        main(["--mode=pack", "--config=vos", f"--config.data.root={tmp_path}/mine", f"--output={tmp_path}/packed"]) == 0
+    )
+    for root in ("mine", "packed"):
+        labels = make_task(config(tmp_path / root, merge=0.0)).source().example(0, np.random.default_rng(0))["labels"]
+        assert (labels[0] != labels[1]).any()
+        assert held_out_set(config(tmp_path / root).data).videos[0].given == [2]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_logits_are_the_originals(name):
         logits.append(decode(x, features))
         for index, entry in enumerate(entries(kept, embed(labels[time : time + 1]))):
             memory = memories[index]._replace(short=entry)
-            memories[index] = memory.stored(entry, memory.filled) if time % gap == 0 else memory
+            memories[index] = memory.stored(entry) if time % gap == 0 else memory
     found = np.moveaxis(np.concatenate(logits), 1, -1)[..., :4]
     np.testing.assert_allclose(found, expected["logits"], atol=5e-4, rtol=0)
 

@@ -54,7 +54,7 @@ def test_it_reports_and_draws(run):
 
 def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
     command = [sys.executable, ROOT / "main.py", *SHORT, *UNWATCHED, f"--workdir={tmp_path}"]
-    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, check=True)
+    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}, check=True)
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
 
 
