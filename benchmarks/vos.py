@@ -33,7 +33,7 @@ PRECISION = flags.DEFINE_string("precision", "auto", "auto, fp32, bf16 or fp16."
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 2, "Clips of five frames per step.")
 CROP = flags.DEFINE_integer("crop", 257, "The side of the training crop.")
 REPEATS = flags.DEFINE_integer("repeats", 8, "Timed steps, and timed frames.")
-LONG_VIDEO = flags.DEFINE_integer("long_video", 0, "Instead, track this many frames, to see whether the cost stays flat.")
+LONG_VIDEO = flags.DEFINE_integer("long_video", 0, "Instead, track this many frames.")
 SIZE = flags.DEFINE_list("size", ["480", "854"], "The height and width of the tracked frames.")
 WARM_UP = 3
 
@@ -62,7 +62,8 @@ def time_long_video(config: ConfigDict, variables: Variables) -> None:
     for count in range(1, LONG_VIDEO.value + 1):
         tracker.track(scene.render(count + 1)[0])
         if count % 1000 == 0 or count == LONG_VIDEO.value:
-            print(f"{count} frames: {(time.perf_counter() - started) / count:.4f} s each, peak {peak_memory_gb():.2f} GB")
+            seconds = (time.perf_counter() - started) / count
+            print(f"{count} frames: {seconds:.4f} s each, peak {peak_memory_gb():.2f} GB")
 
 
 def time_inference(config: ConfigDict, variables: Variables) -> None:
