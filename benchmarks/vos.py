@@ -18,7 +18,7 @@ from absl import app, flags
 from ml_collections import ConfigDict
 
 from jaxtrain.config import load_config
-from jaxtrain.data.loader import batches
+from jaxtrain.data.loader import Loader
 from jaxtrain.data.scenes import Scene
 from jaxtrain.engine import devices
 from jaxtrain.engine.hooks.measure import peak_memory_gb
@@ -76,7 +76,7 @@ def time_training(config: ConfigDict, task: Task, variables: Variables) -> None:
     plan, mesh = Plan.from_config(task, config), devices.all_devices()
     state = devices.replicate(jax.jit(partial(init_state, plan))(variables), mesh)
     step = devices.parallel_steps(plan, mesh, config.parallel)(task.phase(0))
-    batch = next(batches(task.source(), config.seed, config.batch_size, 0, threads=1))
+    batch = next(Loader(task.source(), config.seed, config.batch_size).batches()).arrays
 
     def one_step() -> object:
         nonlocal state

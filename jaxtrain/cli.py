@@ -9,12 +9,15 @@
   python main.py --mode=export  --workdir=RUN --output=model.safetensors
   python main.py --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
 
-Set any key of the config with --config.KEY=VALUE.
+Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
+every process.
 """
 
 import logging
+import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -25,9 +28,11 @@ from ml_collections import ConfigDict
 from jaxtrain import runtime
 from jaxtrain.config import load_config, with_overrides
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import Interrupted, UsageError, require_choice, require_writable
+from jaxtrain.errors import Failure, Interrupted, UsageError, require_choice, require_writable
+from jaxtrain.paths import as_path, is_remote
 
-# Each mode's required and optional flags, besides --config and --workdir.
+_COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id")
+# Each mode's required and optional flags, besides those.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
 _MODES = {
     "train": ((), _WEIGHT_FLAGS),
@@ -44,14 +49,23 @@ def _define_flags() -> flags.FlagValues:
     for name, default, meaning in (
         ("mode", "train", f"One of {', '.join(_MODES)}."),
         ("config", None, "A config file, or the name of a shipped one, and presets: vos:r18_deaott,small."),
-        ("workdir", None, "The run folder. By default runs/ and the names of the config, presets and data."),
+        (
+            "workdir",
+            None,
+            "The run folder, or a bucket's address. By default runs/ and the names of the config, presets and data.",
+        ),
         ("weights", None, "A run folder, a checkpoint folder or a weights file, to start from or to use."),
         ("checkpoint", "latest", "Which checkpoint of a run folder: latest, best or a step."),
         ("input", None, "What to predict on, or the predictions to score."),
         ("mask", None, "The mask of the first frame, or a folder of masks named after their frames."),
         ("output", None, "The file or folder to write."),
+        ("coordinator", None, "HOST:PORT of process 0, where no launcher says how to find it."),
     ):
         flags.DEFINE_string(name, default, meaning, flag_values=options)
+    flags.DEFINE_integer(
+        "num_processes", None, "With --coordinator. 1 runs alone under any launcher.", flag_values=options
+    )
+    flags.DEFINE_integer("process_id", None, "With --coordinator: from 0.", flag_values=options)
     flags.DEFINE_boolean("ema", True, "Use a checkpoint's averaged weights.", flag_values=options)
     return options
 
@@ -82,13 +96,13 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, str]]:
     for name in options:
         if name in required and not options[name].value:
             raise UsageError(f"--mode={options.mode} needs --{name}.")
-        if options[name].present and name not in ("mode", "config", "workdir", *required, *optional):
+        if options[name].present and name not in (*_COMMON_FLAGS, *required, *optional):
             raise UsageError(f"--{name} has no use with --mode={options.mode}.")
     return options, overrides
 
 
 def _path(text: str | None) -> Path | None:
-    return Path(text).expanduser() if text else None
+    return as_path(text) if text else None
 
 
 def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) -> tuple[ConfigDict, Path]:
@@ -107,11 +121,19 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
 
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
     from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain.engine import cluster, processes
     from jaxtrain.engine.task import Request
     from jaxtrain.weights import Weights
 
+    cluster.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
+    if not processes.is_first():
+        logging.getLogger("jaxtrain").setLevel(logging.ERROR)
+        if options.mode not in ("train", "eval"):
+            return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     source, output = _path(options.input), _path(options.output)
+    if remote := [path for path in (source, output, _path(options.mask)) if path and is_remote(path)]:
+        raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
     if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack")):
         raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
     if output:
@@ -151,6 +173,9 @@ def main(arguments: Sequence[str]) -> int:
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         return stop.exit_status
+    except Failure as failure:
+        print(f"Error: {failure}", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -160,4 +185,15 @@ def run() -> NoReturn:
     handler.setFormatter(_Formatter())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-    sys.exit(main(sys.argv[1:]))
+    try:
+        status = main(sys.argv[1:])
+        together = status not in (1, 2)
+    except KeyboardInterrupt:
+        status, together = 130, False
+    except BaseException:
+        traceback.print_exc()
+        status, together = 1, False
+    if not together and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        sys.stdout.flush()
+        os._exit(status)  # An orderly exit would wait for the other processes, which wait for this one.
+    sys.exit(status)

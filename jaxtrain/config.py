@@ -43,8 +43,14 @@ def base_config() -> ConfigDict:
             schedule=dict(name="cosine", warmup_ratio=0.05, min_lr=0.0, power=0.9, restarts=1),
             ema=dict(ratio=0.0),  # The average's horizon as a share of `steps`; 0 keeps none.
             loss_scale=dict(initial=65536.0, growth=2.0, backoff=0.5, interval=2000, ceiling=0.0),
-            checkpoint=dict(every=1000, keep=3),
-            data=dict(root="", threads=2),
+            checkpoint=dict(
+                every=1000,
+                keep=3,  # Of the latest, besides the best.
+                keep_every=0,  # Also save and keep for good the multiples of this step.
+                mirror="",  # A folder or bucket that gets a copy of the run after each save.
+            ),
+            divergence=dict(patience=20, rollbacks=3),  # Skipped steps in a row before a rollback; 0: never.
+            data=dict(root="", threads=2, max_unreadable=0.05),  # The share of examples that may be replaced.
         )
     )
 

@@ -16,11 +16,19 @@ class NothingToScore(UsageError):
     """The data has no held-out labels. Training goes on without evaluation; `eval` and `score` cannot."""
 
 
+class Failure(Exception):
+    """The command could not finish, for a reason that the message gives in full. The exit status is 1."""
+
+
+class Diverged(Failure):
+    """Training stayed non-finite through its rollbacks."""
+
+
 class Interrupted(Exception):
     """A signal ended training, after the step was saved."""
 
-    def __init__(self, signal_number: int, step: int):
-        super().__init__(f"Stopped and saved at step {step}. Run the same command to go on.")
+    def __init__(self, signal_number: int, step: int, best: str = ""):
+        super().__init__(f"Stopped and saved at step {step}.{best} Run the same command to go on.")
         self.exit_status = 128 + signal_number
 
 

@@ -11,15 +11,18 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import write_picture
+from jaxtrain.engine import processes
 from jaxtrain.engine import train as engine
 from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.hooks.evaluate import describe
 from jaxtrain.engine.loop import Hook
-from jaxtrain.engine.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_atomically, write_json
+from jaxtrain.engine.memory import explained_exhaustion
+from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
 from jaxtrain.engine.task import Evaluation, Request, Task, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.paths import as_path, write_atomically
 from jaxtrain.trees import named_leaves, with_leaves
 from jaxtrain.weights import Weights
 
@@ -45,7 +48,7 @@ def train(
 
     def initial_variables() -> Variables:
         if weights is not None:
-            return _load(task, weights if isinstance(weights, Weights) else Weights(Path(weights)))[0]
+            return _load(task, weights if isinstance(weights, Weights) else Weights(as_path(weights)))[0]
         if config.follows:
             log.warning(
                 "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
@@ -57,14 +60,18 @@ def train(
         # Replaced inside the jit, so that nothing is drawn for the pretrained part.
         return jax.jit(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given))(pretrained)
 
-    return engine.train(task, config, RunFolder(Path(workdir)), initial_variables, hooks)
+    with explained_exhaustion(task, config, training=True):
+        return engine.train(task, config, as_path(workdir), initial_variables, hooks)
 
 
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
     task = make_task(config)
     evaluator = _supported(task.evaluator, "eval")()
     variables, origin = _load(task, weights)
-    evaluation = evaluator(variables)
+    with explained_exhaustion(task, config):
+        evaluation = evaluator(variables)
+    if not processes.is_first():
+        return
     _report(evaluation, output, {"weights": origin, "config": config.to_dict()})
     if output:
         for name, picture in evaluation.pictures.items():
@@ -73,7 +80,8 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
 
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
     task = make_task(config)
-    _supported(task.predict, "predict")(_load(task, weights)[0], request)
+    with explained_exhaustion(task, config):
+        _supported(task.predict, "predict")(_load(task, weights)[0], request)
     log.info("Wrote %s.", request.output)
 
 
@@ -86,7 +94,8 @@ def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     if output.suffix != ".safetensors":
         raise UsageError(f"--output={output} must name a .safetensors file.")
     variables, origin = _load(make_task(config), weights)
-    metadata = {"format_version": str(FORMAT_VERSION), "weights": origin, "config": strict_json(config.to_dict())}
+    metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
+    metadata |= {"weights": origin, "config": strict_json(config.to_dict())}
     write_atomically(output, serialise(to_torch(variables), metadata))
     log.info("Wrote %s.", output)
 

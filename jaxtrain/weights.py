@@ -1,16 +1,19 @@
 """What `--weights`, `--checkpoint` and `--noema` select."""
 
 import logging
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
-from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.engine.archive import saved_steps
+from jaxtrain.engine.checkpoint import DamagedCheckpoint, read_checkpoint
+from jaxtrain.engine.run_folder import RunFolder, require_known_format
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.nn.weights import Tensors, from_torch, read_tensors, refuse_extra_tensors, to_torch
+from jaxtrain.nn.weights import Tensors, from_torch, read_metadata, read_tensors, refuse_extra_tensors, to_torch
+from jaxtrain.paths import is_remote, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +39,11 @@ class Weights:
         if self.checkpoint != "latest" and (is_checkpoint or self.path.is_file()):
             raise UsageError(f"--checkpoint={self.checkpoint} chooses within a run folder, and {self.path} is not one.")
         if self.path.is_file():
-            return read_tensors(self.path), str(self.path)
-        checkpoint = read_checkpoint(self.path if is_checkpoint else self._chosen_checkpoint())
+            return _read_file(self.path), str(self.path)
+        try:
+            checkpoint = read_checkpoint(self.path if is_checkpoint else self._chosen_checkpoint())
+        except DamagedCheckpoint as damage:
+            raise UsageError(f"{damage} Choose another with --checkpoint=STEP.") from damage
         if self.ema and (averaged := checkpoint.variables(averaged=True)):
             return to_torch(averaged), f"{checkpoint.path} (EMA)"
         return to_torch(checkpoint.variables(averaged=False)), f"{checkpoint.path} (not averaged)"
@@ -52,4 +58,16 @@ class Weights:
             return folder / (steps[-1] if self.checkpoint == "latest" else self.checkpoint)
         if (best := read_checkpoint(folder / steps[-1]).progress["best_step"]) is None:
             raise UsageError(f"{self.path} has no best checkpoint, because it was never evaluated.")
+        if str(best) not in steps:
+            raise UsageError(f"The best checkpoint of {self.path}, step {best}, is gone. It has {', '.join(steps)}.")
         return folder / str(best)
+
+
+def _read_file(path: Path) -> Tensors:
+    with tempfile.TemporaryDirectory() as scratch:
+        local = Path(scratch, path.name) if is_remote(path) else path
+        if is_remote(path):
+            write_atomically(local, path)
+        if (metadata := read_metadata(local)).get("producer") == "jaxtrain":
+            require_known_format(path, int(metadata["format_version"]))
+        return read_tensors(local)

@@ -2,10 +2,17 @@
 
 import json
 import os
+import subprocess
+import sys
+import time
 from pathlib import Path
 
+import jax
 import numpy as np
+import portpicker
 import pytest
+
+from jaxtrain.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,8 +30,37 @@ def real_data(name):
     return path.resolve()
 
 
+def start(*flags, **environment):
+    """The command line as a process of its own."""
+    command = [sys.executable, ROOT / "main.py", *flags]
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stderr=subprocess.PIPE, text=True)
+
+
+def start_pair(*flags):
+    """Two processes with one CPU device each, joined over loopback."""
+    joined = [*flags, f"--coordinator=127.0.0.1:{portpicker.pick_unused_port()}", "--num_processes=2"]
+    return [start(*joined, f"--process_id={index}", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1") for index in range(2)]
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.001)
+
+
+def reported_step(workdir):
+    """The last step in the metrics of a run that may be writing them."""
+    file = workdir / "metrics.jsonl"
+    whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return json.loads(whole_lines[-1])["step"] if whole_lines else 0
+
+
+def assert_same_bits(first, second):
+    np.testing.assert_equal(jax.device_get(named_leaves(first)), jax.device_get(named_leaves(second)))
+
+
 def read_rows(workdir):
-    return [json.loads(line) for line in (Path(workdir) / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
 def learned(rows):

@@ -18,11 +18,12 @@ Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 
 def all_devices() -> Mesh:
-    return Mesh(jax.devices(), (AXIS,))
+    """Process by process, so that each one's share of a batch is one slice."""
+    return Mesh(sorted(jax.devices(), key=lambda device: device.process_index), (AXIS,))
 
 
 def replicate(tree: Tree, mesh: Mesh) -> Tree:
-    return jax.device_put(tree, NamedSharding(mesh, P()))
+    return jax.make_array_from_process_local_data(NamedSharding(mesh, P()), tree)
 
 
 def on_one_device(tree: Tree) -> Tree:
@@ -43,18 +44,21 @@ def _shard_mapped(step: Step, mesh: Mesh) -> Step:
     # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
     compiled = jax.jit(mapped, donate_argnums=0)
-    return lambda state, batch: compiled(state, jax.device_put(batch, NamedSharding(mesh, P(AXIS))))
+    return lambda state, batch: compiled(
+        state, jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), batch)
+    )
 
 
 def _pmapped(step: Step, mesh: Mesh) -> Step:
     compiled = jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, devices=list(mesh.devices), donate_argnums=0)
-    return lambda state, batch: compiled(state, jax.tree.map(lambda x: x.reshape(mesh.size, -1, *x.shape[1:]), batch))
+    local = len(mesh.local_devices)
+    return lambda state, batch: compiled(state, jax.tree.map(lambda x: x.reshape(local, -1, *x.shape[1:]), batch))
 
 
 _MAPPINGS = {"shard_map": _shard_mapped, "pmap": _pmapped}
 
 
 def parallel_steps(plan: Plan, mesh: Mesh, parallel: str) -> Callable[[Hashable], Step]:
-    """For each phase, `train_step` on all devices. It takes a host batch and consumes the state that it is given."""
+    """For each phase, `train_step` on all devices. It takes this process's share of a batch and consumes the state."""
     require_choice("parallel", parallel, _MAPPINGS)
     return cache(lambda phase: _MAPPINGS[parallel](partial(train_step, plan, phase=phase, axis=AXIS), mesh))

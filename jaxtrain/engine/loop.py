@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
+from jaxtrain.data.loader import Loaded
 from jaxtrain.engine.devices import Step
 from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.state import TrainState
@@ -27,17 +28,25 @@ class Run:
     step: int  # Finished steps.
     stop_at: int  # A hook may lower this to end the run.
     best_step: int | None = None  # Its checkpoint is kept.
-    failure: Exception | None = None  # What a hook raised at this step.
-    batch: Batch = field(default_factory=dict)
+    best_value: float | None = None
+    rollbacks: list[list[int]] = field(default_factory=list)  # From which step and to which.
+    failure: Exception | None = None  # What a hook or the loader raised at this step.
+    batch: Batch = field(default_factory=dict)  # This process's share, on the host.
+    unreadable: list[str] = field(default_factory=list)  # Why examples of it were replaced.
     metrics: Metrics = field(default_factory=dict)
     scalars: dict[str, float] = field(default_factory=dict)  # Whatever a hook puts here is reported at this step.
     pictures: Pictures = field(default_factory=dict)  # Likewise.
+    summary: dict[str, Any] = field(default_factory=dict)  # To be written as `summary.json`.
     data_wait_s: float = 0.0  # In total, as is the next.
     aside_s: float = 0.0
 
     @property
     def finished(self) -> bool:
         return self.step >= self.stop_at
+
+    def position(self, step: int) -> int:
+        """Which batch of the data follows `step` finished steps. A rollback passes over the batches that it undid."""
+        return step + sum(origin - target for origin, target in self.rollbacks)
 
     def due(self, every: int) -> bool:
         """True every so many steps and at the end. 0 means only at the end, and -1 never."""
@@ -53,10 +62,10 @@ class Run:
 
 
 class Hook:
-    """Host-side work between steps. Override what you need."""
+    """Host-side work between steps, in every process. Override what you need."""
 
     def start(self, run: Run) -> None:
-        """Called before the first step, after `restore`."""
+        """Called before the first step, after `restore`. A rollback closes, restores and starts a hook again."""
 
     def after_step(self, run: Run) -> None:
         pass
@@ -71,22 +80,37 @@ class Hook:
         """Gets back what `state` returned, when a run resumes."""
 
 
-def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Batch], hooks: Sequence[Hook]) -> None:
+def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Loaded], hooks: Sequence[Hook]) -> None:
     with ExitStack() as stack:
         for hook in hooks:
             hook.start(run)
             stack.callback(hook.close)
+        upcoming = _timed_next(run, batches)
         while not run.finished:
-            asked = time.perf_counter()
-            run.batch = next(batches)
-            run.data_wait_s += time.perf_counter() - asked
+            run.batch, run.unreadable = upcoming.arrays, upcoming.unreadable
             run.state, run.metrics = steps(run.task.phase(run.step))(run.state, run.batch)
             run.step += 1
             run.scalars, run.pictures = {}, {}
+            with _deferred_failure(run):
+                upcoming = upcoming if run.finished else _timed_next(run, batches)
             for hook in hooks:
-                try:
+                with _deferred_failure(run):
                     hook.after_step(run)
-                except Exception as error:  # The later hooks still run, so that the finished step is saved.
-                    run.failure = run.failure or error
             if run.failure:
                 raise run.failure
+
+
+def _timed_next(run: Run, batches: Iterator[Loaded]) -> Loaded:
+    asked = time.perf_counter()
+    loaded = next(batches)
+    run.data_wait_s += time.perf_counter() - asked
+    return loaded
+
+
+@contextmanager
+def _deferred_failure(run: Run) -> Iterator[None]:
+    """Lets the remaining hooks run, so that the finished step is saved."""
+    try:
+        yield
+    except Exception as error:
+        run.failure = run.failure or error

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
+from jaxtrain.config import base_config
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import write_atomically
 
 FORMAT_VERSION = 1
 _RECORDED_PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
@@ -26,12 +29,9 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(cleaned(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".tmp")
-    draft.write_bytes(content)
-    draft.replace(path)
+def require_known_format(origin: object, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{origin} has format {version}; this jaxtrain reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -77,11 +77,11 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config.")
         try:
             saved = json.loads(self.config_file.read_bytes())
-            version, config = saved["format_version"], ConfigDict(saved["config"])
+            require_known_format(self.path, saved["format_version"])
+            config = base_config()  # Engine settings that are newer than the run take their defaults.
+            config.update(ConfigDict(saved["config"]))
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.config_file} is not a run's config ({error!r}).") from error
-        if version > FORMAT_VERSION:
-            raise UsageError(f"{self.path} has format {version}; this jaxtrain reads {FORMAT_VERSION}. Upgrade it.")
         return config
 
     def drop_metrics_after(self, step: int) -> None:
@@ -90,6 +90,14 @@ class RunFolder:
         kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
         write_atomically(self.metrics_file, b"".join(kept))
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(strict_json(row))
+    def append_metrics(self, rows: list[dict[str, Any]]) -> None:
+        """All of them, on the disk, or none."""
+        size = self.metrics_file.stat().st_size
+        try:
+            with self.metrics_file.open("a", encoding="utf-8") as file:
+                file.writelines(map(strict_json, rows))
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            os.truncate(self.metrics_file, size)
+            raise

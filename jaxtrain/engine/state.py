@@ -20,6 +20,7 @@ class ObjectiveState(NamedTuple):
     optimizer: optax.OptState
     loss_scale: LossScale
     updates: Array  # Applied updates, which drive rates. `step` minus this is the number skipped.
+    skipped_in_a_row: Array
 
 
 class TrainState(NamedTuple):
@@ -59,7 +60,9 @@ def init_state(plan: Plan, variables: Variables) -> TrainState:
     for name, objective in plan.objectives.items():
         if not (params := trained_parameters(objective, variables)):
             raise UsageError(f"The {name!r} objective has nothing to train. Check optimizer.frozen.")
-        objectives[name] = ObjectiveState(objective.optimizer.init(params), plan.scaler.init(), jnp.int32(0))
+        objectives[name] = ObjectiveState(
+            objective.optimizer.init(params), plan.scaler.init(), *jnp.zeros(2, jnp.int32)
+        )
     return TrainState(jnp.int32(0), variables, objectives, plan.ema.init(variables) if plan.ema else None)
 
 

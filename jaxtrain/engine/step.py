@@ -21,7 +21,7 @@ def train_step(
     plan: Plan, state: TrainState, batch: Batch, phase: Hashable = None, axis: str | None = None
 ) -> tuple[TrainState, Metrics]:
     """One attempt at an update of each objective, on this device's share of the batch. `axis` names the devices."""
-    context = _context(plan, state, batch, phase, axis)
+    context = make_context(plan, state, batch, phase, axis)
     metrics: Metrics = {}
     moved = jnp.bool_(False)
     for name in plan.objectives:
@@ -51,7 +51,8 @@ def _update(
     updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})
     attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
     variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))
-    after = ObjectiveState(optimizer, plan.scaler.adjust(own.loss_scale, finite), own.updates + finite)
+    streak = jnp.where(finite, 0, own.skipped_in_a_row + 1)
+    after = ObjectiveState(optimizer, plan.scaler.adjust(own.loss_scale, finite), own.updates + finite, streak)
 
     metrics = {**loss.metrics, "loss": as_average(loss.value), "grad_norm": as_average(norm)}
     metrics |= {"loss_scale": own.loss_scale.value, "skipped": state.step + 1 - after.updates}
@@ -60,7 +61,7 @@ def _update(
     return state._replace(variables=variables, objectives=state.objectives | {name: after}), metrics, finite
 
 
-def _context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis: str | None) -> Context:
+def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis: str | None) -> Context:
     """Each example's key follows from its number in the run, whichever device it is on."""
     size = len(jax.tree.leaves(batch)[0])
     device, devices = (lax.axis_index(axis), lax.axis_size(axis)) if axis else (0, 1)

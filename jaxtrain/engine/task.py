@@ -76,6 +76,7 @@ class Task:
     objectives: Mapping[str, Objective]  # Run in order within a step.
     source: Callable[[], Source]  # Opens the training data.
     # Opens the held-out data, so that a mistake there shows before training, and returns what scores weights on it.
+    # That runs in every process, and may split its work with `processes.share` and `processes.gather`.
     evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
     metric: str = ""  # The score that says which checkpoint is best.
     higher_is_better: bool = True
@@ -88,3 +89,4 @@ class Task:
     predict: Callable[[Variables, Request], None] | None = None
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
     pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.
+    memory_settings: Collection[str] = ()  # The recipe's own keys to lower when memory runs out.

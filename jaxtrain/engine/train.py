@@ -1,29 +1,29 @@
-"""Setting up a run, new or resumed, and handing it to the loop."""
+"""Setting up a run, new or resumed, handing it to the loop, and rolling it back if it diverges."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import jax
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
-from jaxtrain.data.loader import batches
-from jaxtrain.engine import devices
-from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
-from jaxtrain.engine.checks import check_resume
-from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate
-from jaxtrain.engine.hooks.measure import Measure
-from jaxtrain.engine.hooks.report import ProgressBar, WriteReports
-from jaxtrain.engine.hooks.save import Save, by_name
-from jaxtrain.engine.hooks.signals import StopOnSignal
+from jaxtrain.data.loader import Loader
+from jaxtrain.engine import devices, processes
+from jaxtrain.engine.checkpoint import Checkpoint
+from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose
+from jaxtrain.engine.hooks import standard_hooks
+from jaxtrain.engine.hooks.divergence import Diverging
+from jaxtrain.engine.hooks.save import Save, restore_progress
 from jaxtrain.engine.loop import Hook, Run, run_loop
 from jaxtrain.engine.precision import resolve_precision
-from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.engine.run_folder import write_json
 from jaxtrain.engine.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import Task, Variables
-from jaxtrain.errors import NothingToScore, require_writable
+from jaxtrain.engine.workspace import Workspace
+from jaxtrain.errors import Diverged
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -35,62 +35,104 @@ def variable_shapes(task: Task) -> Variables:
 
 
 def train(
-    task: Task, config: ConfigDict, folder: RunFolder, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
+    task: Task, config: ConfigDict, workdir: Path, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
 ) -> TrainState:
-    """Trains from the folder's latest checkpoint or, if it has none, from the `initial` variables."""
-    require_writable("--workdir", folder.path)
-    plan, mesh = Plan.from_config(task, config), devices.all_devices()
-    devices.require_divisible(config.batch_size, config.accumulate, mesh)
-    steps = devices.parallel_steps(plan, mesh, config.parallel)
-    stop_at = min(config.stop_at or config.steps, config.steps)
+    """Trains from the folder's newest sound checkpoint or, if it has none, from the `initial` variables."""
+    with Workspace(workdir, config) as space:
+        return _Trainer(task, config, space, initial).train(hooks)
 
-    step, checkpoint = max(saved_steps(folder.checkpoints), default=0), None
-    if step:
-        check_resume(folder, config)
-        checkpoint = read_checkpoint(folder.checkpoints / str(step))
-        state = checkpoint.state(jax.eval_shape(partial(init_state, plan), variable_shapes(task)))
-        if step >= stop_at:
+
+class _Trainer:
+    """Only the first process reads and writes the run folder. The others have no checkpoint, and are told of it."""
+
+    def __init__(self, task: Task, config: ConfigDict, space: Workspace, initial: Callable[[], Variables]):
+        self._task, self._config, self._space, self._initial = task, config, space, initial
+        self._plan, self._mesh = Plan.from_config(task, config), devices.all_devices()
+        devices.require_divisible(config.batch_size, config.accumulate, self._mesh)
+        self._steps = devices.parallel_steps(self._plan, self._mesh, config.parallel)
+        self._stop_at = min(config.stop_at or config.steps, config.steps)
+
+    def train(self, users_hooks: Sequence[Hook]) -> TrainState:
+        config, checkpoint = self._config, processes.on_first(self._space.resume_point)
+        step, progress = processes.gather((checkpoint.step, checkpoint.progress) if checkpoint else (0, None))[0]
+        if step >= self._stop_at:
             more = f" Pass --config.stop_at=0 to go on to step {config.steps}." if step < config.steps else ""
-            log.info("%s is finished, at step %d.%s", folder.path, step, more)
-            return state
-        log.info("Resuming from %s.", checkpoint.path)
-    source, hooks = task.source(), _all_hooks(task, config, hooks)
-    if checkpoint is None:
-        state = jax.jit(partial(init_state, plan))(initial())
+            log.info("%s is finished, at step %d.%s", self._space.name, step, more)
+            return self._run_from(checkpoint).state
+        if checkpoint:
+            log.info("Resuming from %s.", checkpoint.path)
+        loader = Loader(self._task.source(), config.seed, config.batch_size, config.data.threads)
+        hooks = [*users_hooks, *standard_hooks(self._task, config)]
+        run, saving = self._run_from(checkpoint), [Save(self._space.archive, hooks)] if processes.is_first() else []
+        del checkpoint
+        processes.on_first(partial(self._announce, run))
+        while True:
+            if progress:
+                restore_progress(run, hooks, progress)
+            batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
+            try:
+                with closing(batches):
+                    run_loop(run, self._steps, batches, [*hooks, *saving])
+                return run.state
+            except Diverging as diverging:
+                if len(run.rollbacks) >= config.divergence.rollbacks:
+                    raise Diverged(self._diagnosis(run, loader, diverging)) from None
+                run, progress = self._rolled_back(run, diverging, saving[0].progress_at_start if saving else None)
 
-    run = Run(task, config, folder, devices.replicate(state, mesh), step, stop_at)
-    if checkpoint is not None:
-        run.best_step = checkpoint.progress["best_step"]
-        for name, hook in by_name(hooks).items():
-            if name in checkpoint.progress["hooks"]:
-                hook.restore(checkpoint.progress["hooks"][name])
-    del state, checkpoint
-    _announce(run, mesh)
-    with closing(batches(source, config.seed, config.batch_size, step, config.data.threads)) as stream:
-        run_loop(run, steps, stream, [*hooks, Save(hooks)])
-    return run.state
+    def _run_from(self, checkpoint: Checkpoint | None) -> Run:
+        initialise = partial(init_state, self._plan)
+        shapes = jax.eval_shape(initialise, variable_shapes(self._task))
+        own = processes.on_first(
+            lambda: checkpoint.state(shapes) if checkpoint else jax.jit(initialise)(self._initial())
+        )
+        state = devices.replicate(processes.arrays_of_first(own, shapes), self._mesh)
+        return Run(self._task, self._config, self._space.folder, state, int(state.step), self._stop_at)
 
+    def _rolled_back(self, run: Run, diverging: Diverging, progress_at_start: dict | None) -> tuple[Run, dict]:
+        """Goes back past the last applied update too, which may be the one that ruined the weights."""
+        checkpoint = processes.on_first(partial(self._space.archive.newest, before=diverging.first_step - 1))
+        earlier = self._run_from(checkpoint)
+        progress = processes.gather(checkpoint.progress if checkpoint else progress_at_start)[0]
+        progress["rollbacks"] = [*run.rollbacks, [run.step, earlier.step]]
+        log.warning(
+            "Steps %d to %d were not finite. Rolling back to step %d, with new data (rollback %d of %d).",
+            *(diverging.first_step, run.step, earlier.step, len(run.rollbacks) + 1, self._config.divergence.rollbacks),
+        )
+        return earlier, progress
 
-def _all_hooks(task: Task, config: ConfigDict, extra: Sequence[Hook]) -> list[Hook]:
-    try:
-        evaluate = [Evaluate(task.evaluator())] if task.evaluator and config.eval_every >= 0 else []
-    except NothingToScore as reason:
-        log.warning("This run will not be evaluated. %s", reason)
-        evaluate = []
-    draw = [DrawBatch(task.pictures)] if task.pictures else []
-    return [*extra, *evaluate, *draw, Measure(), WriteReports(), ProgressBar(), StopOnSignal()]
+    def _diagnosis(self, run: Run, loader: Loader, diverging: Diverging) -> str:
+        def examine() -> str:
+            log.warning("Training has diverged. Looking for the cause, which compiles once more.")
+            step, config = diverging.first_step - 1, self._config
+            with closing(loader.batches(run.position(step))) as batches:
+                loaded = next(batches)
+            state = devices.on_one_device(run.state)._replace(step=jax.numpy.int32(step))
+            size = config.batch_size // (self._mesh.size * config.accumulate)
+            found = diagnose(
+                self._plan, diverging.objective, state, self._task.phase(step), loaded, loader.source, size
+            )
+            write_json(run.folder.path / "diagnosis.json", found)
+            self._space.archive.upload()
+            return describe_diagnosis(found)
 
+        return (
+            f"Steps {diverging.first_step} to {run.step} were all skipped, after {len(run.rollbacks)} rollbacks. "
+            f"{processes.gather(processes.on_first(examine))[0]}\nSee {self._space.name}/diagnosis.json. "
+            "If the data is sound, lower optimizer.lr or raise the precision."
+        )
 
-def _announce(run: Run, mesh: jax.sharding.Mesh) -> None:
-    run.folder.write_config(run.config)
-    params = named_leaves(run.state.variables["params"])
-    overview = parameter_overview.get_parameter_overview(params, include_stats=False)
-    (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")
-    log.info(
-        "Training %s parameters in %s on %d x %s, into %s. The first step compiles.",
-        f"{parameter_overview.count_parameters(params):,}",
-        resolve_precision(run.config.precision),
-        mesh.size,
-        mesh.devices.flat[0].device_kind,
-        run.folder.path,
-    )
+    def _announce(self, run: Run) -> None:
+        self._space.claim()
+        run.folder.write_config(run.config)
+        params = named_leaves(run.state.variables["params"])
+        overview = parameter_overview.get_parameter_overview(params, include_stats=False)
+        (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")
+        log.info(
+            "Training %s parameters in %s on %d x %s%s, into %s. The first step compiles.",
+            f"{parameter_overview.count_parameters(params):,}",
+            resolve_precision(run.config.precision),
+            self._mesh.size,
+            self._mesh.devices.flat[0].device_kind,
+            f" in {jax.process_count()} processes" if jax.process_count() > 1 else "",
+            self._space.name,
+        )

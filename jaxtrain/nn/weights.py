@@ -1,6 +1,7 @@
 """Flax variables as tensors with PyTorch's names and layouts, and the files that hold them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,13 @@ def read_tensors(path: Path) -> Tensors:
         return safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot read {path} as a safetensors file: {error}") from error
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Of a safetensors file. Any other has none."""
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+    return {}
 
 
 def serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:

@@ -4,12 +4,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.loader import batches
+from jaxtrain.data.loader import Loader
 from tests.toy import Points
 
 
-def examples(count, seed=0, size=1, first_step=0, threads=1):
-    taken = list(islice(batches(Points(), seed, size, first_step, threads), count // size))
+def examples(count, seed=0, size=1, first_step=0, threads=1, source=None, **share):
+    taken = [
+        x.arrays
+        for x in islice(Loader(source or Points(), seed, size, threads).batches(first_step, **share), count // size)
+    ]
     return {key: np.concatenate([batch[key] for batch in taken]) for key in taken[0]}
 
 
@@ -17,6 +20,13 @@ def examples(count, seed=0, size=1, first_step=0, threads=1):
 def test_an_example_depends_only_on_the_seed_and_its_number(size, first_step, threads):
     expected = {key: value[first_step * size :][:12] for key, value in examples(60).items()}
     np.testing.assert_equal(examples(12, 0, size, first_step, threads), expected)
+
+
+@given(parts=st.sampled_from([2, 3, 6]), first_step=st.integers(0, 4))
+def test_processes_read_only_their_slices_of_a_batch(parts, first_step):
+    slices = [examples(6, 0, 6, first_step, part=part, parts=parts)["y"] for part in range(parts)]
+    assert {len(part) for part in slices} == {6 // parts}
+    np.testing.assert_array_equal(np.concatenate(slices), examples(6, 0, 6, first_step)["y"])
 
 
 def test_each_epoch_is_a_new_shuffle_with_new_augmentation():

@@ -4,21 +4,16 @@ import json
 import signal
 
 import jax
-import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxtrain
 from jaxtrain.engine import devices
-from jaxtrain.engine.checkpoint import read_checkpoint, saved_steps
+from jaxtrain.engine.archive import saved_steps
+from jaxtrain.engine.checkpoint import read_checkpoint
 from jaxtrain.errors import Interrupted
-from jaxtrain.trees import named_leaves
 from tests import toy
-from tests.support import learned, read_rows
-
-
-def assert_same_bits(first, second):
-    np.testing.assert_equal(jax.device_get(named_leaves(first)), jax.device_get(named_leaves(second)))
+from tests.support import assert_same_bits, learned, read_rows
 
 
 class Crash(jaxtrain.Hook):
@@ -30,12 +25,6 @@ class Crash(jaxtrain.Hook):
     def after_step(self, run):
         if run.step == self.step:
             raise SystemExit("crash")
-
-
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    workdir = tmp_path_factory.mktemp("whole")
-    return workdir, jaxtrain.train(toy.config(), workdir)
 
 
 def test_a_run_learns_and_fills_its_folder(whole):

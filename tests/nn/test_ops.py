@@ -23,7 +23,8 @@ def normal(*shape):
 
 
 @given(
-    arrays(np.float32, (2, 12), elements=st.sampled_from([0.0, -0.0, 1e-20, 0.5, 1.0, 3.0, 1e10])), st.integers(1, 12)
+    arrays(np.float32, (2, 12), elements=st.sampled_from([0.0, -0.0, 2.0**-70, 0.5, 1.0, 3.0, 1e10])),
+    st.integers(1, 12),
 )
 def test_top_k_mean_with_ties(values, k):
     np.testing.assert_allclose(jax.jit(top_k_mean)(values, k), np.sort(values)[:, -k:].mean(1), rtol=1e-5)

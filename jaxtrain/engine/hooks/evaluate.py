@@ -3,13 +3,10 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
-
-import jax
 
 from jaxtrain.engine.devices import on_one_device
+from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.run_folder import write_json
 from jaxtrain.engine.task import Batch, Evaluation, Pictures, Variables
 
 log = logging.getLogger(__name__)
@@ -21,14 +18,13 @@ def describe(evaluation: Evaluation) -> str:
 
 
 class Evaluate(Hook):
-    """Scores the averaged weights, tracks the best score and writes `summary.json`."""
+    """Scores the averaged weights, tracks the best score and sums both up."""
 
     def __init__(self, evaluate: Callable[[Variables], Evaluation]):
         self._evaluate = evaluate
-        self._best: float | None = None
 
     def after_step(self, run: Run) -> None:
-        if not run.due(run.config.eval_every):
+        if isinstance(run.failure, Diverging) or not run.due(run.config.eval_every):
             return
         with run.aside():
             evaluation = self._evaluate(on_one_device(run.state.final_variables))
@@ -37,23 +33,16 @@ class Evaluate(Hook):
         run.pictures |= {f"eval/{name}": picture for name, picture in evaluation.pictures.items()}
 
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
-        if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
-            self._best, run.best_step = value, run.step
-        summary = {
+        if math.isfinite(value) and (run.best_value is None or sign * value > sign * run.best_value):
+            run.best_value, run.best_step = value, run.step
+        run.summary = {
             "metric": run.task.metric,
             "value": value,
             "baseline": evaluation.baseline,
             "higher_is_better": run.task.higher_is_better,
             "step": run.step,
-            "best": {"value": self._best, "step": run.best_step},
+            "best": {"value": run.best_value, "step": run.best_step},
         }
-        write_json(run.folder.summary_file, summary)
-
-    def state(self) -> Any:
-        return self._best
-
-    def restore(self, state: Any) -> None:
-        self._best = state
 
 
 class DrawBatch(Hook):
@@ -65,5 +54,5 @@ class DrawBatch(Hook):
     def after_step(self, run: Run) -> None:
         if run.due(run.config.picture_every):
             with run.aside():
-                pictures = self._draw(on_one_device(run.state.variables), jax.device_get(run.batch))
+                pictures = self._draw(on_one_device(run.state.variables), run.batch)
             run.pictures |= {f"train/{name}": picture for name, picture in pictures.items()}

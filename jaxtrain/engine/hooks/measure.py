@@ -45,13 +45,15 @@ class Measure(Hook):
         steps, seconds, waited = (self._mark - previous).tolist()
         run.scalars |= {"time/step_s": seconds / steps, "time/data_wait_s": waited / steps}
         run.scalars["memory/peak_gb"] = peak_memory_gb()
+        if run.rollbacks:
+            run.scalars["train/rollbacks"] = len(run.rollbacks)
 
     def state(self) -> Any:
         self._collect()
         return {name: [mean.total, mean.count] for name, mean in self._means.items()}
 
     def restore(self, state: Any) -> None:
-        self._means = {name: Average(*sums) for name, sums in state.items()}
+        self._pending, self._means = [], {name: Average(*sums) for name, sums in state.items()}
 
     def _collect(self) -> None:
         """Sums as Python numbers. What is not finite, as in a skipped step, stays out of the means."""

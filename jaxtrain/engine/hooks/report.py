@@ -1,38 +1,66 @@
-"""Where reports go: the terminal, `metrics.jsonl`, TensorBoard and `pictures/`."""
+"""Where reports go: the terminal, `metrics.jsonl`, `summary.json`, TensorBoard and `pictures/`."""
 
 import logging
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
 
-from tensorboardX import SummaryWriter
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.run_folder import write_json
 
+log = logging.getLogger(__name__)
 _ON_THE_BAR = ("loss", "lr", "grad_norm")
 
 
 class WriteReports(Hook):
+    """On a full disk training goes on, and the rows wait for the next report."""
+
     def start(self, run: Run) -> None:
         run.folder.drop_metrics_after(run.step)
-        # purge_step hides the events of the steps that this run takes again.
-        self._board = SummaryWriter(str((run.folder.path / "tensorboard").resolve()), purge_step=run.step + 1)
+        self._rows: list[dict[str, Any]] = []
+        (run.folder.path / "tensorboard").mkdir(exist_ok=True)
+        # Not SummaryWriter: when its thread dies of a full disk, training hangs on its queue.
+        self._board = EventsWriter(str(run.folder.path.resolve() / "tensorboard" / "events"), f".{time.time_ns()}")
+        # Hides the events of the steps that this run takes again.
+        self._event(run.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def after_step(self, run: Run) -> None:
         if run.scalars:
-            run.folder.append_metrics({"step": run.step, **dict(sorted(run.scalars.items()))})
+            self._rows.append({"step": run.step, **dict(sorted(run.scalars.items()))})
+        if not (run.scalars or run.pictures):
+            return
+        try:
+            self._write(run)
+        except OSError as error:
+            log.warning("Could not write the report of step %d in %s: %s.", run.step, run.folder.path, error)
+
+    def _write(self, run: Run) -> None:
+        run.folder.append_metrics(self._rows)
+        self._rows = []
+        if run.summary:
+            write_json(run.folder.summary_file, run.summary)
+            run.summary = {}
         for name, value in run.scalars.items():
-            self._board.add_scalar(name, value, run.step)
+            self._event(run.step, summary=summary.scalar(name, value))
         for name, picture in run.pictures.items():
-            self._board.add_image(name, picture, run.step, dataformats="HWC")
+            self._event(run.step, summary=summary.image(name, picture, dataformats="HWC"))
             write_picture(run.folder.path / "pictures" / f"{name}_{run.step:06d}.jpg", picture)
-        if run.scalars or run.pictures:
-            self._board.flush()
+        self._board.flush()
+
+    def _event(self, step: int, **content: Any) -> None:
+        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
 
     def close(self) -> None:
-        self._board.close()
+        with suppress(OSError):  # It was reported when the same bytes first failed.
+            self._board.close()
 
 
 class ProgressBar(Hook):
@@ -47,7 +75,9 @@ class ProgressBar(Hook):
         shown = {name: value for name, value in run.scalars.items() if name.rpartition("/")[2] in _ON_THE_BAR}
         if shown:
             self._bar.set_postfix({name.removeprefix("train/"): value for name, value in shown.items()}, refresh=False)
-        self._bar.update()
+        with suppress(OSError):  # The log may be a file on a full disk.
+            self._bar.update()
 
     def close(self) -> None:
-        self._stack.close()
+        with suppress(OSError):
+            self._stack.close()

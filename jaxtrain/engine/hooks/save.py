@@ -1,12 +1,26 @@
 """Saving checkpoints."""
 
+import logging
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from typing import Any
 
-from jaxtrain.engine.checkpoint import CheckpointWriter
+import jax
+import numpy as np
+
+from jaxtrain.engine.archive import Archive
+from jaxtrain.engine.checkpoint import Arrays
+from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.errors import Failure
+from jaxtrain.trees import named_leaves
+
+log = logging.getLogger(__name__)
+_OF_THE_RUN = ("best_step", "best_value", "rollbacks")
 
 
-def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
+def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
     """Each hook under its class's name, with a number from the second of a class on."""
     named: dict[str, Hook] = {}
     for hook in hooks:
@@ -15,19 +29,57 @@ def by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
     return named
 
 
-class Save(Hook):
-    """Saves the state and the other hooks' states every `checkpoint.every` steps, at a new best and at any end."""
+def restore_progress(run: Run, hooks: Sequence[Hook], progress: dict[str, Any]) -> None:
+    for key in _OF_THE_RUN:
+        setattr(run, key, progress[key])
+    for name, hook in _by_name(hooks).items():
+        if name in progress["hooks"]:
+            hook.restore(progress["hooks"][name])
 
-    def __init__(self, hooks: Sequence[Hook]):
-        self._hooks = by_name(hooks)
+
+class Save(Hook):
+    """Saves the state and the other hooks' states in the background: when due, at a new best and at any end.
+
+    After a failed save training goes on, since the next may succeed. Only a failed last one is an error.
+    """
+
+    def __init__(self, archive: Archive, hooks: Sequence[Hook]):
+        self._archive, self._hooks = archive, _by_name(hooks)
 
     def start(self, run: Run) -> None:
-        self._writer = CheckpointWriter(run.folder.checkpoints, run.config.checkpoint.keep)
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[str] | None = None
+        self._last = False
+        self.progress_at_start = self._progress(run)
 
     def after_step(self, run: Run) -> None:
-        if run.due(run.config.checkpoint.every) or run.best_step == run.step or run.failure:
-            states = {name: hook.state() for name, hook in self._hooks.items()}
-            self._writer.save(run.step, run.state, {"best_step": run.best_step, "hooks": states})
+        settings = run.config.checkpoint
+        due = run.due(settings.every) or run.due(settings.keep_every) or run.best_step == run.step
+        if (due or run.failure) and not isinstance(run.failure, Diverging):
+            if self._writing:
+                self._writing.result()
+            # Copied, because the next step reuses the state's buffers while this is being written.
+            arrays = {name: np.array(leaf) for name, leaf in jax.device_get(named_leaves(run.state)).items()}
+            self._writing = self._thread.submit(self._write, run.step, arrays, self._progress(run))
+            self._last = run.finished or bool(run.failure)
 
     def close(self) -> None:
-        self._writer.close()
+        self._thread.shutdown()
+        if self._writing and (problem := self._writing.result()) and self._last:
+            raise Failure(f"{problem} Mend that and run the same command again.")
+
+    def _progress(self, run: Run) -> dict[str, Any]:
+        states = {name: hook.state() for name, hook in self._hooks.items()}
+        return deepcopy({key: getattr(run, key) for key in _OF_THE_RUN} | {"hooks": states})
+
+    def _write(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> str:
+        """What went wrong, if anything."""
+        action = f"save step {step} in {self._archive.folder.path}"
+        try:
+            self._archive.add(step, arrays, progress)
+            action = f"copy step {step} to the mirror"
+            self._archive.upload()
+        except Exception as error:  # tensorstore and the bucket clients each raise their own kinds.
+            log.warning(problem := f"Could not {action}: {str(error)[:300]}. The earlier checkpoints are intact.")
+            return problem
+        return ""

@@ -30,10 +30,20 @@ class ClipSource:
     def __len__(self) -> int:
         return sum(self._sizes)
 
+    def _located(self, entry: int) -> tuple[int, int]:
+        """Which data set an entry belongs to, and its number there."""
+        index = int(np.searchsorted(np.cumsum(self._sizes), entry, side="right"))
+        return index, entry - sum(self._sizes[:index])
+
+    def name(self, entry: int) -> str:
+        index, entry = self._located(entry)
+        videos = self._sets[index].videos
+        return videos[entry % len(videos)].name
+
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
         """`frames` uint8 (T, crop, crop, 3), `labels` uint8 (T, crop, crop) and `object_count`."""
-        data, index = self._data, int(np.searchsorted(np.cumsum(self._sizes), entry, side="right"))
-        entry, videos = entry - sum(self._sizes[:index]), self._sets[index]
+        data, (index, entry) = self._data, self._located(entry)
+        videos = self._sets[index]
         clip = self._clip(videos, entry, rng)
         for _ in range(data.merge_clips):
             if clip.object_count == 0 or rng.random() < data.merge:

@@ -1,7 +1,7 @@
 """Scoring a model, or saved masks, on held-out videos."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.masks import MaskReader, object_ids
+from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Pictures, Variables
 from jaxtrain.errors import NothingToScore, UsageError, some
 from jaxtrain.recipes.vos.datasets import held_out_set
@@ -23,6 +24,7 @@ from jaxtrain.recipes.vos.videos import Video
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
 Predictions = Iterable[tuple[int, np.ndarray]]  # Frames by their position, with their labels (H, W).
+FrameScores = dict[str, list[list[float]]]  # Each object's J and F in each frame.
 
 
 def _scored_times(video: Video) -> list[int]:
@@ -63,7 +65,8 @@ class Evaluator:
             if columns:
                 pictures[video.name] = comparison(*zip(*columns, strict=True))
 
-        result = self._score(map(tracked, tqdm(self._videos, "Evaluating", unit="video", leave=False, disable=None)))
+        result = self._score_together(tracked, "Evaluating")
+        seconds = [time for part in processes.gather(seconds) for time in part]
         details = result.details | {"fps": 1 / float(np.median(seconds))}  # The median leaves out compilation.
         return replace(result, baseline=self._baseline, details=details, pictures=pictures)
 
@@ -85,7 +88,7 @@ class Evaluator:
 
         if missing := [str(path) for video in self._videos for path in files(video).values() if not path.is_file()]:
             raise UsageError(f"Predictions are missing: {some(missing, 3)}.")
-        return self._score(map(saved, tqdm(self._videos, "Scoring", unit="video", leave=False, disable=None)))
+        return self._summary(self._score(self._videos, saved, "Scoring"))
 
     @cached_property
     def _baseline(self) -> float:
@@ -96,21 +99,29 @@ class Evaluator:
                     labels = np.where((mask := self._truth(video, time)) > 0, mask, labels)
                 yield time, labels
 
-        return self._score(map(copied, self._videos)).scores["J&F"]
+        return self._score_together(copied, "Baseline").scores["J&F"]
 
     def _truth(self, video: Video, time: int) -> np.ndarray:
         return at_height(video.mask(time), self._height)
 
-    def _score(self, predictions: Iterable[Predictions]) -> Evaluation:
+    def _score_together(self, predict: Callable[[Video], Predictions], title: str) -> Evaluation:
+        """Each process takes its share of the videos."""
+        parts = processes.gather(self._score(processes.share(self._videos), predict, title))
+        return self._summary({name: scores for part in parts for name, scores in part.items()})
+
+    def _summary(self, objects: FrameScores) -> Evaluation:
+        result = summarise({name: np.array(objects[name]) for name in sorted(objects)})
+        return replace(result, details=result.details | {"unscored": self._unscored})
+
+    def _score(self, videos: Sequence[Video], predict: Callable[[Video], Predictions], title: str) -> FrameScores:
         """Each object is scored in the frames after the one that it is given in."""
-        objects: dict[str, list[np.ndarray]] = {}
-        for video, frames in zip(self._videos, predictions, strict=True):
+        objects: FrameScores = {}
+        for video in tqdm(videos, title, unit="video", leave=False, disable=None):
             starts = {label: time for time in video.given[::-1] for label in object_ids(video.mask(time))}
             scored = set(_scored_times(video))
-            for time, labels in frames:
+            for time, labels in predict(video):
                 if time in scored:
                     known = sorted(label for label, start in starts.items() if start < time)
                     for label, scores in zip(known, frame_scores(self._truth(video, time), labels, known), strict=True):
-                        objects.setdefault(f"{video.name}_{label}", []).append(scores)
-        result = summarise({name: np.array(scores) for name, scores in objects.items()})
-        return replace(result, details=result.details | {"unscored": self._unscored})
+                        objects.setdefault(f"{video.name}_{label}", []).append(scores.tolist())
+        return objects

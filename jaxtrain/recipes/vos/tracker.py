@@ -20,6 +20,7 @@ from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.resize import nearest
+from jaxtrain.paths import as_path
 from jaxtrain.recipes.vos import inference
 from jaxtrain.recipes.vos.bank import Bank
 from jaxtrain.recipes.vos.blocks import Kept
@@ -74,7 +75,7 @@ class Tracker:
     @classmethod
     def load(cls, weights: str | Path, config: str = "", overrides: Mapping[str, Any] | None = None) -> Self:
         """From a run or checkpoint folder, or from a weights file with its `config`, such as `vos:r50_deaotl`."""
-        source = Weights(Path(weights).expanduser())
+        source = Weights(as_path(weights))
         settings = with_overrides(
             load_config(config) if config else RunFolder.of_weights(source.path).read_config(), overrides or {}
         )

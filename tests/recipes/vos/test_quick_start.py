@@ -19,7 +19,7 @@ from jaxtrain.data.scenes import Scene
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.checkpoint import read_checkpoint
 from tests.recipes.vos.layouts import write_youtube
-from tests.support import ROOT, learned, read_rows
+from tests.support import ROOT, learned, read_rows, start_pair
 
 pytestmark = pytest.mark.xdist_group("quick start")
 SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
@@ -56,6 +56,16 @@ def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
     command = [sys.executable, ROOT / "main.py", *SHORT, *UNWATCHED, f"--workdir={tmp_path}"]
     subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}, check=True)
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+
+
+def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
+    pair = start_pair(*SHORT, f"--workdir={tmp_path}", "--config.data.scenes.held_out=2", "--config.picture_every=-1")
+    messages = [process.communicate()[1] for process in pair]
+    assert [process.returncode for process in pair] == [0, 0], messages
+    np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+    split, whole = (json.loads((folder / "summary.json").read_text()) for folder in (tmp_path, run))
+    assert (split["value"], split["baseline"]) == (pytest.approx(whole["value"], abs=1e-3), whole["baseline"])
+    assert [path.name for path in tmp_path.glob("pictures/eval/*")] == ["scene000_000004.jpg"]
 
 
 def test_pmap_with_accumulation_gives_the_same_losses_and_norms(run, tmp_path):
