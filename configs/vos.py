@@ -51,6 +51,7 @@ def published() -> ConfigDict:
         memory_gap=NEVER,  # Frames between two that join the long-term memory.
         seq_start_ratio=0.5,  # After this share of the steps, the memory holds predicted labels instead of true ones.
         use_prev_prob=False,  # Predicted probabilities, rather than their argmax.
+        rematerialise=False,  # Compute each frame again in the backward pass: far less memory, and more time.
     )
     config.loss = dict(
         aux_weight=1.0,  # Of the reference frame's loss, which fades out

@@ -46,7 +46,7 @@ _BOUNDS = {
 _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
-    *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out"),
+    *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out", "*.rematerialise"),
 )
 
 

@@ -1,8 +1,10 @@
 """Normalisation layers with PyTorch's numerics. Statistics are float32 under any precision."""
 
 from collections.abc import Callable
+from functools import partial
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,14 +20,24 @@ def _scale_and_bias(module: nn.Module, channels: int) -> tuple[Array, Array]:
     )
 
 
+@partial(jax.checkpoint, prevent_cse=False)  # Keeps only x and the statistics for the backward pass.
+def _normalised(x: Array, mean: Array, variance: Array, scale: Array, bias: Array) -> Array:
+    return ((x - mean) * (lax.rsqrt(variance + EPSILON) * scale) + bias).astype(x.dtype)
+
+
+@partial(jax.checkpoint, prevent_cse=False)
+def _squared_deviation(x: Array, mean: Array) -> Array:
+    return (x - mean) ** 2
+
+
 class LayerNorm(nn.Module):
     """Normalises the last axis of (..., C)."""
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale, bias = _scale_and_bias(self, x.shape[-1])
-        centred = x - x.mean(-1, jnp.float32, keepdims=True)
-        return (centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + EPSILON) * scale + bias).astype(x.dtype)
+        mean = x.mean(-1, jnp.float32, keepdims=True)
+        return _normalised(x, mean, _squared_deviation(x, mean).mean(-1, keepdims=True), scale, bias)
 
 
 class GroupNorm(nn.Module):
@@ -43,9 +55,8 @@ class GroupNorm(nn.Module):
             means = values.mean((1, 2)).reshape(batch, self.groups, -1).mean(2)
             return jnp.repeat(means, channels // self.groups, axis=1)[:, None, None]
 
-        wide = x.astype(jnp.float32)
-        centred = wide - group_mean(wide)
-        return (centred * (lax.rsqrt(group_mean(centred**2) + EPSILON) * scale) + bias).astype(x.dtype)
+        mean = group_mean(x.astype(jnp.float32))
+        return _normalised(x, mean, group_mean(_squared_deviation(x, mean)), scale, bias)
 
 
 class BatchNorm(nn.Module):

@@ -1,4 +1,4 @@
-import itertools
+from functools import partial
 
 import cv2
 import flax.linen as nn
@@ -10,16 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from jaxtrain.nn import channels
-from jaxtrain.nn.attention import local_attention
+from jaxtrain.nn import activations, channels
 from jaxtrain.nn.layers import Dropout
 from jaxtrain.nn.norms import GroupNorm
 from jaxtrain.nn.resize import bilinear, nearest
 from jaxtrain.nn.top_k import top_k_mean
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+from tests.nn.functions import assert_same_function, normal
 
 
 @given(
@@ -40,27 +36,22 @@ def test_resizing_against_opencv_and_interp(size):
     np.testing.assert_allclose(bilinear(x, size, aligned=True)[0, :, 0, 0], expected, atol=1e-5)
 
 
-def test_local_attention_against_loops():
-    query, key, value = normal(3, 1, 4, 5, 6)
-    offset_scores, offset_values = normal(1, 4, 5, 2, 3, 3), normal(2, 3, 3, 3)
-    found = np.asarray(jax.jit(local_attention)(query, key, value, offset_scores, offset_values))
-    for y, x, head in itertools.product(range(4), range(5), range(2)):
-        part = slice(3 * head, 3 * head + 3)
-        near = [(i, j) for i in range(3) for j in range(3) if 0 <= y + i - 1 < 4 and 0 <= x + j - 1 < 5]
-        keys, values = (np.array([maps[0, y + i - 1, x + j - 1, part] for i, j in near]) for maps in (key, value))
-        weights = np.exp(keys @ query[0, y, x, part] / 3**0.5 + [offset_scores[0, y, x, head, i, j] for i, j in near])
-        expected = weights / weights.sum() @ (values + np.array([offset_values[head, :, i, j] for i, j in near]))
-        np.testing.assert_allclose(found[0, y, x, part], expected, atol=1e-5)
-
-
 def test_channel_reductions_are_jaxs():
-    x = normal(2, 5, 3, 4).round()
+    x, labels = normal(2, 5, 3, 4).round(), np.resize(np.uint8([0, 4, 255, 2, 2]), (2, 3, 4))
+    truth = jax.nn.one_hot(labels, 5, axis=1)
     np.testing.assert_array_equal(channels.argmax(x), x.argmax(1))
-    found, expected = (
-        jax.jit(jax.value_and_grad(lambda x, f=f: jnp.sum(f(x) * normal(2, 5, 3, 4))))(x)
-        for f in (channels.log_softmax, lambda x: jax.nn.log_softmax(x, axis=1))
-    )
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+    np.testing.assert_allclose(channels.class_sums(x[:, 0], labels, 5), (x[:, :1] * truth).sum((2, 3)))
+
+    def plain(x, labels):
+        return (jax.nn.log_softmax(x, 1) * truth).sum(1), (jax.nn.softmax(x, 1) * (labels < 5)[:, None]).sum((2, 3))
+
+    assert_same_function(*(lambda x, f=f: f(x, labels) for f in (channels.softmax_summary, plain)), x)
+
+
+@pytest.mark.parametrize("name", ["relu", "relu6", "silu", "gelu"])
+def test_activations_are_jaxs(name):
+    plain = partial(jax.nn.gelu, approximate=False) if name == "gelu" else getattr(jax.nn, name)
+    assert_same_function(getattr(activations, name), plain, 5 * normal(50))
 
 
 def test_group_norm_takes_float32_statistics_of_half_inputs():

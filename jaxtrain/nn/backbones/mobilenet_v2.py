@@ -6,6 +6,7 @@ import flax.linen as nn
 import numpy as np
 from jax import Array
 
+from jaxtrain.nn.activations import relu6
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm, Norm
 
@@ -27,7 +28,7 @@ class _ConvNormReLU6(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         conv = Conv(self.features, self.size, self.stride, self.dilation, self.depthwise, False, _INIT, name="0")
-        return nn.relu6(self.norm(name="1")(conv(x)))
+        return relu6(self.norm(name="1")(conv(x)))
 
 
 class _InvertedResidual(nn.Module):

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from jaxtrain.nn.activations import relu
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm, Norm
@@ -42,11 +43,11 @@ class _Block(nn.Module):
             layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
         y = x
         for number, (features, size, stride) in enumerate(layers, 1):
-            y = _Conv(features, size, stride, name=f"conv{number}")(y if number == 1 else nn.relu(y))
+            y = _Conv(features, size, stride, name=f"conv{number}")(y if number == 1 else relu(y))
             y = self.norm(name=f"bn{number}")(y)
         if self.stride > 1 or y.shape[-1] != x.shape[-1]:
             x = self.norm(name="downsample.1")(_Conv(y.shape[-1], 1, self.stride, name="downsample.0")(x))
-        return nn.relu(x + y)
+        return relu(x + y)
 
 
 class ResNet(nn.Module):
@@ -59,7 +60,7 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
-        x = _max_pool(nn.relu(self.norm(name="bn1")(_Conv(self.width, 7, 2, name="conv1")(images))))
+        x = _max_pool(relu(self.norm(name="bn1")(_Conv(self.width, 7, 2, name="conv1")(images))))
         return _stages(x, self.depths, self.width, partial(_Block, bottleneck=self.bottleneck, norm=self.norm))
 
 
@@ -73,10 +74,10 @@ class _SplitAttention(nn.Module):
         width = x.shape[-1]
         kernel = self.param("conv.kernel", _INIT, (3, 3, width // _RADIX, _RADIX * width)).astype(x.dtype)
         halves = zip(jnp.split(x, _RADIX, axis=-1), jnp.split(kernel, _RADIX, axis=-1), strict=True)
-        splits = nn.relu(self.norm(name="bn0")(jnp.concatenate([conv2d(*half) for half in halves], axis=-1)))
+        splits = relu(self.norm(name="bn0")(jnp.concatenate([conv2d(*half) for half in halves], axis=-1)))
         splits = splits.reshape(*x.shape[:3], _RADIX, width)
         summary = Conv(max(width // 2, 32), name="fc1")(splits.sum(3).mean((1, 2), keepdims=True))
-        scores = Conv(_RADIX * width, name="fc2")(nn.relu(self.norm(name="bn1")(summary)))
+        scores = Conv(_RADIX * width, name="fc2")(relu(self.norm(name="bn1")(summary)))
         shares = nn.softmax(scores.astype(jnp.float32).reshape(-1, 1, 1, _RADIX, width), axis=3)
         return (splits * shares.astype(x.dtype)).sum(3)
 
@@ -88,7 +89,7 @@ class _SplitAttentionBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        y = nn.relu(self.norm(name="bn1")(_Conv(self.width, name="conv1")(x)))
+        y = relu(self.norm(name="bn1")(_Conv(self.width, name="conv1")(x)))
         y = _SplitAttention(self.norm, name="conv2")(y)
         if self.stride > 1:
             y = nn.avg_pool(y, (3, 3), (2, 2), ((1, 1), (1, 1)))
@@ -96,7 +97,7 @@ class _SplitAttentionBlock(nn.Module):
         y = self.norm(name="bn3")(_Conv(4 * self.width, name="conv3")(y))
         if y.shape[-1] != x.shape[-1]:
             x = self.norm(name="downsample.2")(_Conv(y.shape[-1], name="downsample.1")(x))
-        return nn.relu(x + y)
+        return relu(x + y)
 
 
 class ResNeSt(nn.Module):
@@ -108,7 +109,7 @@ class ResNeSt(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
-        x = nn.relu(self.norm(name="conv1.1")(_Conv(self.stem_width, 3, 2, name="conv1.0")(images)))
-        x = nn.relu(self.norm(name="conv1.4")(_Conv(self.stem_width, 3, name="conv1.3")(x)))
-        x = nn.relu(self.norm(name="bn1")(_Conv(2 * self.stem_width, 3, name="conv1.6")(x)))
+        x = relu(self.norm(name="conv1.1")(_Conv(self.stem_width, 3, 2, name="conv1.0")(images)))
+        x = relu(self.norm(name="conv1.4")(_Conv(self.stem_width, 3, name="conv1.3")(x)))
+        x = relu(self.norm(name="bn1")(_Conv(2 * self.stem_width, 3, name="conv1.6")(x)))
         return _stages(_max_pool(x), self.depths, 64, partial(_SplitAttentionBlock, norm=self.norm))

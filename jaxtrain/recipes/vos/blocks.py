@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.nn.attention import global_attention, local_attention, slot_attention
+from jaxtrain.nn.activations import gelu, silu
+from jaxtrain.nn.attention import global_attention, masked_slot_attention, running_slot_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear, fan_in_bias, uniform
+from jaxtrain.nn.local_attention import local_attention
 from jaxtrain.nn.norms import GroupNorm, LayerNorm
 from jaxtrain.recipes.vos.memory import Entry, Memory
 
@@ -100,15 +102,16 @@ class _Recall(nn.Module):
     @nn.compact
     def __call__(self, query: Array, memory: Memory, keys: Array | None) -> tuple[Array, Array]:
         long_drop, short_drop = (
-            None if keys is None else partial(Dropout(rate), keys=keys) for rate in (self.rates.long, self.rates.short)
+            partial(Dropout(rate), keys=keys) if rate else None for rate in (self.rates.long, self.rates.short)
         )
         scores, values = _OffsetScores(self.heads, name="relative_emb_k")(query), None
         if self.offset_values:
             shape = (self.heads, query.shape[-1] // self.heads, WINDOW**2)
             xavier = uniform((6 / ((shape[0] + shape[1]) * shape[2])) ** 0.5)
             values = self.param("relative_emb_v", xavier, shape).astype(query.dtype).reshape(*shape[:2], WINDOW, WINDOW)
+        long = running_slot_attention if keys is None else partial(masked_slot_attention, drop=long_drop)
         return (
-            slot_attention(query, *memory.long, self.heads, memory.filled, long_drop),
+            long(query, *memory.long, self.heads, memory.filled),
             local_attention(query, *memory.short, scores, values, short_drop),
         )
 
@@ -149,7 +152,7 @@ class LSTTBlock(nn.Module):
     def __call__(self, x: Array, kept: Kept, memory: Memory, keys: Array | None) -> Array:
         long, short = self.recall(kept.query, memory, keys)
         x = x + self.drop_recalled(self.long_out(long) + self.short_out(short), keys)
-        hidden = nn.gelu(self.hidden_norm(self.linear1(self.norm3(x))), approximate=False)
+        hidden = gelu(self.hidden_norm(self.linear1(self.norm3(x))))
         return x + self.drop_feed_forward(self.linear2(self.hidden_conv(hidden)), keys)
 
 
@@ -182,15 +185,15 @@ class GPMBlock(nn.Module):
     def prepare(self, x: Array, keys: Array | None) -> tuple[tuple[Array, Array], Kept]:
         y = self.norm1(x[..., : self.width])
         query, value = jnp.split(self.query_and_value(y), [self.width // 2], axis=-1)
-        gate = nn.silu(self.gate(y))
+        gate = silu(self.gate(y))
         if self.first:
-            return (_cat(x, jnp.zeros_like(x)), _cat(gate, jnp.ones_like(gate))), Kept(query, nn.silu(value))
+            return (_cat(x, jnp.zeros_like(x)), _cat(gate, jnp.ones_like(gate))), Kept(query, silu(value))
         identity = self.id_norm1(x[..., self.width :])
-        return (x, _cat(gate, nn.silu(self.id_gate(identity)))), Kept(query, nn.silu(value), identity)
+        return (x, _cat(gate, silu(self.id_gate(identity)))), Kept(query, silu(value), identity)
 
     def entry(self, kept: Kept, identities: Array) -> Entry:
         identities = identities if kept.identity is None else _cat(kept.identity, identities)
-        return Entry(kept.query, _cat(kept.visual, nn.silu(self.id_value(identities))))
+        return Entry(kept.query, _cat(kept.visual, silu(self.id_value(identities))))
 
     def __call__(self, prepared: tuple[Array, Array], kept: Kept, memory: Memory, keys: Array | None) -> Array:
         x, gate = prepared
@@ -201,7 +204,7 @@ class GPMBlock(nn.Module):
         streams = self.norm2(x[..., : self.width]), self.id_norm2(x[..., self.width :])
         query = self.self_query(_cat(*streams))
         value, gate = (
-            nn.silu(_cat(*(linear(stream) for linear, stream in zip(linears, streams, strict=True))))
+            silu(_cat(*(linear(stream) for linear, stream in zip(linears, streams, strict=True))))
             for linears in (self.self_values, self.self_gates)
         )
         attended = self._out("self", global_attention(query, query, value, 1) * gate, keys)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxtrain.engine.task import Variables
+from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.resize import nearest
 from jaxtrain.recipes.vos.blocks import Kept
 from jaxtrain.recipes.vos.memory import Entry, Memory
@@ -82,9 +83,8 @@ def store(long: list[Entry], entries: list[Entry], slot: int) -> list[Entry]:
     return jax.tree.map(lambda slots, x: slots.at[:, slot].set(x), long, entries)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def decide(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> tuple[Array, Array]:
-    """From each group's logits to probabilities (1 + groups * max_objects, *size) and their labels, unmirrored."""
+def _merged(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
+    """From each group's logits to those of all objects, (1, 1 + groups * max_objects, *size), unmirrored."""
     counts = objects - model.max_objects * jnp.arange(len(logits))
     merged = full_size_logits(jnp.concatenate(logits), counts, size, model.aligned)
     if len(logits) > 1:
@@ -92,5 +92,14 @@ def decide(model: Segmenter, view: View, size: Size, logits: Sequence[Array], ob
         joined = jnp.concatenate([groups[:, 0].prod(0)[None], groups[:, 1:].reshape(-1, *size)])
         merged = jax.scipy.special.logit(joined.clip(1e-5, 1 - 1e-5))[None]
         merged = jnp.where((jnp.arange(len(joined)) <= objects)[:, None, None], merged, -1e10)
-    merged = merged[0, :, :, ::-1] if view.mirrored else merged[0]
-    return jax.nn.softmax(merged, axis=0), merged.argmax(0).astype(jnp.uint8)
+    return merged[..., ::-1] if view.mirrored else merged
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def decide(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
+    return argmax(_merged(model, view, size, logits, objects))[0]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def probabilities(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
+    return jax.nn.softmax(_merged(model, view, size, logits, objects)[0], axis=0)

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.precision import compute_dtype
 from jaxtrain.engine.task import Variables
+from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
 from jaxtrain.nn.conv import conv2d, matmul
 from jaxtrain.nn.layers import Conv, Dropout, fan_in_bias
@@ -68,7 +69,7 @@ class _ConvNormReLU(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        return nn.relu(GroupNorm(8, name="gn")(Conv(self.features, self.size, name="conv")(x)))
+        return relu(GroupNorm(8, name="gn")(Conv(self.features, self.size, name="conv")(x)))
 
 
 class _Decoder(nn.Module):

@@ -1,7 +1,8 @@
 """The training loss of a batch of clips."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
-from jaxtrain.nn.channels import argmax, log_softmax
+from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.frozen import evaluation_mode
 from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.data import reference_frames
@@ -19,8 +20,15 @@ from jaxtrain.recipes.vos.memory import Memory
 from jaxtrain.recipes.vos.model import Features, Segmenter, full_size_logits
 from jaxtrain.trees import select
 
-# The phases of training: what the memory is written from.
-TRUE_LABELS, PREDICTED_LABELS = "true labels", "predicted labels"
+
+class Phase(NamedTuple):
+    predicted_labels: bool  # Whether the memory is written from them, rather than from the true ones.
+    auxiliary_loss: bool  # Whether it still has a weight.
+
+    @classmethod
+    def at(cls, config: ConfigDict, step: int) -> Self:
+        predicted_labels = step >= int(config.steps * config.train.seq_start_ratio)
+        return cls(predicted_labels, config.loss.aux_weight > 0 and step < config.loss.aux_ratio * config.steps)
 
 
 class Frames(NamedTuple):
@@ -57,7 +65,8 @@ class ClipPass:
         labels, given = self.batch["labels"].swapaxes(0, 1), reference_frames(self.config.data)
         features, mutable = self._encode()
         references = [
-            self._refer(time, jax.tree.map(lambda x, t=time: x[t], features), labels[time]) for time in range(given)
+            self._lean(self._refer)(time, jax.tree.map(lambda x, t=time: x[t], features), labels[time])
+            for time in range(given)
         ]
 
         slots = given + (len(labels) - given - 1) // self.config.train.memory_gap  # Nothing reads the last frame.
@@ -65,13 +74,21 @@ class ClipPass:
         for entries, _ in references[1:]:
             memories = [m.stored(entry)._replace(short=entry) for m, entry in zip(memories, entries, strict=True)]
         later = jax.tree.map(lambda x: x[given:], (jnp.arange(len(labels)), features, labels))
-        _, propagated = lax.scan(self._propagate, memories, later)
+        _, propagated = lax.scan(self._lean(self._propagate), memories, later)
         first = jax.tree.map(lambda *x: jnp.stack(x), *(result for _, result in references))
         return jax.tree.map(lambda *x: jnp.concatenate(x), first, propagated), mutable
 
     @property
     def _net(self) -> Segmenter:
         return self.model.bind(self.variables)  # Bound at each use, because a bound module must not enter a scan.
+
+    @property
+    def _phase(self) -> Phase:
+        return cast(Phase, self.context.phase)
+
+    def _lean(self, function: Callable) -> Callable:
+        """With `train.rematerialise`, the backward pass computes the function again instead of keeping its insides."""
+        return jax.checkpoint(lambda *arguments: function(*arguments)) if self.config.train.rematerialise else function
 
     def _keys(self, time: int | Array) -> Array:
         return jax.vmap(jax.random.fold_in, (0, None))(self.context.keys, time)
@@ -80,6 +97,8 @@ class ClipPass:
         """All frames as one batch. The features are (T, B, h, w, C)."""
         images = self.batch["frames"].swapaxes(0, 1)
         keys = jax.vmap(self._keys)(jnp.arange(len(images)))
+        if self.config.train.rematerialise and self.model.frozen_bn:  # Live statistics need all frames at once.
+            return lax.map(self._lean(lambda frame: self._net.encode(*frame)), (images, keys)), {}
         features, mutable = self.model.clone(axis=self.context.axis).apply(
             self.variables, lax.collapse(images, 0, 2), keys.ravel(), method="encode", mutable=["batch_stats"]
         )
@@ -92,30 +111,31 @@ class ClipPass:
         else:
             shuffled = jax.vmap(lambda table, x: table.at[x].get(mode="fill", fill_value=VOID))(self.channels, labels)
         identities = self._net.embed(shuffled, keys)
-        return lax.stop_gradient(identities) if self.context.phase == PREDICTED_LABELS else identities
+        return lax.stop_gradient(identities) if self._phase.predicted_labels else identities
 
     def _judge(self, x: Array, features: Features, labels: Array) -> tuple[Frames, Array]:
-        """One frame's result, and its log-probabilities (B, C, H, W)."""
+        """One frame's result, and its logits (B, C, H, W)."""
         settings, counts = self.config.loss, self.batch["object_count"]
         logits = _reordered(self._net.decode(x, features), self.channels)
         logits = full_size_logits(logits, counts, labels.shape[1:], self.model.aligned)
-        scores, predicted = log_softmax(logits), argmax(logits)
+        predicted = argmax(logits)
         share = losses.hard_pixel_share(self.context.step, settings.hard_ramp * self.config.steps, settings.hard_pixels)
-        loss = losses.bootstrapped_cross_entropy(scores, labels, share) + losses.soft_jaccard(scores, labels)
-        return Frames(loss / 2, losses.mean_iou(predicted, labels, counts, self.model.max_objects), predicted), scores
+        loss = jnp.add(*losses.cross_entropy_and_jaccard(logits, labels, share)) / 2
+        return Frames(loss, losses.mean_iou(predicted, labels, counts, self.model.max_objects), predicted), logits
 
     def _refer(self, time: int, features: Features, labels: Array) -> tuple[list, Frames]:
         keys = self._keys(time)
         x, entries = self._net.refer(features.top, self._embed(labels, keys), keys)
-        return entries, self._judge(x, features, labels)[0]
+        result = self._judge(x, features, labels)[0]
+        return entries, result if self._phase.auxiliary_loss else lax.stop_gradient(result)
 
     def _propagate(self, memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:
         time, features, labels = frame
         keys, settings = self._keys(time), self.config.train
         x, kept = self._net.propagate(features.top, memories, keys)
-        result, scores = self._judge(x, features, labels)
-        if self.context.phase == PREDICTED_LABELS:
-            labels = jnp.exp(scores) if settings.use_prev_prob else result.predicted
+        result, logits = self._judge(x, features, labels)
+        if self._phase.predicted_labels:
+            labels = jax.nn.softmax(logits, 1) if settings.use_prev_prob else result.predicted
         entries = self._net.entries(kept, self._embed(labels, keys))
         memories = [memory._replace(short=entry) for memory, entry in zip(memories, entries, strict=True)]
         given = reference_frames(self.config.data)

@@ -14,7 +14,7 @@ from jaxtrain.recipes.vos.datasets import training_sets
 from jaxtrain.recipes.vos.encoders import pretrained_variables
 from jaxtrain.recipes.vos.evaluate import Evaluator
 from jaxtrain.recipes.vos.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
-from jaxtrain.recipes.vos.objective import PREDICTED_LABELS, TRUE_LABELS, clip_loss
+from jaxtrain.recipes.vos.objective import Phase, clip_loss
 from jaxtrain.recipes.vos.pictures import training_clip
 from jaxtrain.recipes.vos.predict import predict
 from jaxtrain.recipes.vos.wiring import wired
@@ -23,7 +23,6 @@ from jaxtrain.recipes.vos.wiring import wired
 def make_task(config: ConfigDict) -> Task:
     check_config(config)
     model = Segmenter.from_config(config)
-    switch_step = int(config.steps * config.train.seq_start_ratio)
 
     def init(key: Array) -> Variables:
         variables = model.random_variables(key)
@@ -34,12 +33,13 @@ def make_task(config: ConfigDict) -> Task:
         return pretrained_variables(shapes, model.encoder, source) if source else {}
 
     loss = partial(clip_loss, model, config)
+    paused: dict = {Phase(True, auxiliary_loss): IDENTITY_PARAMETERS for auxiliary_loss in (False, True)}
     return Task(
         init=init,
         pretrained=pretrained,
         optional_tensors=OPTIONAL_TENSORS,
-        objectives={"segment": make_objective(config, loss, paused={PREDICTED_LABELS: IDENTITY_PARAMETERS})},
-        phase=lambda step: TRUE_LABELS if step < switch_step else PREDICTED_LABELS,
+        objectives={"segment": make_objective(config, loss, paused)},
+        phase=partial(Phase.at, config),
         source=lambda: ClipSource(training_sets(config.data), config.data, model.max_objects),
         evaluator=lambda: Evaluator(config),
         metric="J&F",

@@ -1,8 +1,9 @@
 """Following objects through a video, one frame at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,7 +53,7 @@ class _Stream:
     banks: list[Bank] = field(default_factory=list)
     features: Features = field(init=False)
     kept: list[list[Kept]] = field(init=False)
-    probabilities: Array = field(init=False)
+    probabilities: Callable[[], Array] | None = None  # Computed on demand, since most uses need only the labels.
     labels: Any = field(init=False)
 
 
@@ -86,11 +87,15 @@ class Tracker:
     def reset(self) -> None:
         """Forgets the video, to start another."""
         self.ids: list[int] = []  # The objects in order of appearance.
-        # Of the latest prediction, before any mask was pasted in: (C, H, W) for background, `ids`, and then zeros.
-        self.probabilities: Array | None = None
         self._streams: list[_Stream] = []
         self._size: tuple[int, ...] = ()
         self._since_stored = 0
+
+    @property
+    def probabilities(self) -> Array | None:
+        """Of the latest prediction, before any mask was pasted in: (C, H, W) for background, `ids`, and then zeros."""
+        views = [stream.probabilities() for stream in self._streams if stream.probabilities]
+        return jnp.stack(views).mean(0) if views else None
 
     def track(self, frame: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
         """The labels (H, W) of the next frame, RGB uint8 (H, W, 3), in the masks' own ids.
@@ -145,14 +150,12 @@ class Tracker:
                 inference.propagate(self._model, self._variables, stream.features, x.memories()) for x in stream.banks
             ]
             logits, stream.kept = [logits for logits, _ in passes], [kept for _, kept in passes]
-            stream.probabilities, stream.labels = inference.decide(
-                self._model, stream.view, size, logits, len(self.ids)
+            found = self._model, stream.view, size, logits, len(self.ids)
+            stream.labels, stream.probabilities = (
+                inference.decide(*found),
+                cache(partial(inference.probabilities, *found)),
             )
-        if len(self._streams) == 1:
-            self.probabilities = self._streams[0].probabilities
-            return self._streams[0].labels
-        self.probabilities = jnp.stack([stream.probabilities for stream in self._streams]).mean(0)
-        return self.probabilities.argmax(0)
+        return self._streams[0].labels if len(self._streams) == 1 else jnp.argmax(self.probabilities, 0)  # type: ignore[arg-type]
 
     def _refer(self, predicted: Any, mask: np.ndarray, given: list[int]) -> np.ndarray:
         """Pastes the mask over the prediction, and remembers the frame as a reference."""
@@ -180,7 +183,7 @@ class Tracker:
         self._since_stored += 1
         long_term = self._test.memory_gap < _NEVER and self._since_stored % self._test.memory_gap == 0
         for stream in self._streams:
-            labels = stream.probabilities if self._test.use_prev_prob else stream.labels
+            labels = stream.probabilities() if self._test.use_prev_prob and stream.probabilities else stream.labels
             for group, (bank, kept) in enumerate(zip(stream.banks, stream.kept, strict=True)):
                 entries = inference.remember(self._model, stream.view, self._variables, kept, labels, group)
                 bank.add(entries, given=False, long_term=long_term)

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.nn.channels import log_softmax
 from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.model import full_size_logits
 from tests.support import reference
@@ -11,14 +10,14 @@ from tests.support import reference
 CASE = reference("vos/losses.npz")
 
 
-def as_trained(logits):
-    return log_softmax(full_size_logits(jnp.moveaxis(logits, -1, 1), CASE["obj_nums"], logits.shape[1:3], aligned=True))
-
-
 @jax.jit
+def both(logits, step):
+    logits = full_size_logits(jnp.moveaxis(logits, -1, 1), CASE["obj_nums"], logits.shape[1:3], aligned=True)
+    return losses.cross_entropy_and_jaccard(logits, CASE["labels"], losses.hard_pixel_share(step, 50_000, 0.15))
+
+
 def cross_entropy(logits, step):
-    share = losses.hard_pixel_share(step, 50_000, 0.15)
-    return losses.bootstrapped_cross_entropy(as_trained(logits), CASE["labels"], share)
+    return both(logits, step)[0]
 
 
 def test_bootstrapped_cross_entropy():
@@ -28,7 +27,7 @@ def test_bootstrapped_cross_entropy():
 
 
 def test_soft_jaccard():
-    jaccard = jax.jit(lambda logits: losses.soft_jaccard(as_trained(logits), CASE["labels"]))
+    jaccard = jax.jit(lambda logits: both(logits, 0)[1])
     np.testing.assert_allclose(jaccard(CASE["logits"]), CASE["jaccard"], atol=1e-5)
     np.testing.assert_allclose(jax.grad(lambda x: jaccard(x).sum())(CASE["logits"]), CASE["jaccard_grad"], atol=1e-5)
 
