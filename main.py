@@ -1,3 +1,4 @@
 from jaxtrain.cli import run
 
-run()
+if __name__ == "__main__":  # The loader's worker processes import this file.
+    run()

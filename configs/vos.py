@@ -36,6 +36,7 @@ def published() -> ConfigDict:
         max_objects=10,  # In one pass. More are tracked in groups.
         aligned=True,  # Sides of 16k + 1 with aligned corners, rather than 16k.
         frozen_bn=True,  # Otherwise BatchNorm learns, with statistics over all devices.
+        fused_attention=False,  # AOT only: cuDNN's kernel, in bf16 or fp16 on GPUs since Ampere.
         dropout=dict(
             path=0.1,
             path_rises=False,  # From 0 in the first block to `path` in the last.

@@ -50,7 +50,13 @@ def base_config() -> ConfigDict:
                 mirror="",  # A folder or bucket that gets a copy of the run after each save.
             ),
             divergence=dict(patience=20, rollbacks=3),  # Skipped steps in a row before a rollback; 0: never.
-            data=dict(root="", threads=2, max_unreadable=0.05),  # The share of examples that may be replaced.
+            profile=dict(after=10, steps=0),  # Capture a profiler trace of so many steps.
+            data=dict(
+                root="",
+                threads=2,
+                workers=0,  # Processes that load instead of the threads, for hosts with many cores.
+                max_unreadable=0.05,  # The share of examples that may be replaced.
+            ),
         )
     )
 

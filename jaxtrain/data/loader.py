@@ -1,8 +1,13 @@
 """Batches that are a pure function of the seed and their position in the run."""
 
+import logging
+import multiprocessing
+import os
+import signal
 import sys
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -40,14 +45,34 @@ def _joined(parts: Sequence[Loaded]) -> Loaded:
     return Loaded(arrays, [x for part in parts for x in part.entries], [x for part in parts for x in part.unreadable])
 
 
+def _become_worker(index: int, count: int) -> None:
+    """A worker leaves signals and messages to the trainer, and does not outlive it."""
+
+    def follow_the_trainer() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    logging.disable()
+    cv2.setNumThreads(0)
+    jax.config.update("jax_platforms", "cpu")
+    threading.Thread(target=follow_the_trainer, daemon=True).start()
+
+
 @dataclass(frozen=True)
 class Loader:
-    """Each epoch is shuffled anew, and batches run across its end."""
+    """Each epoch is shuffled anew, and batches run across its end. Each of the `workers` opens the source itself."""
 
-    source: Source
+    open_source: Callable[[], Source]
     seed: int
     batch_size: int
     threads: int = 1
+    workers: int = 0
+
+    @cached_property
+    def source(self) -> Source:
+        return self.open_source()
 
     @cached_property
     def _entries(self) -> grain.MapDataset:
@@ -67,12 +92,17 @@ class Loader:
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
         """Endless batches from the one at position `first`, or of each only one of `parts` equal slices."""
         cv2.setNumThreads(0)  # The loader's threads already use the cores.
-        size = self.batch_size // parts
+        size, _ = self.batch_size // parts, self._entries  # Opened now, so that the threads do not each open it.
+        reader = replace(self) if self.workers else self  # A copy holds no open source, so it can be sent.
         examples = grain.MapDataset.range(sys.maxsize - 1).map(
-            lambda i: self._example((first + i // size) * self.batch_size + part * size + i % size)
+            lambda i: reader._example((first + i // size) * self.batch_size + part * size + i % size)
         )
-        options = grain.ReadOptions(num_threads=self.threads, prefetch_buffer_size=max(2 * size, self.threads))
-        stream = iter(examples.to_iter_dataset(options).batch(size, batch_fn=_joined))
+        if self.workers:
+            pool = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=-(-2 * size // self.workers))
+            read = examples.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(pool, _become_worker)
+        else:
+            read = examples.to_iter_dataset(grain.ReadOptions(self.threads, max(2 * size, self.threads)))
+        stream = iter(read.batch(size, batch_fn=_joined))
         try:
             yield from stream
         finally:

@@ -39,14 +39,18 @@ _BOUNDS = {
     "checkpoint.keep_every": (0, inf),
     "divergence.patience": (0, inf),
     "divergence.rollbacks": (0, inf),
+    "profile.after": (0, inf),
+    "profile.steps": (0, inf),
     "data.threads": (1, inf),
+    "data.workers": (0, inf),
     "data.max_unreadable": (0, 1),
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
-    *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out", "*.rematerialise"),
+    *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
+    *("profile.*", "*.rematerialise", "*.fused_attention"),
 )
 
 

@@ -101,9 +101,11 @@ def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Load
 
 
 def _timed_next(run: Run, batches: Iterator[Loaded]) -> Loaded:
+    """The host runs ahead of the device, so a wait counts only if the device has run out of work by its end."""
     asked = time.perf_counter()
     loaded = next(batches)
-    run.data_wait_s += time.perf_counter() - asked
+    if run.state.step.is_ready():
+        run.data_wait_s += time.perf_counter() - asked
     return loaded
 
 

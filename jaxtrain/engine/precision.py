@@ -14,17 +14,20 @@ from jaxtrain.errors import require_choice
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
+def nvidia_generation() -> float:
+    """The GPU's compute capability: 7 is Volta and 8 Ampere. Any other device has 0."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "")
+    return float(capability) if "." in capability else 0
+
+
 def resolve_precision(precision: str) -> str:
     """`auto` becomes bf16 on TPUs and on GPUs since Ampere, fp16 on Volta and Turing, and otherwise fp32."""
     require_choice("precision", precision, ["auto", *_DTYPES])
     if precision != "auto":
         return precision
-    device = jax.local_devices()[0]
-    capability = getattr(device, "compute_capability", "")
-    generation = float(capability) if capability.replace(".", "").isdigit() else 0
-    if device.platform == "tpu" or generation >= 8:
+    if jax.default_backend() == "tpu" or nvidia_generation() >= 8:
         return "bf16"
-    return "fp16" if generation >= 7 else "fp32"
+    return "fp16" if nvidia_generation() >= 7 else "fp32"
 
 
 def compute_dtype(precision: str) -> DTypeLike:

@@ -89,4 +89,4 @@ class Task:
     predict: Callable[[Variables, Request], None] | None = None
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
     pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.
-    memory_settings: Collection[str] = ()  # The recipe's own keys to lower when memory runs out.
+    memory_settings: Collection[str] = ()  # The recipe's own keys to lower, or to switch on, when memory runs out.

@@ -61,7 +61,8 @@ class _Trainer:
             return self._run_from(checkpoint).state
         if checkpoint:
             log.info("Resuming from %s.", checkpoint.path)
-        loader = Loader(self._task.source(), config.seed, config.batch_size, config.data.threads)
+        loader = Loader(self._task.source, config.seed, config.batch_size, config.data.threads, config.data.workers)
+        _ = loader.source  # A mistake in the data shows before anything compiles.
         hooks = [*users_hooks, *standard_hooks(self._task, config)]
         run, saving = self._run_from(checkpoint), [Save(self._space.archive, hooks)] if processes.is_first() else []
         del checkpoint

@@ -58,6 +58,18 @@ def global_attention(
     return attend(query) if whole else _in_chunks(attend, query, math.prod(key.shape[1:-1]))
 
 
+def cudnn_attention(query: Array, key: Array, value: Array, heads: int, filled: Array | None = None) -> Array:
+    """Global attention in cuDNN's fused kernel, which needs 16-bit floats and values as wide as the keys.
+
+    With `filled`, only so many slots of key and value (B, slots, ..., D) count.
+    """
+    lengths = None if filled is None else jnp.full(len(query), filled * math.prod(key.shape[2:-1]), jnp.int32)
+    parts = [x.reshape(len(x), -1, heads, x.shape[-1] // heads) for x in (query, key, value)]
+    return jax.nn.dot_product_attention(*parts, key_value_seq_lengths=lengths, implementation="cudnn").reshape(
+        query.shape
+    )
+
+
 def masked_slot_attention(
     query: Array, key: Array, value: Array, heads: int, filled: Array, drop: Drop | None
 ) -> Array:

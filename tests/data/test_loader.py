@@ -8,10 +8,10 @@ from jaxtrain.data.loader import Loader
 from tests.toy import Points
 
 
-def examples(count, seed=0, size=1, first_step=0, threads=1, source=None, **share):
+def examples(count, seed=0, size=1, first_step=0, threads=1, workers=0, **share):
     taken = [
         x.arrays
-        for x in islice(Loader(source or Points(), seed, size, threads).batches(first_step, **share), count // size)
+        for x in islice(Loader(Points, seed, size, threads, workers).batches(first_step, **share), count // size)
     ]
     return {key: np.concatenate([batch[key] for batch in taken]) for key in taken[0]}
 
@@ -27,6 +27,10 @@ def test_processes_read_only_their_slices_of_a_batch(parts, first_step):
     slices = [examples(6, 0, 6, first_step, part=part, parts=parts)["y"] for part in range(parts)]
     assert {len(part) for part in slices} == {6 // parts}
     np.testing.assert_array_equal(np.concatenate(slices), examples(6, 0, 6, first_step)["y"])
+
+
+def test_worker_processes_give_the_same_examples():
+    np.testing.assert_equal(examples(12, 0, 3, 2, workers=2), examples(12, 0, 3, 2))
 
 
 def test_each_epoch_is_a_new_shuffle_with_new_augmentation():

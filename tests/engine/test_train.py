@@ -1,5 +1,6 @@
 """Whole runs of the toy recipe."""
 
+import gzip
 import json
 import signal
 
@@ -41,6 +42,15 @@ def test_a_run_learns_and_fills_its_folder(whole):
     board = EventAccumulator(str(workdir / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([row["train/loss"] for row in rows])
     assert board.Images("train/blank")[0].step == 20
+
+
+def test_a_run_compiles_once_per_phase_and_traces_the_chosen_steps(tmp_path, caplog):
+    with jax.log_compiles():
+        jaxtrain.train(toy.config(profile__after=3, profile__steps=2), tmp_path)
+    assert sum(message.startswith("Compiling jit(train_step)") for message in caplog.messages) == 2
+    [trace] = tmp_path.glob("tensorboard/plugins/profile/*/*.trace.json.gz")
+    assert b"train_step" in gzip.decompress(trace.read_bytes())
+    assert all(row["time/examples_per_s"] == pytest.approx(8 / row["time/step_s"]) for row in read_rows(tmp_path))
 
 
 def test_a_crashed_run_resumes_to_the_bit(whole, tmp_path):

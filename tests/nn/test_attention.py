@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxtrain.engine.precision import nvidia_generation
 from jaxtrain.nn import attention, local_attention
 from tests.nn.functions import assert_same_function, normal
 
@@ -40,6 +41,24 @@ def test_attention_to_filled_slots_whole_and_in_chunks(monkeypatch, limit):
     assert_same_function(partial(attention.masked_slot_attention, heads=2, filled=2, drop=None), plain, *arguments)
     running = jax.jit(partial(attention.running_slot_attention, heads=2))(*arguments, filled=2)
     np.testing.assert_allclose(running, plain(*arguments), atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["xla", "cudnn"])
+def test_fused_attention(monkeypatch, kernel):
+    if kernel == "cudnn" and nvidia_generation() < 8:
+        pytest.skip("needs an NVIDIA GPU since Ampere")
+    fused = jax.nn.dot_product_attention
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, **rest: fused(*x, **rest | {"implementation": kernel})
+    )
+    arguments = [jnp.asarray(x, jnp.bfloat16) for x in (normal(2, 3, 5, 64), *normal(2, 2, 3, 3, 5, 64))]
+
+    def value_and_gradients(attend):
+        result, pull_back = jax.vjp(partial(attend, heads=2, filled=2), *arguments)
+        return np.concatenate([np.float32(x).ravel() for x in (result, *pull_back(arguments[0]))])
+
+    plain = value_and_gradients(partial(attention.masked_slot_attention, drop=None))
+    np.testing.assert_allclose(value_and_gradients(attention.cudnn_attention), plain, atol=0.06, rtol=0.03)
 
 
 def test_the_memory_of_attention_grows_with_the_frame_and_not_with_its_square():

@@ -8,6 +8,7 @@ from jaxtrain.engine import processes
 from jaxtrain.engine.hooks.divergence import WatchDivergence
 from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate
 from jaxtrain.engine.hooks.measure import Measure
+from jaxtrain.engine.hooks.profile import Profile
 from jaxtrain.engine.hooks.report import ProgressBar, WriteReports
 from jaxtrain.engine.hooks.signals import StopOnSignal
 from jaxtrain.engine.hooks.unreadable import CountUnreadable
@@ -25,5 +26,6 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     except NothingToScore as reason:
         log.warning("This run will not be evaluated. %s", reason)
     if processes.is_first():
+        hooks += [Profile()] if config.profile.steps else []
         hooks += [*([DrawBatch(task.pictures)] if task.pictures else []), Measure(), WriteReports(), ProgressBar()]
     return [*hooks, StopOnSignal()]

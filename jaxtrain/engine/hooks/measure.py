@@ -44,6 +44,7 @@ class Measure(Hook):
         previous, self._mark = self._mark, self._now(run)
         steps, seconds, waited = (self._mark - previous).tolist()
         run.scalars |= {"time/step_s": seconds / steps, "time/data_wait_s": waited / steps}
+        run.scalars["time/examples_per_s"] = run.config.batch_size * steps / seconds
         run.scalars["memory/peak_gb"] = peak_memory_gb()
         if run.rollbacks:
             run.scalars["train/rollbacks"] = len(run.rollbacks)

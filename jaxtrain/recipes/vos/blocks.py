@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.nn.activations import gelu, silu
-from jaxtrain.nn.attention import global_attention, masked_slot_attention, running_slot_attention
+from jaxtrain.nn.attention import cudnn_attention, global_attention, masked_slot_attention, running_slot_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear, fan_in_bias, uniform
 from jaxtrain.nn.local_attention import local_attention
 from jaxtrain.nn.norms import GroupNorm, LayerNorm
@@ -98,6 +98,7 @@ class _Recall(nn.Module):
     heads: int
     rates: Dropouts
     offset_values: bool
+    fused: bool = False
 
     @nn.compact
     def __call__(self, query: Array, memory: Memory, keys: Array | None) -> tuple[Array, Array]:
@@ -110,6 +111,7 @@ class _Recall(nn.Module):
             xavier = uniform((6 / ((shape[0] + shape[1]) * shape[2])) ** 0.5)
             values = self.param("relative_emb_v", xavier, shape).astype(query.dtype).reshape(*shape[:2], WINDOW, WINDOW)
         long = running_slot_attention if keys is None else partial(masked_slot_attention, drop=long_drop)
+        long = cudnn_attention if self.fused and not long_drop else long
         return (
             long(query, *memory.long, self.heads, memory.filled),
             local_attention(query, *memory.short, scores, values, short_drop),
@@ -122,6 +124,7 @@ class LSTTBlock(nn.Module):
     width: int
     heads: int
     rates: Dropouts
+    fused: bool
 
     def setup(self) -> None:
         width = self.width
@@ -131,7 +134,7 @@ class LSTTBlock(nn.Module):
         self.query, self.value = Linear(width, name="linear_Q"), Linear(width, name="linear_V")
         self.long_out = Linear(width, name="long_term_attn.projection")
         self.short_out = Linear(width, name="short_term_attn.projection")
-        self.recall = _Recall(self.heads, self.rates, offset_values=True, name="short_term_attn")
+        self.recall = _Recall(self.heads, self.rates, offset_values=True, fused=self.fused, name="short_term_attn")
         self.drop_recalled = _MemoryDropout(self.rates)
         self.linear1, self.linear2 = Linear(4 * width), Linear(width)
         self.hidden_norm = GroupNorm(32, name="activation.gn")
@@ -141,7 +144,8 @@ class LSTTBlock(nn.Module):
     def prepare(self, x: Array, keys: Array | None) -> tuple[Array, Kept]:
         y = self.norm1(x)
         placed = y + jnp.asarray(position_embedding(*y.shape[1:]), y.dtype)[None]
-        attended = global_attention(self.self_query(placed), self.self_key(placed), self.self_value(y), self.heads)
+        attend = cudnn_attention if self.fused else global_attention
+        attended = attend(self.self_query(placed), self.self_key(placed), self.self_value(y), self.heads)
         x = x + self.drop_self(self.self_out(attended), keys)
         y = self.norm2(x)
         return x, Kept(self.query(y), y)

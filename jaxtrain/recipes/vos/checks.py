@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config import require_bounds
 from jaxtrain.data import scenes
 from jaxtrain.data.masks import WHITE_RULES
+from jaxtrain.engine.precision import nvidia_generation, resolve_precision
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.encoders import ENCODERS
 from jaxtrain.recipes.vos.layouts import COLLECTION
@@ -49,6 +50,10 @@ _BOUNDS = {
 }
 
 
+def _has_fused_attention(precision: str) -> bool:
+    return nvidia_generation() >= 8 and resolve_precision(precision) != "fp32"
+
+
 def check_config(config: ConfigDict) -> None:
     model, crop = config.model, config.data.crop
     require_choice("model.family", model.family, ("aot", "deaot"))
@@ -65,6 +70,8 @@ def check_config(config: ConfigDict) -> None:
         raise UsageError(f"data.sets={config.data.sets} mixes static images with videos. Train on them in turn.")
     if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
+    if model.fused_attention and (model.family != "aot" or not _has_fused_attention(config.precision)):
+        raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
     if model.encoder == "swin_base" and model.aligned:
         raise UsageError("model.encoder=swin_base needs model.aligned=false.")
     for key in ("data.scale", "data.scenes.size", "data.scenes.objects"):

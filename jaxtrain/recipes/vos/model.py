@@ -105,6 +105,7 @@ class Segmenter(nn.Module):
     aligned: bool
     frozen_bn: bool
     dropout: Dropouts
+    fused_attention: bool
     dtype: DTypeLike = jnp.float32
     axis: str | None = None  # The devices that live BatchNorm takes its statistics over.
 
@@ -132,7 +133,10 @@ class Segmenter(nn.Module):
             ]
         self.stack: list[Any]
         if self.family == "aot":
-            self.stack = [LSTTBlock(self.width, self.heads, rates[i], name=f"LSTT.layers.{i}") for i in numbers]
+            self.stack = [
+                LSTTBlock(self.width, self.heads, rates[i], self.fused_attention, name=f"LSTT.layers.{i}")
+                for i in numbers
+            ]
             self.output_norms = [LayerNorm(name=f"LSTT.decoder_norms.{i}") for i in numbers]
             self.variable("constants", UNUSED_TENSOR, jnp.zeros, (1, 1, self.width))
         else:

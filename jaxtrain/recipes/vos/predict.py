@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.ahead import ahead
 from jaxtrain.data.drawing import overlay
 from jaxtrain.data.images import IMAGE_SUFFIXES, image_size, list_images, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
@@ -50,13 +51,15 @@ def track_video(
     if not object_ids(video.mask(video.given[0])):
         raise UsageError(f"The mask of frame {video.frame_names[video.given[0]]} of {video.name} shows no object.")
     tracker = Tracker(config, variables, benchmark=True, output_height=output_height)
-    for time in range(len(video.frame_names)):
-        frame, mask = video.frame(time), video.mask(time) if time in video.given else None
-        started = perf_counter()
+
+    def track(time: int, frame: np.ndarray) -> np.ndarray:
+        mask, started = video.mask(time) if time in video.given else None, perf_counter()
         labels = tracker.track(frame, mask)
         if time > video.given[0]:
             seconds.append(perf_counter() - started)
-        yield labels
+        return labels
+
+    return ahead(starmap(track, enumerate(ahead(map(video.frame, range(len(video.frame_names)))))))
 
 
 def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, output: Path) -> None:
@@ -104,12 +107,15 @@ def _predict_clip(tracker: Tracker, source: Path, mask: Path, output: Path, sett
         raise UsageError(f"--mask={mask} would be overwritten. Choose another --output.")
     masks = _given_masks(mask, position, first, MaskReader(settings.white, settings.threshold))
 
+    def track(time: int, frame: _Frame) -> tuple[_Frame, np.ndarray]:
+        try:
+            return frame, tracker.track(frame.pixels, masks.pop(time)() if time in masks else None)
+        except UsageError as error:
+            raise UsageError(f"{frame.origin}: {error}") from error
+
+    tracked = ahead(starmap(track, enumerate(ahead(chain([first], frames)))))
     with VideoWriter(output / "overlay.mp4", rate) as writer:
-        for time, frame in enumerate(tqdm(chain([first], frames), total=length, unit="frame", disable=None)):
-            try:
-                labels = tracker.track(frame.pixels, masks.pop(time)() if time in masks else None)
-            except UsageError as error:
-                raise UsageError(f"{frame.origin}: {error}") from error
+        for frame, labels in tqdm(tracked, total=length, unit="frame", disable=None):
             write_mask(output / f"{frame.name}.png", labels)
             writer.write(overlay(frame.pixels, labels))
     if masks:

@@ -47,5 +47,5 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         score=lambda folder: Evaluator(config).score_files(folder),
         pack=partial(pack, config.data),
-        memory_settings=("data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),
+        memory_settings=("train.rematerialise", "data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),
     )

@@ -34,7 +34,7 @@ def test_each_stage_reads_its_sets_and_packed_data_gives_identical_batches(colle
     assert main(["--mode=pack", *flags]) == 0
     sources = [make_task(config(root, stage)).source() for root in (collection, tmp_path / "packed")]
     assert [len(source) for source in sources] == [entries] * 2
-    first, second = (list(islice(Loader(source, 0, 4, threads=2).batches(), 3)) for source in sources)
+    first, second = (list(islice(Loader(lambda x=source: x, 0, 4, threads=2).batches(), 3)) for source in sources)
     np.testing.assert_equal(first, second)
     assert first[0]["frames"].shape == (4, 5, 65, 65, 3)
     assert [video.name for video in held_out_set(config(tmp_path / "packed", stage).data).videos] == ["c"]
