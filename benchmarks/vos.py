@@ -119,7 +119,7 @@ def tracking(config: ConfigDict, scratch: Path) -> Iterator[str]:
 
 def frame_flops(config: ConfigDict, variables: dict, slots: int) -> float:
     model = Segmenter.from_config(config)
-    images = np.zeros((1, *input_size((480, 854), model.aligned), 3), np.uint8)
+    images = jax.numpy.zeros((1, *input_size((480, 854), model.aligned), 3), np.uint8)
     labels = images[..., 0]
 
     def frame(variables: dict, entries: list) -> tuple:

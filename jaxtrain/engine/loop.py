@@ -104,7 +104,7 @@ def _timed_next(run: Run, batches: Iterator[Loaded]) -> Loaded:
     """The host runs ahead of the device, so a wait counts only if the device has run out of work by its end."""
     asked = time.perf_counter()
     loaded = next(batches)
-    if run.state.step.is_ready():
+    if run.state.step.is_ready():  # type: ignore[attr-defined]
         run.data_wait_s += time.perf_counter() - asked
     return loaded
 

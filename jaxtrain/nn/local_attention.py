@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxtrain.nn.attention import EXCLUDED, Drop, attention_scores, split_heads
 
@@ -54,7 +55,7 @@ def _key_tiles(x: Array, rows: _Axis, columns: _Axis) -> Array:
     return jnp.stack(tiles, 1).reshape(-1, rows.span * columns.span, x.shape[-1])
 
 
-def _pairs(combine: Callable, of_rows: np.ndarray, of_columns: np.ndarray) -> Array:
+def _pairs(combine: Callable, of_rows: ArrayLike, of_columns: ArrayLike) -> Array:
     """Two tables (tiles, tile, n) along the axes -> one (1, tiles, 1, queries, n * n) of the grid."""
     both = combine(jnp.asarray(of_rows)[:, None, :, None, :, None], jnp.asarray(of_columns)[None, :, None, :, None, :])
     return both.reshape(1, -1, 1, both.shape[2] * both.shape[3], both.shape[4] * both.shape[5])

@@ -121,17 +121,17 @@ def video_clip(
 ) -> Clip:
     """The given frames, augmented and `data.crop` pixels square. Geometry is drawn once, colour per frame."""
     window = _draw_window(video.mask(times[0]), rng, data)
-    mirror = -1 if rng.random() < 0.5 else 1
-    top, left = rng.integers(data.crop - window.size + 1)
-    place = np.s_[top : top + window.size[0], left : left + window.size[1]]
+    mirrored, spare = rng.random() < 0.5, data.crop - window.size
+    top, left = rng.integers(spare + 1)
 
-    frames = np.full((len(times), data.crop, data.crop, 3), FILL, np.uint8)
-    labels = np.zeros(frames.shape[:3], np.uint8)
-    for index, time in enumerate(times):
-        frame = window.of_frame(video.frame(time))
-        frame = wash_out(strong_jitter(frame, rng), rng) if data.augmentation == "v2" else frame
-        frames[index][place], labels[index][place] = frame[:, ::mirror], window.of_mask(video.mask(time))[:, ::mirror]
-    return keep_objects(frames, labels, rng, data.min_object_pixels, max_objects)
+    def placed(image: np.ndarray, fill: Sequence[int]) -> np.ndarray:
+        margins = top, spare[0] - top, left, spare[1] - left
+        return cv2.copyMakeBorder(cv2.flip(image, 1) if mirrored else image, *margins, cv2.BORDER_CONSTANT, value=fill)
+
+    frames = [window.of_frame(video.frame(time)) for time in times]
+    frames = [wash_out(strong_jitter(frame, rng), rng) for frame in frames] if data.augmentation == "v2" else frames
+    labels = np.stack([placed(window.of_mask(video.mask(time)), [0]) for time in times])
+    return keep_objects(np.stack([placed(x, FILL) for x in frames]), labels, rng, data.min_object_pixels, max_objects)
 
 
 def merge(below: Clip, above: Clip, rng: np.random.Generator, min_pixels: int, max_objects: int) -> Clip:

@@ -68,8 +68,9 @@ def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
     assert [path.name for path in tmp_path.glob("pictures/eval/*")] == ["scene000_000004.jpg"]
 
 
-def test_pmap_with_accumulation_gives_the_same_losses_and_norms(run, tmp_path):
-    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", "--config.parallel=pmap", "--config.accumulate=2"]) == 0
+def test_pmap_with_accumulation_and_rematerialisation_gives_the_same_losses_and_norms(run, tmp_path):
+    flags = ["--config.parallel=pmap", "--config.accumulate=2", "--config.train.rematerialise=true"]
+    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags]) == 0
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
 
 
