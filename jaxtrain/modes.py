@@ -23,6 +23,7 @@ from jaxtrain.engine.task import Evaluation, Request, Task, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
 from jaxtrain.paths import as_path, write_atomically
+from jaxtrain.runtime import releasing_compiler_memory
 from jaxtrain.trees import named_leaves, with_leaves
 from jaxtrain.weights import Weights
 
@@ -60,7 +61,7 @@ def train(
         # Replaced inside the jit, so that nothing is drawn for the pretrained part.
         return jax.jit(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given))(pretrained)
 
-    with explained_exhaustion(task, config, training=True):
+    with explained_exhaustion(task, config, training=True), releasing_compiler_memory():
         return engine.train(task, config, as_path(workdir), initial_variables, hooks)
 
 

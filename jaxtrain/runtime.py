@@ -3,17 +3,36 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def configure() -> None:
     """Tunes the allocator and switches on JAX's compilation cache. Call it before importing JAX."""
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         # Keep freed memory: otherwise XLA's large temporaries are mapped and page-faulted afresh in every step.
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            _GLIBC.mallopt(option, value)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrain" / "xla"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+@contextmanager
+def releasing_compiler_memory() -> Iterator[None]:
+    """Gives freed memory back around each compilation, whose many small blocks and a step's large one share no space."""
+    from jax import monitoring
+
+    def release(event: str, duration_secs: float, **_: str | int) -> None:
+        if _GLIBC and event.endswith(("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")):
+            _GLIBC.malloc_trim(0)
+
+    monitoring.register_event_duration_secs_listener(release)
+    try:
+        yield
+    finally:
+        monitoring.unregister_event_duration_listener(release)

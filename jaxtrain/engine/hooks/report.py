@@ -6,9 +6,8 @@ import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -26,9 +25,11 @@ class WriteReports(Hook):
     def start(self, run: Run) -> None:
         run.folder.drop_metrics_after(run.step)
         self._rows: list[dict[str, Any]] = []
-        (run.folder.path / "tensorboard").mkdir(exist_ok=True)
-        # Not SummaryWriter: when its thread dies of a full disk, training hangs on its queue.
-        self._board = EventsWriter(str(run.folder.path.resolve() / "tensorboard" / "events"), f".{time.time_ns()}")
+        events = run.folder.path / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+        events.parent.mkdir(exist_ok=True)
+        # Not EventFileWriter: when its thread dies of a full disk, it writes nothing more.
+        self._board = RecordWriter(events.open("wb"))
+        self._event(0, file_version="brain.Event:2")
         # Hides the events of the steps that this run takes again.
         self._event(run.step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -48,15 +49,16 @@ class WriteReports(Hook):
         if run.summary:
             write_json(run.folder.summary_file, run.summary)
             run.summary = {}
-        for name, value in run.scalars.items():
-            self._event(run.step, summary=summary.scalar(name, value))
+        values: list[dict] = [{"tag": name, "simple_value": float(value)} for name, value in run.scalars.items()]
         for name, picture in run.pictures.items():
-            self._event(run.step, summary=summary.image(name, picture, dataformats="HWC"))
-            write_picture(run.folder.path / "pictures" / f"{name}_{run.step:06d}.jpg", picture)
+            write_picture(file := run.folder.path / "pictures" / f"{name}_{run.step:06d}.jpg", picture)
+            image = {"height": len(picture), "width": picture.shape[1], "encoded_image_string": file.read_bytes()}
+            values.append({"tag": name, "image": image})
+        self._event(run.step, summary={"value": values})
         self._board.flush()
 
     def _event(self, step: int, **content: Any) -> None:
-        self._board.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._board.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def close(self) -> None:
         with suppress(OSError):  # It was reported when the same bytes first failed.
