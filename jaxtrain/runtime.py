@@ -1,6 +1,7 @@
 """Process-wide settings that the command line applies before any computation."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ def configure() -> None:
         # Keep freed memory: otherwise XLA's large temporaries are mapped and page-faulted afresh in every step.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
             _GLIBC.mallopt(option, value)
+    gc.set_threshold(2000, 10, 1000)  # Full collections would take a sixth of the time of imports and tracing.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxtrain" / "xla"
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
@@ -24,7 +26,7 @@ def configure() -> None:
 
 @contextmanager
 def releasing_compiler_memory() -> Iterator[None]:
-    """Gives freed memory back around each compilation, whose many small blocks and a step's large one share no space."""
+    """Gives freed memory back around each compilation: its small blocks and a step's large one share no space."""
     from jax import monitoring
 
     def release(event: str, duration_secs: float, **_: str | int) -> None:

@@ -14,6 +14,7 @@ from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.trees import Tree
 
 AXIS = "data"
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # The default starts work early.
 Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 
@@ -43,7 +44,8 @@ def require_divisible(batch_size: int, accumulate: int, mesh: Mesh) -> None:
 def _shard_mapped(step: Step, mesh: Mesh) -> Step:
     # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
-    compiled = jax.jit(mapped, donate_argnums=0)
+    options = _CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+    compiled = jax.jit(mapped, donate_argnums=0, compiler_options=options)
     return lambda state, batch: compiled(
         state, jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), batch)
     )

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtrain.engine.gradients import accumulated, across_devices, as_average, scaled_gradient
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
 from jaxtrain.engine.task import Batch, Context
+from jaxtrain.fusion import computed_once
 from jaxtrain.trees import matches, select, with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
@@ -47,7 +48,7 @@ def _update(
     finite = jnp.isfinite(norm) & jnp.isfinite(loss.value)
 
     gradients |= {key: jnp.zeros_like(params[key]) for key in paused}
-    changes, optimizer = objective.optimizer.update(gradients, own.optimizer, params)
+    changes, optimizer = computed_once(objective.optimizer.update(gradients, own.optimizer, params))
     updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})
     attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
     variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))

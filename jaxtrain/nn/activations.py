@@ -3,23 +3,26 @@
 The rectifiers' derivatives read their output, which the next layer keeps anyway. The smooth ones keep only their input.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-
-@jax.custom_jvp
-def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
+from jaxtrain.fusion import computed_once
 
 
-@jax.custom_jvp
-def relu6(x: Array) -> Array:
-    return jnp.clip(x, 0, 6)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rectified(ceiling: float | None, x: Array) -> Array:
+    return jnp.clip(x, 0, ceiling)
 
 
-relu.defjvps(lambda tangent, y, x: jnp.where(y > 0, tangent, 0))
-relu6.defjvps(lambda tangent, y, x: jnp.where((y > 0) & (y < 6), tangent, 0))
+@_rectified.defjvp
+def _rectified_derivative(ceiling: float | None, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y = computed_once(_rectified(ceiling, *inputs))
+    return y, jnp.where(y > 0 if ceiling is None else (y > 0) & (y < ceiling), *tangents, 0)
 
+
+relu, relu6 = partial(_rectified, None), partial(_rectified, 6)
 silu = jax.checkpoint(jax.nn.silu, prevent_cse=False)
 gelu = jax.checkpoint(lambda x: x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5)), prevent_cse=False)

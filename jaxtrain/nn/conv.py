@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtrain.fusion import computed_once
+
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _NARROW = 64  # With fewer input channels, one matrix product per kernel position is too thin to be fast.
 
@@ -43,8 +45,13 @@ def conv2d(
     size = kernel.shape[0]
     padding = dilation * (size - 1) // 2 if padding is None else padding
     if size == 1 and padding == 0 and not depthwise:
-        return matmul(x[:, ::stride, ::stride], kernel[0, 0])
+        return _pointwise(x, kernel, stride)
     return _conv(x, kernel, _Geometry(size, stride, dilation, padding, depthwise))
+
+
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)  # A `scan` then keeps x, and not a flat copy besides.
+def _pointwise(x: Array, kernel: Array, stride: int) -> Array:
+    return matmul(x[:, ::stride, ::stride], kernel[0, 0])
 
 
 def _plain(x: Array, kernel: Array, geometry: _Geometry) -> Array:
@@ -76,7 +83,8 @@ def _shifted_sum(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
     weights = kernel.astype(jnp.float32).reshape(geometry.size**2, -1)
     wide = padded.astype(jnp.float32)
     taps = [_tap(wide, index, geometry) * weights[index] for index in range(len(weights))]
-    return sum(taps[1:], taps[0]).astype(padded.dtype)
+    total = sum(taps[1:], taps[0]).astype(padded.dtype)
+    return computed_once(total) if geometry.size > 3 else total
 
 
 def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.fusion import keeping_only_products
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.frozen import evaluation_mode
 from jaxtrain.recipes.vos import losses
@@ -132,11 +133,11 @@ class ClipPass:
     def _propagate(self, memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:
         time, features, labels = frame
         keys, settings = self._keys(time), self.config.train
-        x, kept = self._net.propagate(features.top, memories, keys)
+        x, kept = keeping_only_products(lambda *x: self._net.propagate(*x))(features.top, memories, keys)
         result, logits = self._judge(x, features, labels)
         if self._phase.predicted_labels:
             labels = jax.nn.softmax(logits, 1) if settings.use_prev_prob else result.predicted
-        entries = self._net.entries(kept, self._embed(labels, keys))
+        entries = keeping_only_products(lambda kept, x: self._net.entries(kept, self._embed(x, keys)))(kept, labels)
         memories = [memory._replace(short=entry) for memory, entry in zip(memories, entries, strict=True)]
         given = reference_frames(self.config.data)
         if memories[0].slots > given:
