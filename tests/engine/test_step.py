@@ -17,6 +17,7 @@ from tests import toy
 from tests.support import reference
 
 SCALER = reference("engine/grad_scaler.json")
+COUNTERS = {"step", "objectives.fit.skipped_in_a_row"}
 TRAJECTORIES = reference("engine/trajectories.npz")
 
 
@@ -124,7 +125,7 @@ def test_an_overflow_halves_the_scale_and_changes_nothing_else(accumulate):
     batch = toy_batch(2)
     batch["y"][-1] = 1e35  # Only the scaled gradient overflows.
     after, metrics = step(state, batch)
-    assert changed(state, after) == {"step", "objectives.fit.loss_scale.value", "objectives.fit.loss_scale.good_steps"}
+    assert changed(state, after) == COUNTERS | {f"objectives.fit.loss_scale.{x}" for x in ("value", "good_steps")}
     assert (after.objectives["fit"].loss_scale.value, metrics["skipped"]) == (32768, 1)
     assert "variables.params.out.kernel" in changed(after, step(after, toy_batch(3))[0])
 
@@ -132,7 +133,7 @@ def test_an_overflow_halves_the_scale_and_changes_nothing_else(accumulate):
 def test_without_fp16_a_bad_step_is_skipped_and_the_scale_stays_one():
     step, state = toy_start(precision="bf16")
     after, metrics = step(state, toy_batch() | {"y": np.full(8, np.nan, np.float32)})
-    assert changed(state, after) == {"step"}
+    assert changed(state, after) == COUNTERS
     assert metrics["loss_scale"] == 1
 
 

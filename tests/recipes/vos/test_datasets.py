@@ -36,7 +36,7 @@ def test_each_stage_reads_its_sets_and_packed_data_gives_identical_batches(colle
     assert [len(source) for source in sources] == [entries] * 2
     first, second = (list(islice(Loader(lambda x=source: x, 0, 4, threads=2).batches(), 3)) for source in sources)
     np.testing.assert_equal(first, second)
-    assert first[0]["frames"].shape == (4, 5, 65, 65, 3)
+    assert first[0].arrays["frames"].shape == (4, 5, 65, 65, 3)
     assert [video.name for video in held_out_set(config(tmp_path / "packed", stage).data).videos] == ["c"]
     with pytest.raises(UsageError, match=r"packed with data.split=val"):
         held_out_set(config(tmp_path / "packed", stage, split="test-dev").data)

@@ -58,12 +58,12 @@ def in_reference_order(params, names):
 def off_the_kink(variables):
     """In DeAOT-L's shuffled case, one ReLU's input is zero to within rounding, which then decides its derivative.
 
-    The reference has it on. This switches it on everywhere, with a shift of a few times that rounding error.
+    The reference has it off. This switches it off everywhere, with a shift of a few times that rounding error.
     """
     key = "decoder.conv_16x.gn.bias"
     bias = named_leaves(variables["params"])[key]
     return variables | {
-        "params": with_leaves(variables["params"], {key: bias + np.float32(2e-5) * (np.arange(256) == 152)})
+        "params": with_leaves(variables["params"], {key: bias - np.float32(2e-5) * (np.arange(256) == 59)})
     }
 
 
