@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -12,6 +13,7 @@ from jaxtrain.data.images import File, read_image
 from jaxtrain.errors import UsageError
 
 log = logging.getLogger(__name__)
+_warn_once = cache(log.warning)  # A mask is read many times.
 
 VOID = 255  # The label of pixels that no loss looks at.
 WHITE_RULES = ("auto", "object", "void")
@@ -185,5 +187,5 @@ def _fitted(file: File, labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray
     found = f"The mask {file} has {labels.shape[1]}x{labels.shape[0]} pixels, but its frames have {size[1]}x{size[0]}"
     if np.abs(np.subtract(labels.shape, size)).max() > 1:
         raise UsageError(f"{found}. Draw it at their size.")
-    log.warning("%s. Its edge is adjusted.", found)
+    _warn_once("%s. Its edge is adjusted.", found)
     return np.pad(labels, ((0, 1), (0, 1)), mode="edge")[: size[0], : size[1]]

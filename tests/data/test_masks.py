@@ -130,8 +130,9 @@ def test_ambiguous_or_oversized_masks_are_refused(read, image, message):
 
 
 def test_a_mask_one_pixel_off_is_fitted_with_a_warning(read, caplog):
-    np.testing.assert_array_equal(read(Image.fromarray(np.pad(LABELS, (0, 1))[:, :59]), size=(40, 60)), LABELS)
-    assert "59x41" in caplog.text
+    for _ in range(2):
+        np.testing.assert_array_equal(read(Image.fromarray(np.pad(LABELS, (0, 1))[:, :59]), size=(40, 60)), LABELS)
+    assert caplog.text.count("59x41") == 1
 
 
 @given(st.lists(st.integers(1, 254), min_size=1, max_size=9))
