@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import write_picture
@@ -23,7 +22,7 @@ from jaxtrain.engine.task import Evaluation, Request, Task, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
 from jaxtrain.paths import as_path, write_atomically
-from jaxtrain.runtime import releasing_compiler_memory
+from jaxtrain.runtime import releasing_compiler_memory, run_once
 from jaxtrain.trees import named_leaves, with_leaves
 from jaxtrain.weights import Weights
 
@@ -58,8 +57,8 @@ def train(
                 config.follows,
             )
         pretrained = named_leaves(task.pretrained(engine.variable_shapes(task)))
-        # Replaced inside the jit, so that nothing is drawn for the pretrained part.
-        return jax.jit(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given))(pretrained)
+        # Replaced inside the program, so that nothing is drawn for the pretrained part.
+        return run_once(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given), pretrained)
 
     with explained_exhaustion(task, config, training=True), releasing_compiler_memory():
         return engine.train(task, config, as_path(workdir), initial_variables, hooks)

@@ -4,9 +4,11 @@ import ctypes
 import gc
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -38,3 +40,16 @@ def releasing_compiler_memory() -> Iterator[None]:
         yield
     finally:
         monitoring.unregister_event_duration_listener(release)
+
+
+def run_once(function: Callable, *arguments: Any) -> Any:
+    """Compiles a function that runs a single time, as cheaply as possible, and frees its program afterwards."""
+    import jax
+
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        options = {"xla_backend_optimization_level": 0}
+        options |= {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
+    result = jax.block_until_ready(jax.jit(lambda *x: function(*x), compiler_options=options)(*arguments))
+    gc.collect()
+    return result

@@ -1,7 +1,8 @@
 """Data parallelism: the state is replicated and the batch is split."""
 
+import gc
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import partial
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -15,6 +16,7 @@ from jaxtrain.trees import Tree
 
 AXIS = "data"
 _CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # The default starts work early.
+_LONGEST_PERIOD = 1000  # A phase that does not come back within so many steps is taken to be over.
 Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 
@@ -60,7 +62,25 @@ def _pmapped(step: Step, mesh: Mesh) -> Step:
 _MAPPINGS = {"shard_map": _shard_mapped, "pmap": _pmapped}
 
 
-def parallel_steps(plan: Plan, mesh: Mesh, parallel: str) -> Callable[[Hashable], Step]:
-    """For each phase, `train_step` on all devices. It takes this process's share of a batch and consumes the state."""
-    require_choice("parallel", parallel, _MAPPINGS)
-    return cache(lambda phase: _MAPPINGS[parallel](partial(train_step, plan, phase=phase, axis=AXIS), mesh))
+class ParallelSteps:
+    """`train_step` on all devices, compiled once for each phase."""
+
+    def __init__(self, plan: Plan, mesh: Mesh, parallel: str, phase_at: Callable[[int], Hashable]):
+        require_choice("parallel", parallel, _MAPPINGS)
+        self._plan, self._map, self._phase_at = plan, partial(_MAPPINGS[parallel], mesh=mesh), phase_at
+        self._compiled: dict[Hashable, Step] = {}
+
+    def __call__(self, step: int) -> Step:
+        """What follows `step` finished steps. It takes this process's share of a batch and consumes the state."""
+        phase = self._phase_at(step)
+        if phase not in self._compiled:
+            self._forget_past_phases(step)
+            self._compiled[phase] = self._map(partial(train_step, self._plan, phase=phase, axis=AXIS))
+        return self._compiled[phase]
+
+    def _forget_past_phases(self, step: int) -> None:
+        """A large program holds half a gigabyte on a CPU."""
+        if self._compiled:
+            coming = set(map(self._phase_at, range(step, step + _LONGEST_PERIOD)))
+            self._compiled = {phase: compiled for phase, compiled in self._compiled.items() if phase in coming}
+            gc.collect()

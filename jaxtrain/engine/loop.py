@@ -1,7 +1,7 @@
 """The training loop: take a batch, step, call the hooks."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,7 +80,7 @@ class Hook:
         """Gets back what `state` returned, when a run resumes."""
 
 
-def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Loaded], hooks: Sequence[Hook]) -> None:
+def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[Loaded], hooks: Sequence[Hook]) -> None:
     with ExitStack() as stack:
         for hook in hooks:
             hook.start(run)
@@ -88,7 +88,7 @@ def run_loop(run: Run, steps: Callable[[Hashable], Step], batches: Iterator[Load
         upcoming = _timed_next(run, batches)
         while not run.finished:
             run.batch, run.unreadable = upcoming.arrays, upcoming.unreadable
-            run.state, run.metrics = steps(run.task.phase(run.step))(run.state, run.batch)
+            run.state, run.metrics = steps(run.step)(run.state, run.batch)
             run.step += 1
             run.scalars, run.pictures = {}, {}
             with _deferred_failure(run):

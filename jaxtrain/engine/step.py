@@ -39,7 +39,8 @@ def _update(
 ) -> tuple[TrainState, Metrics, jax.Array]:
     objective, own = plan.objectives[name], state.objectives[name]
     params = trained_parameters(objective, state.variables)
-    paused = {key for key in params if matches(key, objective.paused.get(context.phase, ()))}
+    # A list: a set's order differs between processes, and so would the program and its key in the cache.
+    paused = [key for key in params if matches(key, objective.paused.get(context.phase, ()))]
     active = {key: value for key, value in params.items() if key not in paused}
 
     gradient = across_devices(accumulated(scaled_gradient(objective.loss, own.loss_scale.value), plan.accumulate), axis)
@@ -73,6 +74,6 @@ def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, a
     return Context(state.step, keys, jax.random.fold_in(roots["steps"], state.step), ema, phase, axis)
 
 
-def _except_for(names: set[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:
+def _except_for(names: list[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:
     """The new optimiser state, but the old moments of the named parameters."""
     return jax.tree.map_with_path(lambda path, a, b: b if getattr(path[-1], "key", None) in names else a, new, old)

@@ -24,6 +24,7 @@ from jaxtrain.engine.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import Task, Variables
 from jaxtrain.engine.workspace import Workspace
 from jaxtrain.errors import Diverged
+from jaxtrain.runtime import run_once
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class _Trainer:
         self._task, self._config, self._space, self._initial = task, config, space, initial
         self._plan, self._mesh = Plan.from_config(task, config), devices.all_devices()
         devices.require_divisible(config.batch_size, config.accumulate, self._mesh)
-        self._steps = devices.parallel_steps(self._plan, self._mesh, config.parallel)
+        self._steps = devices.ParallelSteps(self._plan, self._mesh, config.parallel, task.phase)
         self._stop_at = min(config.stop_at or config.steps, config.steps)
 
     def train(self, users_hooks: Sequence[Hook]) -> TrainState:
@@ -84,7 +85,7 @@ class _Trainer:
         initialise = partial(init_state, self._plan)
         shapes = jax.eval_shape(initialise, variable_shapes(self._task))
         own = processes.on_first(
-            lambda: checkpoint.state(shapes) if checkpoint else jax.jit(initialise)(self._initial())
+            lambda: checkpoint.state(shapes) if checkpoint else run_once(initialise, self._initial())
         )
         state = devices.replicate(processes.arrays_of_first(own, shapes), self._mesh)
         return Run(self._task, self._config, self._space.folder, state, int(state.step), self._stop_at)

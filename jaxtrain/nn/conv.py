@@ -84,7 +84,7 @@ def _shifted_sum(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
     wide = padded.astype(jnp.float32)
     taps = [_tap(wide, index, geometry) * weights[index] for index in range(len(weights))]
     total = sum(taps[1:], taps[0]).astype(padded.dtype)
-    return computed_once(total) if geometry.size > 3 else total
+    return computed_once(total) if geometry.size > 3 else total  # Nine taps are cheap enough to fuse and repeat.
 
 
 def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
