@@ -64,7 +64,6 @@ def published() -> ConfigDict:
         sets=[],  # Of davis, youtube and static, those to train on; empty: the videos that `root` holds.
         train_split="train",
         test_set="",  # davis or youtube, where `root` holds both; empty: the first.
-        split="val",  # What is evaluated, predicted and scored.
         davis=dict(year=2017, resolution="480p"),
         youtube=dict(year=2019, max_gap=3, all_frames=False),
         masks=dict(
@@ -214,12 +213,28 @@ QUICK_START = {
     "data.repeats": 1,
     "data.threads": 2,
 }
+# A check of seconds that everything runs.
+TINY = QUICK_START | {
+    "steps": 30,
+    "batch_size": 4,
+    "model.width": 32,
+    "train.seq_start_ratio": 1.0,
+    "loss.hard_pixels": 1.0,
+    "data.clip_length": 2,
+    "data.short_edge": 33,
+    "data.crop": 33,
+    "data.min_object_pixels": 4,
+    "data.scenes.size": [33, 49],
+    "data.scenes.frames": 4,
+    "data.scenes.held_out": 1,
+}
+PRESETS = (*MODELS, *STAGES, "tiny")
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = published()
-    if not preset:
-        config.update_from_flattened_dict(QUICK_START)
+    if preset in ("", "tiny"):
+        config.update_from_flattened_dict(TINY if preset else QUICK_START)
         return config.lock()
     model, stage = choose_presets(preset, model=MODELS, stage=STAGES)
     model = model or ("r18_deaott" if stage == "small" else "aott")

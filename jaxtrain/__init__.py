@@ -5,17 +5,23 @@ from typing import Any
 
 # Imported on first use, so that `--help` and config errors do not wait for JAX.
 _HOMES = {
-    "base_config": "config",
+    "base_config": "defaults",
     "load_config": "config",
     "UsageError": "errors",
     "Context": "engine.task",
     "Evaluation": "engine.task",
     "Loss": "engine.task",
     "Objective": "engine.task",
+    "PerExample": "engine.task",
     "Task": "engine.task",
     "Hook": "engine.loop",
     "make_objective": "engine.optimizer",
+    "make_task": "tasks",
     "train": "modes",
+    "saved_checkpoints": "weights",
+    "Plan": "engine.state",
+    "init_state": "engine.state",
+    "train_step": "engine.step",
     "Tracker": "recipes.vos.tracker",
 }
 __all__ = list(_HOMES)

@@ -1,64 +1,16 @@
-"""Configs: the engine's defaults, loading by file or name, and overrides."""
+"""Configs: loading by file or name, overrides, and the functions that they name."""
 
 import math
+import pkgutil
 import runpy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ml_collections import ConfigDict
 
+from jaxtrain.defaults import ALTERNATIVES
 from jaxtrain.errors import UsageError, require_choice, unknown
-
-
-def base_config() -> ConfigDict:
-    """The keys that the engine reads. A recipe's config starts from these and adds its own."""
-    return ConfigDict(
-        dict(
-            task="",  # `module:function` or `file.py:function`, which takes the config and returns a Task.
-            follows="",  # The `--config` of the stage whose weights this one is meant to start from.
-            seed=0,
-            steps=1000,
-            stop_at=0,  # End at this step without rescaling any schedule; 0 runs all steps.
-            batch_size=8,  # Over all devices and micro-batches.
-            accumulate=1,
-            precision="auto",
-            parallel="shard_map",
-            log_every=20,
-            eval_every=0,  # 0: only at the end; -1: never.
-            picture_every=0,  # Likewise.
-            optimizer=dict(
-                name="adamw",
-                lr=1e-3,
-                weight_decay=0.0,
-                decay_vectors=False,  # Whether biases and norm scales decay too.
-                clip=0.0,  # Largest global gradient norm; 0: no clipping.
-                betas=[0.9, 0.999],
-                epsilon=1e-8,
-                momentum=0.9,
-                nesterov=True,
-                frozen=[],  # Patterns of parameter names.
-                groups=dict(),  # Name -> dict(match=[patterns], lr_scale=..., weight_decay=...).
-            ),
-            schedule=dict(name="cosine", warmup_ratio=0.05, min_lr=0.0, power=0.9, restarts=1),
-            ema=dict(ratio=0.0),  # The average's horizon as a share of `steps`; 0 keeps none.
-            loss_scale=dict(initial=65536.0, growth=2.0, backoff=0.5, interval=2000, ceiling=0.0),
-            checkpoint=dict(
-                every=1000,
-                keep=3,  # Of the latest, besides the best.
-                keep_every=0,  # Also save and keep for good the multiples of this step.
-                mirror="",  # A folder or bucket that gets a copy of the run after each save.
-            ),
-            divergence=dict(patience=20, rollbacks=3),  # Skipped steps in a row before a rollback; 0: never.
-            profile=dict(after=10, steps=0),  # Capture a profiler trace of so many steps.
-            data=dict(
-                root="",
-                threads=2,
-                workers=0,  # Processes that load instead of the threads, for hosts with many cores.
-                max_unreadable=0.05,  # The share of examples that may be replaced.
-            ),
-        )
-    )
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -81,7 +33,7 @@ def choose_presets(presets: str, **kinds: Collection[str]) -> list[str]:
     return [rivals[0] if rivals else "" for rivals in chosen.values()]
 
 
-def _shipped_configs() -> dict[str, Path]:
+def shipped_configs() -> dict[str, Path]:
     package = Path(__file__).parent  # The wheel holds configs/ inside the package, a checkout beside it.
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
@@ -92,10 +44,10 @@ def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
     source, _, presets = spec.partition(":")
     path = Path(source)
     if path.suffix != ".py":
-        require_choice("config", source, _shipped_configs())
-        path = _shipped_configs()[source]
+        require_choice("config", source, shipped_configs())
+        path = shipped_configs()[source]
     if not path.is_file():
-        raise UsageError(f"There is no config file {path}. Shipped configs: {', '.join(_shipped_configs())}.")
+        raise UsageError(f"There is no config file {path}. Shipped configs: {', '.join(shipped_configs())}.")
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise UsageError(f"{path} is not a config: it defines no get_config(preset).")
@@ -109,6 +61,11 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
         if key not in current:
             raise unknown("config key", key, current)
         config.update_from_flattened_dict({key: _parse(key, value, current[key]) if isinstance(value, str) else value})
+    for pair in ALTERNATIVES.items():
+        if all(key in overrides and config[key] for key in pair):
+            raise UsageError(f"{' and '.join(f'{key}={config[key]}' for key in pair)} say the same thing. Set one.")
+        if pair[0] in overrides and pair[1] not in overrides:
+            config.update_from_flattened_dict({pair[1]: 0.0})
     return config.lock()
 
 
@@ -126,6 +83,22 @@ def _parse(key: str, text: str, current: Any) -> Any:
     except (KeyError, TypeError, ValueError):
         kinds = {bool: "true or false", int: "a whole number", float: "a finite number"}
         raise UsageError(f"{key} must be {kinds.get(type(current), 'like it is now')}, not {text!r}.") from None
+
+
+def load_function(key: str, name: str, built_in: Mapping[str, Callable] = {}) -> Callable:
+    """The function that a setting names: one of those built in, `module:function` or `file.py:function`."""
+    if built_in and ":" not in name:
+        require_choice(key, name, built_in)
+        return built_in[name]
+    source, _, function = name.rpartition(":")
+    try:
+        return runpy.run_path(source)[function] if source.endswith(".py") else pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, KeyError, ValueError, FileNotFoundError) as error:
+        raise UsageError(f"Cannot load {key}={name!r} ({error!r}). Give `module:function`.") from error
+
+
+def refuse_together(config: ConfigDict, first: str, second: str, advice: str) -> NoReturn:
+    raise UsageError(f"{first}={config[first]} cannot go with {second}={config[second]}. {advice}")
 
 
 def require_bounds(config: ConfigDict, bounds: Mapping[str, tuple[float, float]]) -> None:

@@ -1,8 +1,6 @@
 """What the command line can do with a config: train, eval, predict, score, export and pack."""
 
 import logging
-import pkgutil
-import runpy
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,39 +10,35 @@ from ml_collections import ConfigDict
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine import processes
 from jaxtrain.engine import train as engine
-from jaxtrain.engine.checks import check_settings
+from jaxtrain.engine.epochs import in_steps
 from jaxtrain.engine.hooks.evaluate import describe
 from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.memory import explained_exhaustion
 from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
 from jaxtrain.engine.task import Evaluation, Request, Task, Variables
+from jaxtrain.engine.workspace import Workspace
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
 from jaxtrain.paths import as_path, write_atomically
 from jaxtrain.runtime import releasing_compiler_memory, run_once
+from jaxtrain.tasks import completed, make_task
 from jaxtrain.trees import named_leaves, with_leaves
-from jaxtrain.weights import Weights
+from jaxtrain.weights import Weights, saved_checkpoints
 
 log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def make_task(config: ConfigDict) -> Task:
-    check_settings(config)
-    source, _, name = config.task.rpartition(":")
-    try:
-        factory = runpy.run_path(source)[name] if source.endswith(".py") else pkgutil.resolve_name(config.task)
-    except (ImportError, AttributeError, KeyError, ValueError, FileNotFoundError) as error:
-        raise UsageError(f"Cannot load task={config.task!r} ({error!r}). Give `module:function`.") from error
-    return factory(config)
 
 
 def train(
     config: ConfigDict, workdir: str | Path, weights: str | Path | Weights | None = None, hooks: Sequence[Hook] = ()
 ) -> TrainState:
     """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given."""
-    task = make_task(config)
+    workdir, (task, config) = as_path(workdir), completed(config)
+    if (resolved := in_steps(task, config)) is not config:
+        task = make_task(resolved)
+    if weights is None and task.frozen and not processes.gather(saved_checkpoints(workdir))[0]:
+        _train_frozen_networks(task, workdir)
 
     def initial_variables() -> Variables:
         if weights is not None:
@@ -56,16 +50,36 @@ def train(
                 "and then add --weights=runs/earlier to this command.",
                 config.follows,
             )
-        pretrained = named_leaves(task.pretrained(engine.variable_shapes(task)))
-        # Replaced inside the program, so that nothing is drawn for the pretrained part.
-        return run_once(lambda given: with_leaves(task.init(random_keys(config.seed)["init"]), given), pretrained)
+        given = task.pretrained(engine.variable_shapes(task)) | {"frozen": _frozen_variables(task, workdir)}
+        # Replaced inside the program, so that nothing is drawn for the part that is given.
+        drawn = run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
+        return task.prepare(drawn)
 
-    with explained_exhaustion(task, config, training=True), releasing_compiler_memory():
-        return engine.train(task, config, as_path(workdir), initial_variables, hooks)
+    with (
+        explained_exhaustion(task, config, training=True),
+        releasing_compiler_memory(),
+        Workspace(workdir, config) as space,
+    ):
+        return engine.train(task, resolved, space, initial_variables, hooks)
+
+
+def _train_frozen_networks(task: Task, workdir: Path) -> None:
+    """Those whose weights were not given. Each is a run of its own, which resumes like any other."""
+    for name, network in task.frozen.items():
+        if not network.weights:
+            log.info("First, the %s.", name)
+            train(network.config, workdir / name)
+
+
+def _frozen_variables(task: Task, workdir: Path) -> dict[str, Variables]:
+    return {
+        name: _load(make_task(network.config), Weights(as_path(network.weights or workdir / name)))[0]
+        for name, network in task.frozen.items()
+    }
 
 
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
-    task = make_task(config)
+    task, config = completed(config, weights.settings)
     evaluator = _supported(task.evaluator, "eval")()
     variables, origin = _load(task, weights)
     with explained_exhaustion(task, config):
@@ -79,21 +93,23 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
 
 
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
-    task = make_task(config)
+    task, config = completed(config, weights.settings)
     with explained_exhaustion(task, config):
         _supported(task.predict, "predict")(_load(task, weights)[0], request)
     log.info("Wrote %s.", request.output)
 
 
 def score(config: ConfigDict, predictions: Path, output: Path | None) -> None:
-    evaluation = _supported(make_task(config).score, "score")(predictions)
+    task, config = completed(config)
+    evaluation = _supported(task.score, "score")(predictions)
     _report(evaluation, output, {"predictions": str(predictions), "config": config.to_dict()})
 
 
 def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     if output.suffix != ".safetensors":
         raise UsageError(f"--output={output} must name a .safetensors file.")
-    variables, origin = _load(make_task(config), weights)
+    task, config = completed(config, weights.settings)
+    variables, origin = _load(task, weights)
     metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
     metadata |= {"weights": origin, "config": strict_json(config.to_dict())}
     write_atomically(output, serialise(to_torch(variables), metadata))

@@ -26,14 +26,19 @@ def configure() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
+def release_free_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
 @contextmanager
 def releasing_compiler_memory() -> Iterator[None]:
     """Gives freed memory back around each compilation: its small blocks and a step's large one share no space."""
     from jax import monitoring
 
     def release(event: str, duration_secs: float, **_: str | int) -> None:
-        if _GLIBC and event.endswith(("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")):
-            _GLIBC.malloc_trim(0)
+        if event.endswith(("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")):
+            release_free_memory()
 
     monitoring.register_event_duration_secs_listener(release)
     try:

@@ -18,6 +18,11 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
+def leaves_under(tree: Any, path: str) -> dict[str, Any]:
+    """One module's leaves, under their whole names, so that `with_leaves` can put them back."""
+    return {name: leaf for name, leaf in named_leaves(tree).items() if f"{name}.".startswith(f"{path}.")}
+
+
 def with_leaves(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
     """`tree` with the named leaves replaced."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), tree)

@@ -1,5 +1,6 @@
 """What `--weights`, `--checkpoint` and `--noema` select."""
 
+import json
 import logging
 import tempfile
 from collections.abc import Mapping
@@ -7,15 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxtrain.config import flatten
 from jaxtrain.engine.archive import saved_steps
 from jaxtrain.engine.checkpoint import DamagedCheckpoint, read_checkpoint
 from jaxtrain.engine.run_folder import RunFolder, require_known_format
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.weights import Tensors, from_torch, read_metadata, read_tensors, refuse_extra_tensors, to_torch
-from jaxtrain.paths import is_remote, write_atomically
+from jaxtrain.paths import as_path, is_remote, write_atomically
 
 log = logging.getLogger(__name__)
+
+
+def saved_checkpoints(workdir: str | Path) -> list[int]:
+    """The steps that a run folder has checkpoints of, in order. A run that has not started has none."""
+    return saved_steps(RunFolder(as_path(workdir)).checkpoints)
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,14 @@ class Weights:
         refuse_extra_tensors(shapes, tensors, origin)
         log.info("Weights: %s.", origin)
         return variables, origin
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the run that made the weights, by dotted key, where it left them."""
+        if not self.path.is_dir():
+            metadata = read_metadata(self.path)
+            return flatten(json.loads(metadata["config"])) if metadata.get("producer") == "jaxtrain" else {}
+        folder = RunFolder.of_weights(self.path)
+        return flatten(folder.read_config()) if folder.config_file.exists() else {}
 
     def _read(self) -> tuple[Tensors, str]:
         if not self.path.exists():
@@ -50,7 +65,7 @@ class Weights:
 
     def _chosen_checkpoint(self) -> Path:
         folder = RunFolder(self.path).checkpoints
-        steps = [str(step) for step in saved_steps(folder)]
+        steps = [str(step) for step in saved_checkpoints(self.path)]
         if not steps:
             raise UsageError(f"{self.path} holds no checkpoint. Pass --weights or a trained run's --workdir.")
         require_choice("--checkpoint", self.checkpoint, ["latest", "best", *steps])

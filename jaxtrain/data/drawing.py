@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
+from PIL import Image, ImageDraw
 
 from jaxtrain.data.masks import VISIBLE_PALETTE, VOID
 
@@ -16,6 +17,20 @@ def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     outline, colours = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)), _COLOURS[labels]
     tinted = cv2.copyTo(colours, outline, cv2.addWeighted(image, 0.6, colours, 0.4, 0))
     return cv2.copyTo(tinted, labels, image.copy())
+
+
+def captioned(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0, 0), side: int = 96) -> np.ndarray:
+    """The image as a square of that side, with a line of text under it."""
+    canvas = Image.new("RGB", (side, side + 14), "white")
+    canvas.paste(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
+    ImageDraw.Draw(canvas).text((2, side + 1), text, colour)
+    return np.asarray(canvas)
+
+
+def grid(cells: Sequence[np.ndarray], columns: int) -> np.ndarray:
+    """Images of one shape, row by row."""
+    filled = [*cells, *[np.full_like(cells[0], 255)] * (-len(cells) % columns)]
+    return sheet([filled[first : first + columns] for first in range(0, len(filled), columns)], len(cells[0]))
 
 
 def sheet(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:

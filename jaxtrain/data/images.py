@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from jaxtrain.errors import UsageError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".bmp", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 4096 * 4096
 
 
@@ -30,8 +31,14 @@ def _visible(folder: Path) -> list[Path]:
     return natsorted(sorted(paths), lambda path: path.stem, alg=ns.IGNORECASE)
 
 
+def list_pictures(folder: Path) -> list[Path]:
+    """The images in a folder and below it."""
+    files = [path for path in _visible(folder) if path.suffix.lower() in PICTURE_SUFFIXES]
+    return files + [path for inner in list_folders(folder) for path in list_pictures(inner)]
+
+
 def list_images(folder: Path) -> list[Path]:
-    """In natural order, without what operating systems leave behind."""
+    """Frames in natural order, without what operating systems leave behind."""
     images: dict[str, Path] = {}
     for path in _visible(folder):
         if path.suffix.lower() in IMAGE_SUFFIXES and images.setdefault(path.stem, path) != path:

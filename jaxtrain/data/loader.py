@@ -69,6 +69,20 @@ class Loader:
     batch_size: int
     threads: int = 1
     workers: int = 0
+    drop_last: bool = False  # Each epoch then ends with its last whole batch.
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return self._epoch_size / self.batch_size
+
+    @cached_property
+    def _epoch_size(self) -> int:
+        size = len(self.source)
+        if self.drop_last and size < self.batch_size:
+            raise UsageError(
+                f"data.drop_last=True leaves nothing of {size} examples with batch_size={self.batch_size}. Change one."
+            )
+        return size - size % self.batch_size * self.drop_last
 
     @cached_property
     def source(self) -> Source:
@@ -79,7 +93,9 @@ class Loader:
         return grain.MapDataset.range(len(self.source)).shuffle(self.seed).repeat()
 
     def _example(self, number: int) -> Loaded:
-        entry, rng, problems = self._entries[number], np.random.default_rng([self.seed, number]), list[str]()
+        epoch, position = divmod(number, self._epoch_size)
+        entry = self._entries[epoch * len(self.source) + position]
+        rng, problems = np.random.default_rng([self.seed, number]), list[str]()
         while len(problems) < _REPLACEMENTS:
             try:
                 arrays = jax.tree.map(lambda x: np.asarray(x)[None], self.source.example(entry, rng))

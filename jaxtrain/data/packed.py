@@ -12,10 +12,10 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
-from google.protobuf.json_format import ParseError
 
 from jaxtrain.data.images import File
-from jaxtrain.errors import UsageError, import_extra
+from jaxtrain.data.tfds import import_tfds, open_builder
+from jaxtrain.errors import UsageError
 
 _CACHED_RECORDS = 32
 
@@ -33,21 +33,11 @@ class PackedFile:
         return self.name
 
 
-def _tfds() -> Any:
-    tfds = import_extra("tensorflow_datasets", "tfds", "Packed data")
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Local files never need its catalogue in the cloud.
-    return tfds
-
-
-def is_packed(folder: Path) -> bool:
-    return (folder / "dataset_info.json").is_file()
-
-
 def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], index: Any) -> None:
     """Writes each split's groups, in order, with `index` as JSON beside them."""
     if folder.exists() and any(folder.iterdir()):
         raise UsageError(f"--output={folder} is not empty. Choose a new folder.")
-    tfds = _tfds()
+    tfds = import_tfds()
     names = {split: [[str(file) for file in group] for group in groups] for split, groups in splits.items()}
 
     class FileGroups(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[name-defined, call-arg]
@@ -77,10 +67,7 @@ def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], i
 
 def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
     """What `write_packed` was given. Files are read on demand."""
-    try:
-        builder = _tfds().builder_from_directory(folder)
-    except (OSError, ValueError, ParseError) as error:
-        raise UsageError(f"Cannot open {folder} as a tfds data set: {error}") from error
+    builder = open_builder(folder)
     metadata = builder.info.metadata
     if not metadata or "names" not in metadata:
         raise UsageError(f"{folder} is a tfds data set, but not one that --mode=pack wrote.")

@@ -1,4 +1,4 @@
-"""Generated video: textured objects that move, turn and overlap in front of a moving background."""
+"""Generated video: textured objects that move, turn and overlap in front of a moving background; and stills."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +7,18 @@ import cv2
 import numpy as np
 
 _LOOK_ALIKE_CHANCE = 0.5
+_LEAST_CONTRAST = 70
 _GRID = (2, 3)  # Objects start in different cells, so that the first frame shows them all.
 MAX_OBJECTS = _GRID[0] * _GRID[1]
+_ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+_SHAPES = {
+    "disc": (0, 0.0),
+    "peanut": (2, 0.45),
+    "trefoil": (3, 0.4),
+    "cross": (4, 0.4),
+    "star": (6, 0.4),
+}  # Lobes, depth.
+CLASSES = [f"{pattern} {shape}" for shape in _SHAPES for pattern in ("plain", "striped")]
 
 
 def _texture(rng: np.random.Generator, side: int, cells: int, contrast: float) -> np.ndarray:
@@ -19,12 +29,31 @@ def _texture(rng: np.random.Generator, side: int, cells: int, contrast: float) -
 
 def _sprite(rng: np.random.Generator, radius: float) -> np.ndarray:
     """RGBA uint8: a textured blob, centred in a square."""
-    side = int(3.2 * radius)
-    angles, lobes = np.linspace(0, 2 * np.pi, 48, endpoint=False), np.arange(2, 5)[:, None]
-    reach = radius * (1 + (rng.uniform(0, 0.16, (3, 1)) * np.cos(lobes * angles + rng.uniform(0, 7, (3, 1)))).sum(0))
-    outline = side / 2 + reach[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    alpha = cv2.fillPoly(np.zeros((side, side), np.uint8), [outline.round().astype(np.int32)], (255,))
-    return np.dstack([_texture(rng, side, int(rng.integers(4, 10)), 22), alpha])
+    side, lobes = int(3.2 * radius), np.arange(2, 5)[:, None]
+    reach = radius * (1 + (rng.uniform(0, 0.16, (3, 1)) * np.cos(lobes * _ANGLES + rng.uniform(0, 7, (3, 1)))).sum(0))
+    return np.dstack([_texture(rng, side, int(rng.integers(4, 10)), 22), _silhouette(side, reach)])
+
+
+def _silhouette(side: int, reach: np.ndarray, turn: float = 0.0, centre: np.ndarray | None = None) -> np.ndarray:
+    """uint8 (side, side): 255 inside the outline that lies `reach` from the centre at each of the `_ANGLES`."""
+    directions = np.stack([np.cos(_ANGLES + turn), np.sin(_ANGLES + turn)], axis=1)
+    outline = (side / 2 if centre is None else centre) + reach[:, None] * directions
+    return cv2.fillPoly(np.zeros((side, side), np.uint8), [outline.round().astype(np.int32)], (255,))
+
+
+def portrait(rng: np.random.Generator, side: int, label: int) -> np.ndarray:
+    """RGB uint8 (side, side, 3): one object of the class `CLASSES[label]`, in any colour, pose and surroundings."""
+    (lobes, depth), striped = list(_SHAPES.values())[label // 2], label % 2
+    large = 2 * side  # Drawn larger and shrunk, for smooth edges.
+    backdrop, surface = _texture(rng, large, 5, 20), _texture(rng, large, 4, 15)
+    while np.abs(surface.mean((0, 1)) - backdrop.mean((0, 1))).max() < _LEAST_CONTRAST:
+        surface = _texture(rng, large, 4, 15)
+    if striped:
+        across = np.tensordot(rng.dirichlet([1, 1]) ** 0.5 * [1, rng.choice([-1, 1])], np.indices((large, large)), 1)
+        surface[across % (large / 7) < large / 14] //= 3
+    reach = rng.uniform(0.25, 0.32) * large * (1 + depth * np.cos(lobes * _ANGLES))
+    inside = _silhouette(large, reach, rng.uniform(0, 2 * np.pi), rng.uniform(0.42, 0.58, 2) * large)
+    return cv2.resize(cv2.copyTo(surface, inside, backdrop), (side, side), interpolation=cv2.INTER_AREA)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, require_bounds
+from jaxtrain.config import flatten, refuse_together, require_bounds
 from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.errors import UsageError
 from jaxtrain.trees import matches
@@ -15,6 +15,18 @@ log = logging.getLogger(__name__)
 _BOUNDS = {
     "seed": (0, 2**31 - 1),
     "steps": (1, 2**31 - 2),
+    **dict.fromkeys(("epochs", "steps_per_epoch", "eval_epochs", "debug_every", "checkpoint.epochs"), (0, inf)),
+    **{f"optimizer.{key}": (0, inf) for key in ("penalty", "sam", "lookahead", "loss_multiplier")},
+    **{f"optimizer.{key}": (0, 1) for key in ("momentum", "dampening", "lookahead_alpha")},
+    **{f"plateau.{key}": (0, inf) for key in ("patience", "threshold", "cooldown", "min_lr", "epochs")},
+    **{f"schedule.onecycle.{key}": (1e-9, inf) for key in ("start_divisor", "end_divisor")},
+    **dict.fromkeys(("plateau.every", "schedule.every", "ema.ramp", "ema.periodic.every"), (1, inf)),
+    **dict.fromkeys(("plateau.factor", "schedule.onecycle.peak", "schedule.gamma", "ema.decay"), (0, 1)),
+    **dict.fromkeys(("early_stop.patience", "early_stop.min_delta", "checkpoint.evaluations_from"), (0, inf)),
+    "ema.periodic.copy_every": (1, inf),
+    "loss_scale.floor": (0, inf),
+    "loss_scale.replays": (-1, inf),
+    "loss_scale.replays_per_step": (1, inf),
     "stop_at": (0, inf),
     "batch_size": (1, inf),
     "accumulate": (1, inf),
@@ -50,7 +62,8 @@ _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
-    *("profile.*", "*.rematerialise", "*.fused_attention"),
+    *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
+    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "*.weights"),
 )
 
 
@@ -62,16 +75,55 @@ def check_settings(config: ConfigDict) -> None:
         )
     if len(config.optimizer.betas) != 2:
         raise UsageError(f"optimizer.betas must be two numbers, not {config.optimizer.betas}.")
+    if len(momentum := config.schedule.onecycle.momentum) not in (0, 2):
+        raise UsageError(f"schedule.onecycle.momentum must be two numbers, or none to leave it alone, not {momentum}.")
+    for clash, first, second, advice in _conflicts(config):
+        if clash:
+            refuse_together(config, first, second, advice)
+
+
+def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
+    optimizer, schedule, scale = config.optimizer, config.schedule, config.loss_scale
+    damped, one_cycle = optimizer.dampening > 0, schedule.name == "onecycle"
+    unscaled = config.precision in ("fp32", "bf16")
+    return [
+        (damped and optimizer.name != "sgd", "optimizer.dampening", "optimizer.name", "Only sgd has dampening."),
+        (damped and optimizer.nesterov, "optimizer.dampening", "optimizer.nesterov", "Switch one off."),
+        (optimizer.clip_only and not optimizer.clip, "optimizer.clip_only", "optimizer.clip", "Set a norm to clip to."),
+        (
+            optimizer.sam_running_statistics and not optimizer.sam,
+            *("optimizer.sam_running_statistics", "optimizer.sam", "Set a radius, such as 0.05."),
+        ),
+        (one_cycle and schedule.restarts > 1, "schedule.name", "schedule.restarts", "There is one cycle."),
+        (one_cycle and schedule.per_epoch, "schedule.name", "schedule.per_epoch", "The cycle moves with every update."),
+        (unscaled and scale.replays, "loss_scale.replays", "precision", "Only fp16 has a loss scale to lower."),
+        (scale.floor > scale.initial, "loss_scale.floor", "loss_scale.initial", "Start above the floor."),
+        (0 < scale.ceiling < scale.floor, "loss_scale.floor", "loss_scale.ceiling", "Raise the ceiling."),
+        (
+            config.plateau.metric and config.plateau.min_lr >= optimizer.lr,
+            "plateau.min_lr",
+            "optimizer.lr",
+            "Lower it.",
+        ),
+    ]
+
+
+def _steering(config: ConfigDict) -> list[str]:
+    """Settings that are harmless to change in most runs, but not in this one."""
+    keys = ["accumulate"] if config.optimizer.summed or config.optimizer.penalty else []
+    return keys + (["eval_every", "eval_epochs"] if config.plateau.metric.startswith("eval/") else [])
 
 
 def check_resume(folder: RunFolder, config: ConfigDict) -> None:
     """Refuses to go on with a run under settings that would make it another one."""
     saved, given = flatten(folder.read_config()), flatten(config)
-    changed = [key for key in saved if key in given and saved[key] != given[key] and not matches(key, _HARMLESS)]
-    if bool(saved["data.root"]) != bool(given["data.root"]):  # Data may move, but not turn into generated data.
-        changed.append("data.root")
-    longer = given["steps"] > saved["steps"]
-    if refused := [key for key in changed if not (key == "steps" and longer)]:
+    changed = [key for key in saved if key in given and saved[key] != given[key]]
+    changed = [key for key in changed if key in _steering(config) or not matches(key, _HARMLESS)]
+    # Data may move, but not turn into generated data, and a plateau's metric may be corrected, but not added.
+    changed += [key for key in ("data.root", "plateau.metric") if bool(saved[key]) != bool(given[key])]
+    length = "epochs" if saved["epochs"] else "steps"
+    longer = given[length] > saved[length]
+    if refused := [key for key in changed if not (key == length and longer)]:
         changes = "; ".join(f"{key} is {given[key]!r} but was {saved[key]!r}" for key in refused)
         raise UsageError(
             f"{folder.path} holds a run with other settings: {changes}. "
@@ -82,4 +134,6 @@ def check_resume(folder: RunFolder, config: ConfigDict) -> None:
             "data.root was %s. This run assumes that %s holds the same data.", saved["data.root"], given["data.root"]
         )
     if longer:
-        log.warning("steps grows from %d to %d, which rescales schedules and phases.", saved["steps"], given["steps"])
+        log.warning(
+            "%s grows from %s to %s, which rescales schedules and phases.", length, saved[length], given[length]
+        )

@@ -7,11 +7,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from clu.metrics import Average
 
+from jaxtrain.data import plots
 from jaxtrain.data.loader import Loaded, Source
 from jaxtrain.engine.gradients import scaled_gradient
 from jaxtrain.engine.state import Plan, TrainState, trained_parameters
 from jaxtrain.engine.step import make_context
+from jaxtrain.engine.task import Params
 from jaxtrain.errors import some
 from jaxtrain.trees import named_leaves
 
@@ -52,17 +55,17 @@ def diagnose(
     gradient = jax.jit(scaled_gradient(objective.loss, state.objectives[name].loss_scale.value))
     context, params = make_context(plan, state, batch, phase, None), trained_parameters(objective, state.variables)
     found: dict[str, list[str]] = {stage: [] for stage in _STAGES}
-    suspects, norms = list[int](), dict[str, float]()
+    suspects, sizes = list[int](), dict[str, dict]()
     for first in range(0, len(loaded.entries), part_size):
         part, keys = jax.tree.map(lambda x, first=first: x[first : first + part_size], (batch, context.keys))
         with nn.intercept_methods(watch):
             gradients, loss = gradient(params, state.variables, part, context.replace(keys=keys))  # type: ignore[attr-defined]
-        values = {key: mean.total for key, mean in loss.metrics.items()} | {"loss": loss.value}
+        values = {key: x.total for key, x in loss.metrics.items() if isinstance(x, Average)} | {"loss": loss.value}
         if _non_finite((gradients, loss.value)):
             suspects += range(first, first + part_size)
             found["loss values"] += _non_finite(values)
             found["gradients"] += _non_finite(gradients)
-            norms = norms or {key: float(np.linalg.norm(value)) for key, value in jax.device_get(gradients).items()}
+            sizes = sizes or gradient_sizes(gradients)
     found |= {"inputs": _non_finite(batch), "variables": _non_finite(state.variables), "module outputs": watch.failed()}
 
     everyone = range(len(loaded.entries))
@@ -74,12 +77,29 @@ def diagnose(
         "examples": [called(loaded.entries[i]) for i in spoiled or suspects or everyone],
         "non_finite": {stage: list(dict.fromkeys(names)) for stage, names in found.items() if names},
         "loss_scale": float(state.objectives[name].loss_scale.value),
-        "gradient_norms": norms,
-        "batch": {
-            key: {statistic.__name__: float(statistic(x)) for statistic in (np.min, np.mean, np.max)}
-            for key, x in named_leaves(batch).items()
-        },
+        "gradients": sizes,
+        "batch": ranges(batch),
     }
+
+
+def ranges(tree: Any) -> dict[str, dict[str, float]]:
+    return {
+        name: {statistic.__name__: float(statistic(x)) for statistic in (np.min, np.mean, np.max)}
+        for name, x in jax.device_get(named_leaves(tree)).items()
+    }
+
+
+def gradient_sizes(gradients: Params) -> dict[str, dict[str, float]]:
+    return {
+        name: {"norm": float(np.linalg.norm(x)), "mean": float(np.abs(x).mean()), "max": float(np.abs(x).max())}
+        for name, x in jax.device_get(gradients).items()
+    }
+
+
+def gradient_flow(sizes: dict[str, dict[str, float]]) -> np.ndarray:
+    """A picture of `gradient_sizes`, without the biases."""
+    shown = {name: size for name, size in sizes.items() if not name.endswith("bias")}
+    return plots.paired_bars(list(shown), {f"{x} |gradient|": [y[x] for y in shown.values()] for x in ("mean", "max")})
 
 
 def describe_diagnosis(diagnosis: dict[str, Any]) -> str:

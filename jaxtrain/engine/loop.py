@@ -27,6 +27,7 @@ class Run:
     state: TrainState
     step: int  # Finished steps.
     stop_at: int  # A hook may lower this to end the run.
+    steps_per_epoch: float = 1.0
     best_step: int | None = None  # Its checkpoint is kept.
     best_value: float | None = None
     rollbacks: list[list[int]] = field(default_factory=list)  # From which step and to which.
@@ -44,13 +45,29 @@ class Run:
     def finished(self) -> bool:
         return self.step >= self.stop_at
 
+    @property
+    def epoch(self) -> int:
+        """Finished epochs."""
+        return self._epochs_at(self.step)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.epoch > self._epochs_at(self.step - 1)
+
+    def _epochs_at(self, step: int) -> int:
+        return int(step / self.steps_per_epoch + 1e-9)
+
     def position(self, step: int) -> int:
         """Which batch of the data follows `step` finished steps. A rollback passes over the batches that it undid."""
         return step + sum(origin - target for origin, target in self.rollbacks)
 
     def due(self, every: int) -> bool:
         """True every so many steps and at the end. 0 means only at the end, and -1 never."""
-        return every >= 0 and (self.finished or (every > 0 and self.step % every == 0))
+        return every >= 0 and (self.finished or self.on_period(every))
+
+    def on_period(self, every: int) -> bool:
+        """Like `due`, but never merely because the run ends. What steers training must not depend on `stop_at`."""
+        return every > 0 and self.step % every == 0
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -69,6 +86,9 @@ class Hook:
 
     def after_step(self, run: Run) -> None:
         pass
+
+    def after_epoch(self, run: Run) -> None:
+        """Called right after `after_step`, at the step that completes an epoch."""
 
     def close(self) -> None:
         """Called however the run ends."""
@@ -96,6 +116,8 @@ def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[Loaded], 
             for hook in hooks:
                 with _deferred_failure(run):
                     hook.after_step(run)
+                    if run.ends_epoch:
+                        hook.after_epoch(run)
             if run.failure:
                 raise run.failure
 

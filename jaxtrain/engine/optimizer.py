@@ -1,27 +1,41 @@
 """From the `optimizer` and `schedule` settings to an optax chain."""
 
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.schedules import make_schedule
-from jaxtrain.engine.task import LossFunction, Objective
+from jaxtrain.config import load_function
+from jaxtrain.engine import transforms
+from jaxtrain.engine.schedules import cycled_momentum, make_schedule
+from jaxtrain.engine.task import LossFunction, Objective, Params, Sam
 from jaxtrain.errors import require_choice
 from jaxtrain.trees import matches
 
 
-def _adamw(settings: ConfigDict, rate: optax.Schedule, decay: float) -> optax.GradientTransformation:
-    return optax.adamw(rate, *settings.betas, eps=settings.epsilon, weight_decay=decay)
+def _sgd(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
+    damped = [transforms.dampen(settings.dampening)] if settings.dampening and settings.momentum else []
+    return optax.chain(optax.add_decayed_weights(decay), *damped, optax.sgd(rate, momentum, settings.nesterov))
 
 
-def _sgd(settings: ConfigDict, rate: optax.Schedule, decay: float) -> optax.GradientTransformation:
-    return optax.chain(optax.add_decayed_weights(decay), optax.sgd(rate, settings.momentum, settings.nesterov))
+def _adam(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
+    adam = optax.adam(rate, momentum, settings.betas[1], settings.epsilon)
+    return optax.chain(optax.add_decayed_weights(decay), adam)
 
 
-_OPTIMIZERS = {"adamw": _adamw, "sgd": _sgd}
+def _adamw(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
+    return optax.adamw(rate, momentum, settings.betas[1], settings.epsilon, weight_decay=decay)
+
+
+def _belief(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
+    belief = optax.scale_by_belief(momentum, settings.betas[1], settings.epsilon, eps_root=settings.epsilon)
+    return optax.chain(belief, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
+
+
+_OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "adabelief": _belief}
 
 
 def group_settings(settings: ConfigDict, name: str, parameter: Array) -> tuple[float, float]:
@@ -33,37 +47,70 @@ def group_settings(settings: ConfigDict, name: str, parameter: Array) -> tuple[f
     return chosen["lr_scale"], chosen["weight_decay"]
 
 
-def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
-    """Clipping by the global norm, then the optimiser with each parameter's own rate and decay."""
+def _of_one_group(config: ConfigDict, scale: float, decay: float) -> optax.GradientTransformation:
     settings = config.optimizer
-    require_choice("optimizer.name", settings.name, _OPTIMIZERS)
+    build = partial(_OPTIMIZERS[settings.name], settings, _rate(config, scale), decay)
+    if momentum := cycled_momentum(config.schedule, config.steps):
+        return optax.inject_hyperparams(lambda momentum: build(momentum))(momentum)
+    return build(settings.momentum if settings.name == "sgd" else settings.betas[0])
 
-    def grouped(params: dict[str, Array]) -> optax.GradientTransformation:
-        choices = {name: group_settings(settings, name, parameter) for name, parameter in params.items()}
+
+def _grouped(config: ConfigDict) -> optax.GradientTransformation:
+    """The optimiser with each parameter's own rate and decay."""
+
+    def for_these(params: Params) -> optax.GradientTransformation:
+        choices = {name: group_settings(config.optimizer, name, parameter) for name, parameter in params.items()}
         labels = {choice: f"group{number}" for number, choice in enumerate(sorted(set(choices.values())))}
-        optimizers = {
-            label: _OPTIMIZERS[settings.name](
-                settings, make_schedule(config.schedule, settings.lr, config.steps, scale), decay
-            )
-            for (scale, decay), label in labels.items()
-        }
+        optimizers = {label: _of_one_group(config, *choice) for choice, label in labels.items()}
         return optax.partition(optimizers, {name: labels[choice] for name, choice in choices.items()})
 
     def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[optax.Updates, optax.OptState]:
-        return grouped(params).update(gradients, state, params)
+        return for_these(params).update(gradients, state, params)
 
+    return optax.GradientTransformation(lambda params: for_these(params).init(params), update)
+
+
+def _clip(settings: ConfigDict) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
-    return optax.chain(clip, optax.GradientTransformation(lambda params: grouped(params).init(params), update))
+    if not settings.clip_only:
+        return clip
+    return optax.masked(clip, lambda params: {name: matches(name, settings.clip_only) for name in params})
+
+
+def _rate(config: ConfigDict, scale: float = 1.0) -> optax.Schedule:
+    return make_schedule(config.schedule, config.optimizer.lr, config.steps, scale, config.steps_per_epoch or 1)
+
+
+def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
+    settings = config.optimizer
+    require_choice("optimizer.name", settings.name, _OPTIMIZERS)
+    optimizer = optax.chain(
+        _clip(settings),
+        *([transforms.remap_norm(load_function("optimizer.remap", settings.remap))] if settings.remap else []),
+        _grouped(config),
+        *([transforms.adjustable_rate()] if config.plateau.metric else []),
+    )
+    if settings.lookahead:
+        return transforms.lookahead(optimizer, settings.lookahead, settings.lookahead_alpha, settings.lookahead_late)
+    return optimizer
 
 
 def make_objective(
     config: ConfigDict, loss: LossFunction, paused: Mapping[Hashable, Collection[str]] | None = None
 ) -> Objective:
     """The objective that trains every parameter not in `optimizer.frozen` as the config says."""
+    settings = config.optimizer
+
+    def clipped(gradients: Any) -> Any:
+        return _clip(settings).update(gradients, _clip(settings).init(gradients))[0]
+
     return Objective(
         loss,
         make_optimizer(config),
-        trains=lambda name: not matches(name, config.optimizer.frozen),
+        trains=lambda name: not matches(name, settings.frozen),
         paused=paused or {},
-        learning_rate=make_schedule(config.schedule, config.optimizer.lr, config.steps),
+        learning_rate=_rate(config),
+        multiplier=settings.loss_multiplier * (config.accumulate if settings.summed else 1),
+        penalty=settings.penalty,
+        sam=Sam(settings.sam, clipped, settings.sam_running_statistics) if settings.sam else None,
     )

@@ -38,6 +38,7 @@ def compute_dtype(precision: str) -> DTypeLike:
 class LossScale(NamedTuple):
     value: Array
     good_steps: Array
+    replays: Array | None = None  # Used so far, where any are allowed.
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,21 @@ class LossScaler:
     backoff: float = 1.0
     interval: int = 2000
     ceiling: float = 0.0
+    replays: int = 0
+    replays_per_step: int = 8
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        return cls(**config.loss_scale) if resolve_precision(config.precision) == "fp16" else cls()
+        if resolve_precision(config.precision) != "fp16":
+            return cls(replays=config.loss_scale.replays)  # The state is the same wherever `auto` runs.
+        return cls(**{key: value for key, value in config.loss_scale.items() if key != "floor"})
 
     def init(self) -> LossScale:
-        return LossScale(jnp.float32(self.initial), jnp.int32(0))
+        return LossScale(jnp.float32(self.initial), jnp.int32(0), jnp.int32(0) if self.replays else None)
 
     def adjust(self, scale: LossScale, finite: Array) -> LossScale:
         good_steps = jnp.where(finite, scale.good_steps + 1, 0)
         grown = scale.value * self.growth
         value = jnp.where((good_steps >= self.interval) & jnp.isfinite(grown), grown, scale.value)
         value = jnp.where(finite, value, scale.value * self.backoff)
-        return LossScale(jnp.minimum(value, self.ceiling or jnp.inf), good_steps % self.interval)
+        return LossScale(jnp.minimum(value, self.ceiling or jnp.inf), good_steps % self.interval, scale.replays)

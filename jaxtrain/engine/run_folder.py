@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import base_config
+from jaxtrain.defaults import base_config
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import write_atomically
 
@@ -83,6 +83,9 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self.config_file} is not a run's config ({error!r}).") from error
         return config
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
 
     def drop_metrics_after(self, step: int) -> None:
         """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""

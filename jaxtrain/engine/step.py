@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxtrain.engine.gradients import accumulated, across_devices, as_average, scaled_gradient
+from jaxtrain.engine.gradients import as_metric, is_finite, objective_gradient
+from jaxtrain.engine.replay import replayed
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
-from jaxtrain.engine.task import Batch, Context
+from jaxtrain.engine.task import Batch, Context, Loss, Params
+from jaxtrain.engine.transforms import rate_factor
 from jaxtrain.fusion import computed_once
 from jaxtrain.trees import matches, select, with_leaves
 
@@ -26,7 +28,7 @@ def train_step(
     metrics: Metrics = {}
     moved = jnp.bool_(False)
     for name in plan.objectives:
-        state, reported, applied = _update(plan, name, state, batch, context, axis)
+        state, reported, applied = _update(plan, name, state, batch, context)
         prefix = f"{name}/" if len(plan.objectives) > 1 else ""
         metrics |= {prefix + key: value for key, value in reported.items()}
         moved |= applied
@@ -35,7 +37,7 @@ def train_step(
 
 
 def _update(
-    plan: Plan, name: str, state: TrainState, batch: Batch, context: Context, axis: str | None
+    plan: Plan, name: str, state: TrainState, batch: Batch, context: Context
 ) -> tuple[TrainState, Metrics, jax.Array]:
     objective, own = plan.objectives[name], state.objectives[name]
     params = trained_parameters(objective, state.variables)
@@ -43,10 +45,11 @@ def _update(
     paused = [key for key in params if matches(key, objective.paused.get(context.phase, ()))]
     active = {key: value for key, value in params.items() if key not in paused}
 
-    gradient = across_devices(accumulated(scaled_gradient(objective.loss, own.loss_scale.value), plan.accumulate), axis)
-    gradients, loss = gradient(active, state.variables, batch, context)
-    norm = optax.tree.norm(gradients)
-    finite = jnp.isfinite(norm) & jnp.isfinite(loss.value)
+    def gradient_at(scale: jax.Array) -> tuple[Params, Loss]:
+        return objective_gradient(objective, plan.accumulate, scale)(active, state.variables, batch, context)
+
+    gradients, loss, scale = replayed(gradient_at, plan.scaler, own.loss_scale)
+    finite = is_finite(gradients, loss)
 
     gradients |= {key: jnp.zeros_like(params[key]) for key in paused}
     changes, optimizer = computed_once(objective.optimizer.update(gradients, own.optimizer, params))
@@ -54,12 +57,12 @@ def _update(
     attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
     variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))
     streak = jnp.where(finite, 0, own.skipped_in_a_row + 1)
-    after = ObjectiveState(optimizer, plan.scaler.adjust(own.loss_scale, finite), own.updates + finite, streak)
+    after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak)
 
-    metrics = {**loss.metrics, "loss": as_average(loss.value), "grad_norm": as_average(norm)}
-    metrics |= {"loss_scale": own.loss_scale.value, "skipped": state.step + 1 - after.updates}
+    metrics = {**loss.metrics, "loss": as_metric(loss.value), "skipped": state.step + 1 - after.updates}
+    metrics |= {"loss_scale": scale.value} | ({} if scale.replays is None else {"replays": scale.replays})
     if objective.learning_rate:
-        metrics["lr"] = objective.learning_rate(own.updates)
+        metrics["lr"] = objective.learning_rate(own.updates) * rate_factor(own.optimizer)
     return state._replace(variables=variables, objectives=state.objectives | {name: after}), metrics, finite
 
 

@@ -1,18 +1,23 @@
 """The contract between a recipe and the engine."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import optax
 from flax import struct
 from jax import Array
+from ml_collections import ConfigDict
 
 from jaxtrain.data.loader import Source
 
+if TYPE_CHECKING:
+    from jaxtrain.engine.loop import Hook
+
 Variables = dict[str, Any]  # Flax collections. `params` is what objectives train.
+Params = dict[str, Array]  # By their dotted names.
 Batch = dict[str, Any]  # Arrays whose first axis is the example.
 Pictures = dict[str, np.ndarray]  # Name -> RGB uint8 (H, W, 3).
 
@@ -29,15 +34,29 @@ class Context:
     axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
 
 
+class PerExample(NamedTuple):
+    """A metric (B, ...) that is gathered from all devices, not averaged, and kept for `Task.summarise_epoch`."""
+
+    values: Array
+
+
 class Loss(NamedTuple):
     """What a loss function returns."""
 
     value: Array  # The mean over the examples, in float32.
-    metrics: Mapping[str, Any] = {}  # Scalars, or `clu.metrics.Average`s where examples count unequally.
+    metrics: Mapping[str, Any] = {}  # Scalars, `PerExample`s, or `clu.metrics.Average`s if examples count unequally.
     mutable: Mapping[str, Any] = {}  # New values of collections other than `params`; averaged over devices.
 
 
 LossFunction = Callable[[Variables, Batch, Context], Loss]
+
+
+class Sam(NamedTuple):
+    """Sharpness-aware minimisation (Foret et al., 2021)."""
+
+    radius: float
+    clip: Callable[[Params], Params] = dict  # What the first pass's gradient goes through.
+    running_statistics: bool = False  # Whether BatchNorm uses them in the second pass.
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,9 @@ class Objective:
     # Phase -> patterns of trained parameters that it leaves untouched, with their optimiser state.
     paused: Mapping[Hashable, Collection[str]] = field(default_factory=dict)
     learning_rate: optax.Schedule | None = None  # For the reports only.
+    multiplier: float = 1.0  # Of the gradient.
+    penalty: float = 0.0  # The weight of the gradient's norm in the loss.
+    sam: Sam | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,13 @@ class Request(NamedTuple):
     output: Path
 
 
+class Frozen(NamedTuple):
+    """Another recipe's network, which a task uses and does not train."""
+
+    config: ConfigDict
+    weights: str = ""  # If empty, it is trained first, in a folder inside the run's.
+
+
 @dataclass(frozen=True)
 class Task:
     """A recipe, as plain functions. Building one must be cheap and read no data."""
@@ -83,6 +112,13 @@ class Task:
     phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
     # From the variables' shapes, the part of them that comes from elsewhere when no `--weights` are given.
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
+    # Their variables are under `variables["frozen"][name]`, which `init` leaves out.
+    frozen: Mapping[str, Frozen] = field(default_factory=dict)
+    prepare: Callable[[Variables], Variables] = dict  # Completes a new run's variables on the host; may read data.
+    # Keys that the data decides if they are empty, such as the names of classes. Runs and exports keep their values.
+    from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    hooks: Callable[[], Sequence["Hook"]] = tuple
+    summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.

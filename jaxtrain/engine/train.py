@@ -4,16 +4,17 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import jax
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
+from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import devices, processes
 from jaxtrain.engine.checkpoint import Checkpoint
-from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose
+from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, gradient_flow
+from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks import standard_hooks
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.hooks.save import Save, restore_progress
@@ -36,11 +37,13 @@ def variable_shapes(task: Task) -> Variables:
 
 
 def train(
-    task: Task, config: ConfigDict, workdir: Path, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
+    task: Task, config: ConfigDict, space: Workspace, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
 ) -> TrainState:
-    """Trains from the folder's newest sound checkpoint or, if it has none, from the `initial` variables."""
-    with Workspace(workdir, config) as space:
-        return _Trainer(task, config, space, initial).train(hooks)
+    """Trains from the newest sound checkpoint or, if there is none, from the `initial` variables.
+
+    The config's durations are in steps.
+    """
+    return _Trainer(task, config, space, initial).train(hooks)
 
 
 class _Trainer:
@@ -62,15 +65,16 @@ class _Trainer:
             return self._run_from(checkpoint).state
         if checkpoint:
             log.info("Resuming from %s.", checkpoint.path)
-        loader = Loader(self._task.source, config.seed, config.batch_size, config.data.threads, config.data.workers)
-        _ = loader.source  # A mistake in the data shows before anything compiles.
-        hooks = [*users_hooks, *standard_hooks(self._task, config)]
+        loader = make_loader(self._task, config)
+        epoch = loader.steps_per_epoch  # Opens the data, so that a mistake there shows before anything compiles.
+        hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, config)]
         run, saving = self._run_from(checkpoint), [Save(self._space.archive, hooks)] if processes.is_first() else []
         del checkpoint
         processes.on_first(partial(self._announce, run))
         while True:
             if progress:
                 restore_progress(run, hooks, progress)
+            run.steps_per_epoch = config.steps_per_epoch or epoch
             batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
             try:
                 with closing(batches):
@@ -114,6 +118,7 @@ class _Trainer:
                 self._plan, diverging.objective, state, self._task.phase(step), loaded, loader.source, size
             )
             write_json(run.folder.path / "diagnosis.json", found)
+            write_picture(run.folder.path / "gradient_flow.png", gradient_flow(found["gradients"]))
             self._space.archive.upload()
             return describe_diagnosis(found)
 
@@ -125,7 +130,7 @@ class _Trainer:
 
     def _announce(self, run: Run) -> None:
         self._space.claim()
-        run.folder.write_config(run.config)
+        run.folder.write_config(self._space.config)
         params = named_leaves(run.state.variables["params"])
         overview = parameter_overview.get_parameter_overview(params, include_stats=False)
         (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")

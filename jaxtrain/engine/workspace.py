@@ -24,7 +24,7 @@ class Workspace(ExitStack):
 
     def __init__(self, workdir: Path, config: ConfigDict):
         super().__init__()
-        self.name, self._config, self._held = str(workdir), config, set[Path]()
+        self.name, self.config, self._held = str(workdir), config, set[Path]()
         remote = as_path(config.checkpoint.mirror) if config.checkpoint.mirror else None
         if is_remote(workdir) and remote not in (None, workdir):
             raise UsageError(f"A run in a bucket takes no checkpoint.mirror, and {remote} is set. Set it to nothing.")
@@ -50,7 +50,7 @@ class Workspace(ExitStack):
         if trained := [place for place in self._places if saved_steps(place.checkpoints)]:
             self.claim()
         for place in trained:
-            check_resume(place, self._config)
+            check_resume(place, self.config)
         if (checkpoint := self.archive.newest()) is None:
             return None
         if self.archive.mirror and checkpoint.path.parent != self.folder.checkpoints:

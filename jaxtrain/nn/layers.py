@@ -26,10 +26,11 @@ class Linear(nn.Module):
     """(..., C) -> (..., features)."""
 
     features: int
+    kernel_init: Initializer = nn.initializers.xavier_uniform()
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (x.shape[-1], self.features))
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         return matmul(x, kernel.astype(x.dtype)) + fan_in_bias(self, kernel).astype(x.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -11,6 +12,7 @@ from jax import Array, lax
 EPSILON = 1e-5
 _MOMENTUM = 0.1
 Norm = Callable[..., nn.Module]  # Makes a norm layer from its name.
+Statistics = Literal["running", "batch"]
 
 
 def _scale_and_bias(module: nn.Module, channels: int) -> tuple[Array, Array]:
@@ -63,14 +65,15 @@ class BatchNorm(nn.Module):
     """Normalises each channel of (B, H, W, C).
 
     Frozen, its scale, bias and statistics are all in the `constants` collection. Otherwise it uses the batch's
-    statistics, over all devices of `axis`, wherever the `batch_stats` collection is mutable.
+    statistics, over all devices of `axis`, wherever the `batch_stats` collection is mutable, unless it is told
+    which `statistics` to use.
     """
 
     frozen: bool = True
     axis: str | None = None
 
     @nn.compact
-    def __call__(self, x: Array, running: bool = False) -> Array:
+    def __call__(self, x: Array, statistics: Statistics | None = None) -> Array:
         def stored(name: str, value: float) -> nn.Variable:
             collection = "constants" if self.frozen else "batch_stats"
             return self.variable(collection, name, jnp.full, x.shape[-1:], value, jnp.float32)
@@ -81,9 +84,11 @@ class BatchNorm(nn.Module):
             scale, bias = stored("scale", 1).value, stored("bias", 0).value
         else:
             scale, bias = _scale_and_bias(self, x.shape[-1])
-            if self.is_mutable_collection("batch_stats") and not (running or self.is_initializing()):
+            learning = self.is_mutable_collection("batch_stats") and not (statistics or self.is_initializing())
+            if learning or statistics == "batch":
                 mean = self._batch_mean(wide)
                 var = self._batch_mean((wide - mean) ** 2)
+            if learning:
                 count = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
                 for variable, value in zip(kept, (mean, var * count / max(count - 1, 1)), strict=True):
                     variable.value += _MOMENTUM * (value - variable.value)

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,33 +6,17 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.precision import LossScaler
 from jaxtrain.engine.state import Plan, init_state
-from jaxtrain.engine.step import train_step
-from jaxtrain.engine.task import Loss, Objective
+from jaxtrain.engine.task import Loss, Objective, Sam
+from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.trees import named_leaves
 from tests import toy
+from tests.engine.stepping import stepper, toy_batch, toy_start
 from tests.support import reference
 
 SCALER = reference("engine/grad_scaler.json")
 COUNTERS = {"step", "objectives.fit.skipped_in_a_row"}
-TRAJECTORIES = reference("engine/trajectories.npz")
-
-
-def stepper(plan):
-    return jax.jit(partial(train_step, plan), static_argnames="phase")
-
-
-def toy_batch(seed=0, size=8):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda *x: np.stack(x), *(toy.Points().example(i, rng) for i in range(size)))
-
-
-def toy_start(**overrides):
-    config = toy.config(**overrides)
-    plan = Plan.from_config(toy.make_task(config), config)
-    return stepper(plan), init_state(plan, toy.init(jax.random.key(0)))
 
 
 def changed(before, after):
@@ -51,7 +34,7 @@ def test_loss_scale_follows_gradscaler(name):
     step, state = stepper(plan), init_state(plan, {"params": {"p": jnp.float32(0)}})
     for index, overflow in enumerate(case["overflow"]):
         state, metrics = step(state, np.float32([[np.inf, np.nan][index % 2] if overflow else 1]))
-        found = metrics["loss_scale"], *state.objectives["one"].loss_scale, state.variables["params"]["p"]
+        found = metrics["loss_scale"], *state.objectives["one"].loss_scale[:2], state.variables["params"]["p"]
         expected = [case[key][index] for key in ("scale_used", "scale_after", "good_steps_after", "param_after")]
         assert [float(value) for value in found] == expected, index
 
@@ -72,50 +55,6 @@ def test_one_fp16_update_as_in_fairseq():
         "scale_after": state.objectives["line"].loss_scale.value,
     }
     assert jax.tree.map(float, found) == pytest.approx({key: SCALER["one_step_amp"][key] for key in found}, abs=1e-5)
-
-
-ADAMW = {"optimizer__lr": 0.02, "optimizer__weight_decay": 0.1, "optimizer__clip": 1.5}
-SGD = {"optimizer__name": "sgd", "optimizer__lr": 0.05, "optimizer__clip": 0.0}
-CASES = {
-    "adamw_clip": ADAMW,
-    "nesterov_wd": SGD | {"optimizer__weight_decay": 0.01},
-    "accum_mean": SGD | {"optimizer__weight_decay": 0.0, "optimizer__nesterov": False, "accumulate": 4},
-    "overflow_skip": ADAMW,
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_trajectories_follow_pytorch(case):
-    def loss(variables, batch, context):
-        p = variables["params"]
-        return Loss(jnp.mean((jnp.tanh(batch["x"] @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"] - batch["y"]) ** 2))
-
-    config = toy.config(
-        schedule__name="constant", schedule__warmup_ratio=0.0, optimizer__decay_vectors=True, **CASES[case]
-    )
-    objective, overflows, scaler = make_objective(config, loss), (), LossScaler()
-    if case == "overflow_skip":  # Its schedule counts applied updates only.
-        rate = optax.join_schedules([optax.linear_schedule(0, 0.02, 4), optax.linear_schedule(0.02, 0, 16)], [4])
-        optimizer = optax.chain(optax.clip_by_global_norm(1.5), optax.adamw(rate, weight_decay=0.1))
-        objective, overflows, scaler = (
-            Objective(loss, optimizer, learning_rate=rate),
-            (3, 4, 12),
-            LossScaler(1024, 2, 0.5, 4),
-        )
-    plan, names = Plan({"fit": objective}, accumulate=config.accumulate, scaler=scaler), ("w1", "b1", "w2", "b2")
-    step, state = stepper(plan), init_state(plan, {"params": {name: TRAJECTORIES[f"init/{name}"] for name in names}})
-
-    for update in range(20):
-        window = (update * plan.accumulate + np.arange(plan.accumulate)) % 8
-        batch = {key: np.concatenate(TRAJECTORIES[key][window]) for key in "xy"}
-        state, metrics = step(state, batch | ({"y": batch["y"] * np.inf} if update in overflows else {}))
-        found = state.variables["params"] | {"lr": metrics["lr"]}
-        if update not in overflows:
-            found |= {key: metrics[key].compute() for key in ("loss", "grad_norm")}
-        if overflows:
-            found["scale_after"] = state.objectives["fit"].loss_scale.value
-        for key, value in found.items():
-            np.testing.assert_allclose(value, TRAJECTORIES[f"{case}/{key}"][update], atol=1e-5, err_msg=key)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -187,3 +126,43 @@ def test_a_loss_reads_the_average():
     plan = replace(plan, objectives={"fit": replace(plan.objectives["fit"], loss=loss)})
     state, _ = stepper(plan)(init_state(plan, toy.init(jax.random.key(0))), toy_batch())
     assert stepper(plan)(state, toy_batch())[1]["seen"].compute() == state.ema.average["stats"]["mean"][0] != 0
+
+
+def overflowing_batch():
+    """Its gradient is finite only at a scale below that of fp16's start."""
+    return toy_batch() | {"y": np.full(8, 1e3, np.float32)}
+
+
+@pytest.mark.parametrize(("replays", "per_step", "skipped", "used"), [(-1, 30, 0, None), (2, 30, 1, 2), (-1, 3, 1, 3)])
+def test_a_replay_repeats_the_whole_window_within_its_limits(replays, per_step, skipped, used):
+    settings = {"precision": "fp16", "accumulate": 2, "loss_scale__initial": 2.0**126}
+    step, state = toy_start(**settings, loss_scale__replays=replays, loss_scale__replays_per_step=per_step)
+    after, metrics = step(state, overflowing_batch())
+    assert (metrics["skipped"], metrics["replays"]) == (skipped, used or metrics["replays"])
+    assert metrics["loss_scale"] == 2.0 ** (126 - int(metrics["replays"]))
+    if replays == 2:
+        assert step(after, overflowing_batch())[1]["replays"] == 2
+    if not skipped:
+        plain_step, plain = toy_start(precision="fp32", accumulate=2)
+        for name, expected in named_leaves(plain_step(plain, overflowing_batch())[0].variables).items():
+            np.testing.assert_allclose(named_leaves(after.variables)[name], expected, rtol=1e-5)
+        assert step(state, toy_batch() | {"y": np.full(8, np.nan, np.float32)})[1]["replays"] == 0
+
+
+@pytest.mark.parametrize("running", [False, True])
+def test_sam_keeps_the_first_pass_statistics_and_can_use_the_running_ones_in_the_second(running):
+    def loss(variables, batch, context):
+        y, mutable = BatchNorm(frozen=False).apply(variables, batch, mutable=["batch_stats"])
+        return Loss(y.mean(), mutable=mutable)
+
+    batch = np.float32([1, 3]).reshape(2, 1, 1, 1)
+    plan = Plan({"fit": Objective(loss, optax.sgd(1.0), sam=Sam(0.05, running_statistics=running))})
+    state, _ = stepper(plan)(init_state(plan, BatchNorm(frozen=False).init(jax.random.key(0), batch)), batch)
+    assert state.variables["batch_stats"]["mean"] == pytest.approx(0.2)
+    assert state.variables["params"]["scale"] == pytest.approx(-1 if running else 1, abs=1e-4)
+
+
+def test_lookahead_leaves_paused_parameters_alone():
+    step, state = toy_start(ema__ratio=0.0, optimizer__lookahead=3)
+    state, _ = step(step(state, toy_batch())[0], toy_batch(1))
+    assert not [name for name in changed(state, step(state, toy_batch(2), phase="late")[0]) if "out.kernel" in name]

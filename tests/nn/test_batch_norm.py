@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrain.nn.frozen import evaluation_mode
+from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.layers import Dropout
 from jaxtrain.nn.norms import BatchNorm
 

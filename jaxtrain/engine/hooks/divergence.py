@@ -1,8 +1,13 @@
 """Noticing a run of skipped steps."""
 
+import logging
 import math
 
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.precision import resolve_precision
+from jaxtrain.errors import Failure
+
+log = logging.getLogger(__name__)
 
 
 class Diverging(Exception):
@@ -13,6 +18,19 @@ class Diverging(Exception):
         self.objective, self.first_step = objective, first_step
 
 
+def _skipped(run: Run) -> int:
+    return sum(run.step - int(own.updates) for own in run.state.objectives.values())
+
+
+def _require_floor(run: Run) -> None:
+    floor = run.config.loss_scale.floor
+    if floor and (scale := min(float(own.loss_scale.value) for own in run.state.objectives.values())) < floor:
+        raise Failure(
+            f"At step {run.step} the loss scale is {scale:g}, below loss_scale.floor={floor:g}: the gradients overflow "
+            "in fp16. Lower optimizer.lr or raise the precision."
+        )
+
+
 class WatchDivergence(Hook):
     """Raises at the step that completes `divergence.patience` skips in a row.
 
@@ -20,9 +38,19 @@ class WatchDivergence(Hook):
     """
 
     def start(self, run: Run) -> None:
-        self._next_look = run.step + 1
+        self._next_look, self._skipped = run.step + 1, _skipped(run)
 
     def after_step(self, run: Run) -> None:
+        self._look_for_a_streak(run)
+        if not run.due(run.config.log_every):
+            return
+        if resolve_precision(run.config.precision) == "fp16":  # Where skipping a step now and then is normal.
+            _require_floor(run)
+        elif (skipped := _skipped(run)) > self._skipped:
+            log.warning("By step %d, %d updates were not finite and were skipped. See debug_every.", run.step, skipped)
+            self._skipped = skipped
+
+    def _look_for_a_streak(self, run: Run) -> None:
         patience = run.config.divergence.patience
         if not patience or (run.step < self._next_look and not run.finished):
             return

@@ -16,7 +16,7 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.run_folder import write_json
 
 log = logging.getLogger(__name__)
-_ON_THE_BAR = ("loss", "lr", "grad_norm")
+_ON_THE_BAR = ("loss", "smoothed_loss", "lr", "grad_norm")
 
 
 class WriteReports(Hook):

@@ -57,10 +57,13 @@ class ResNet(nn.Module):
     bottleneck: bool = False
     width: int = 64
     norm: Norm = BatchNorm
+    small_stem: bool = False  # One 3x3 convolution, for tiny images. The strides are then 1, 2, 4, ...
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
-        x = _max_pool(relu(self.norm(name="bn1")(_Conv(self.width, 7, 2, name="conv1")(images))))
+        size, stride = (3, 1) if self.small_stem else (7, 2)
+        x = relu(self.norm(name="bn1")(_Conv(self.width, size, stride, name="conv1")(images)))
+        x = x if self.small_stem else _max_pool(x)
         return _stages(x, self.depths, self.width, partial(_Block, bottleneck=self.bottleneck, norm=self.norm))
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File
-from jaxtrain.data.packed import is_packed, read_packed, write_packed
+from jaxtrain.data.packed import read_packed, write_packed
+from jaxtrain.data.tfds import is_tfds
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.vos import layouts
 from jaxtrain.recipes.vos.videos import Listing
@@ -52,7 +53,7 @@ def _catalogue(root: Path, data: ConfigDict, split: str, training: bool) -> Cata
 
 def training_catalogues(data: ConfigDict) -> list[Catalogue]:
     root = _root(data)
-    if is_packed(root):
+    if is_tfds(root):
         return _unpacked(root, data, training=True)
     names = data.sets or [name for name in _collection(root) if name != "static"] or ["davis"]
     roots = [_member(root, name) for name in names] if _collection(root) or len(names) > 1 else [root]
@@ -76,7 +77,7 @@ def _as_single_images(catalogue: Catalogue) -> Catalogue:
 
 def held_out_catalogue(data: ConfigDict) -> Catalogue:
     root = _root(data)
-    if is_packed(root):
+    if is_tfds(root):
         return _unpacked(root, data, training=False)[0]
     if sets := _collection(root):
         videos = [name for name in sets if name != "static"]

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.precision import compute_dtype
 from jaxtrain.engine.task import Variables
+from jaxtrain.nn import imagenet
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
 from jaxtrain.nn.conv import conv2d, matmul
@@ -28,7 +29,6 @@ STRIDE = 16
 UNUSED_TENSOR = "LSTT.mask_token"
 OPTIONAL_TENSORS = {UNUSED_TENSOR: 0, "*.relative_position_index": RELATIVE_POSITION_INDEX}
 IDENTITY_PARAMETERS = ("patch_wise_id_bank.*", "id_norm.*")
-_IMAGENET_MEAN, _IMAGENET_STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class Features(NamedTuple):
@@ -151,8 +151,7 @@ class Segmenter(nn.Module):
 
     def encode(self, images: Array, keys: Array | None = None) -> Features:
         """images: (B, H, W, 3), RGB in 0..255."""
-        normalised = (images.astype(jnp.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
-        maps = self.backbone(normalised.astype(self.dtype), keys)
+        maps = self.backbone(imagenet.normalised(images).astype(self.dtype), keys)
         return Features(maps[0], maps[1], maps[2], self.encoder_projector(maps[-1]))
 
     def embed(self, labels: Array, keys: Array | None = None) -> Array:

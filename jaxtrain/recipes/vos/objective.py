@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.fusion import keeping_only_products
+from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.channels import argmax
-from jaxtrain.nn.frozen import evaluation_mode
 from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.data import reference_frames
 from jaxtrain.recipes.vos.memory import Memory

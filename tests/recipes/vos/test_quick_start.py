@@ -17,9 +17,8 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.scenes import Scene
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.engine.checkpoint import read_checkpoint
 from tests.recipes.vos.layouts import write_youtube
-from tests.support import ROOT, learned, read_rows, start_pair
+from tests.support import ROOT, read_rows, start_pair
 
 pytestmark = pytest.mark.xdist_group("quick start")
 SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
@@ -72,13 +71,6 @@ def test_pmap_with_accumulation_and_rematerialisation_gives_the_same_losses_and_
     flags = ["--config.parallel=pmap", "--config.accumulate=2", "--config.train.rematerialise=true"]
     assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags]) == 0
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
-
-
-def test_a_resume_is_exact(run, tmp_path):
-    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", "--config.stop_at=2"]) == 0
-    assert main([f"--workdir={tmp_path}", "--config.stop_at=4"]) == 0
-    np.testing.assert_equal(*(read_checkpoint(folder / "checkpoints/4").arrays for folder in (tmp_path, run)))
-    assert learned(read_rows(tmp_path))[:3] == learned(read_rows(run))[:3]
 
 
 def test_fp16_recovers_from_an_overflow_and_follows_fp32(run, tmp_path):

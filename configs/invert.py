@@ -1,0 +1,86 @@
+"""Recovering images from a frozen classifier (`invert`), or learning to undo a distortion with it (`reconstruct`).
+
+Presets are a goal, a length, or both: `configs/invert.py:reconstruct,thesis`. With none, this is the quick start.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxtrain import base_config
+from jaxtrain.config import choose_presets
+from jaxtrain.data.labelled.source import data_settings
+
+
+def network(seed: int) -> dict:
+    return dict(
+        weights="",  # A run folder of `classify`, or its export. Empty: trained first, inside this run's folder,
+        config="classify:small",  # by this config
+        overrides=dict(),  # with these settings.
+        model="resnet8",
+        seed=seed,
+    )
+
+
+def defaults() -> ConfigDict:
+    config = base_config()
+    config.task = "jaxtrain.recipes.invert.task:make_task"
+    config.goal = "invert"
+    config.epochs, config.batch_size, config.log_every, config.history = 100.0, 64, 5, True
+    config.optimizer.update(name="adam", lr=0.1)
+    config.schedule.update(name="constant", warmup_ratio=0.0)
+    config.classifier, config.judge = network(seed=1), network(seed=2)
+    config.invert = dict(images=64)
+    config.reconstruct = dict(distortion=0.3, blocks=4, width=4)
+    config.loss = dict(
+        cross_entropy=1.0,
+        statistics=10.0,
+        prior=0.001,
+        features="all",  # none, last, all, untrained, projections, relu_projections or combined.
+        by_class=False,
+        std=False,  # Match standard deviations, rather than variances.
+        projections=256,
+        jitter=0,  # Roll the batch by -jitter to jitter - 1 pixels; the original's option is 2.
+    )
+    config.data.update(data_settings())
+    config.test = dict(batch_size=100)
+    return config
+
+
+def both(**settings: object) -> dict:
+    return {f"{name}.{key}": value for name in ("classifier", "judge") for key, value in settings.items()}
+
+
+GOALS: dict[str, dict] = {
+    "invert": {},
+    "reconstruct": {
+        "goal": "reconstruct",
+        "optimizer.lr": 0.01,
+        "data.train_transforms": ["resize", "centre_crop", "cache"],
+    },
+}
+LENGTHS: dict[str, dict] = {
+    # Ours.
+    "small": both(overrides=dict(steps=300)) | {"epochs": 0.0, "steps": 150, "loss.by_class": True, "loss.jitter": 2},
+    # The original's: 100 epochs for the classifiers and for the goal.
+    "thesis": both(
+        model="resnet20",
+        overrides=dict(
+            epochs=100.0,
+            optimizer=dict(name="adam", lr=0.01, weight_decay=0.0),
+            schedule=dict(name="constant", warmup_ratio=0.0),
+        ),
+    ),
+    # A check of seconds that everything runs.
+    "tiny": both(config="classify:tiny")
+    | {
+        **{"epochs": 0.0, "steps": 30, "batch_size": 10, "invert.images": 10, "test.batch_size": 10},
+        **{"data.size": 12, "data.generated.train": 20, "data.generated.test": 10},
+    },
+}
+PRESETS = (*GOALS, *LENGTHS)
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    config = defaults()
+    goal, length = choose_presets(preset, goal=GOALS, length=LENGTHS)
+    config.update_from_flattened_dict(GOALS[goal or "invert"] | LENGTHS[length or "small"])
+    return config.lock()

@@ -1,0 +1,48 @@
+"""A whole recipe in one file: a small network fits a noisy sine.
+
+jaxtrain --config=new_task.py --config.optimizer.sam=0.05
+"""
+
+import flax.linen as nn
+import numpy as np
+
+import jaxtrain
+
+MODEL = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(1)])
+
+
+class NoisySine:
+    def __len__(self):
+        return 1024
+
+    def example(self, entry, rng):
+        x = rng.uniform(-3, 3, 1).astype(np.float32)
+        return {"x": x, "y": np.sin(x) + np.float32(rng.normal(0, 0.1))}
+
+
+def loss(variables, batch, context):
+    return jaxtrain.Loss(((MODEL.apply(variables, batch["x"]) - batch["y"]) ** 2).mean())
+
+
+def evaluate(variables):
+    x = np.linspace(-3, 3, 200)[:, None]
+    error = float(abs(MODEL.apply(variables, x) - np.sin(x)).mean())
+    return jaxtrain.Evaluation({"error": error}, baseline=float(abs(np.sin(x)).mean()))
+
+
+def make_task(config):
+    return jaxtrain.Task(
+        init=lambda key: MODEL.init(key, np.zeros((1, 1))),
+        objectives={"fit": jaxtrain.make_objective(config, loss)},
+        source=NoisySine,
+        evaluator=lambda: evaluate,
+        metric="error",
+        higher_is_better=False,
+    )
+
+
+def get_config(preset=""):
+    config = jaxtrain.base_config()
+    config.update(task=f"{__file__}:make_task", epochs=10.0, batch_size=32)
+    config.optimizer.lr = 0.03
+    return config.lock()

@@ -1,0 +1,81 @@
+"""Charts, as RGB uint8 images (H, W, 3). Labels are drawn as they are, never as formulas."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Curve = tuple[Sequence[float], Sequence[float]]
+_MOST_LABELLED_CLASSES = 40
+
+
+def _drawn(inches: tuple[float, float], draw: Callable[[Any], None]) -> np.ndarray:
+    import matplotlib  # Slow to import, and most commands draw no chart.
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"text.parse_math": False}):
+        canvas = FigureCanvasAgg(Figure(inches, dpi=100, layout="constrained"))
+        draw(canvas.figure.subplots())
+        canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
+
+
+def curves(title: str, values: Mapping[str, Curve], shares: Mapping[str, Curve]) -> np.ndarray:
+    """Over the steps. The `shares` are dashed, on a second axis in percent."""
+
+    def draw(axes: Any) -> None:
+        axes.set(title=title, xlabel="step")
+        lines = [axes.plot(*curve, ".-", label=name)[0] for name, curve in values.items()]
+        if values and min(min(y) for _, y in values.values()) > 0:
+            axes.set_yscale("log")
+            for ticks in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
+                ticks(_plain_log_labels())
+        if shares:
+            right = axes.twinx()
+            right.set(ylabel="%", ylim=(0, 102))
+            for name, (x, y) in shares.items():
+                lines += right.plot(x, 100 * np.array(y), ".--", color=f"C{len(lines)}", label=name)
+        axes.figure.legend(handles=lines, loc="outside right upper")
+
+    return _drawn((9, 4.5), draw)
+
+
+def _plain_log_labels() -> Any:
+    from matplotlib.ticker import LogFormatter
+
+    return LogFormatter()
+
+
+def paired_bars(names: Sequence[str], two_series: Mapping[str, Sequence[float]]) -> np.ndarray:
+    """Each series on a y axis of its own. A name whose value is not finite is red."""
+
+    def draw(axes: Any) -> None:
+        positions, heights = np.arange(len(names)), np.array(list(two_series.values()), float)
+        for number, (side, label) in enumerate(zip((axes, axes.twinx()), two_series, strict=True)):
+            side.bar(positions + 0.4 * number - 0.2, np.nan_to_num(heights[number], posinf=0), 0.4, color=f"C{number}")
+            side.set_ylabel(label, color=f"C{number}")
+        axes.set_xticks(positions, names, rotation=90, fontsize=7)
+        for text, finite in zip(axes.get_xticklabels(), np.isfinite(heights).all(0), strict=True):
+            text.set_color("black" if finite else "red")
+
+    return _drawn((min(4 + 0.13 * len(names), 80), 7), draw)
+
+
+def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """counts: (true, predicted). The colour is the share of the true class."""
+
+    def draw(axes: Any) -> None:
+        shares = counts / counts.sum(1, keepdims=True).clip(1)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        axes.set(xlabel="predicted", ylabel="true")
+        if len(classes) > _MOST_LABELLED_CLASSES:
+            return
+        axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right")
+        axes.set_yticks(range(len(classes)), classes)
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
+
+    side = 3 + 0.3 * min(len(classes), _MOST_LABELLED_CLASSES)
+    return _drawn((side, side), draw)

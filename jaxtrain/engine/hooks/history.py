@@ -1,0 +1,32 @@
+"""Picturing the curves so far."""
+
+import math
+import re
+from collections import defaultdict
+
+from jaxtrain.data import plots
+from jaxtrain.engine.loop import Hook, Run
+
+_IN_THE_MAIN_FIGURE = re.compile(r"(train|eval)/(loss|grad_norm|.*accuracy|ssim)")
+_IN_A_GROUP = re.compile(r"\w+/\[(\w+)\] (.+)")
+_SHARES = ("accuracy", "ssim")
+
+
+class DrawHistory(Hook):
+    """One figure of the loss, the gradient's norm and the accuracies, and one for each `[group] name` of metrics."""
+
+    def after_step(self, run: Run) -> None:
+        if not run.due(run.config.picture_every):
+            return
+        with run.aside():
+            figures: dict[str, dict] = defaultdict(lambda: defaultdict(lambda: ([], [])))
+            for row in [*run.folder.read_metrics(), {"step": run.step, **run.scalars}]:
+                for key, value in row.items():
+                    grouped = _IN_A_GROUP.fullmatch(key)
+                    if (grouped or _IN_THE_MAIN_FIGURE.fullmatch(key)) and value is not None and math.isfinite(value):
+                        steps, values = figures[grouped[1]][grouped[2]] if grouped else figures["main"][key]
+                        steps.append(row["step"])
+                        values.append(value)
+            for title, curves in figures.items():
+                shares = {name: curves.pop(name) for name in sorted(curves) if name.endswith(_SHARES)}
+                run.pictures[f"history/{title}"] = plots.curves(title, curves, shares)

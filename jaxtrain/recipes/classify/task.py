@@ -1,0 +1,61 @@
+"""The recipe as the engine sees it."""
+
+from functools import partial
+from math import inf
+
+from ml_collections import ConfigDict
+
+from jaxtrain.config import load_function, refuse_together, require_bounds
+from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
+from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.task import Task
+from jaxtrain.errors import require_choice
+from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.recipes.classify import metrics, mixing
+from jaxtrain.recipes.classify.evaluate import Evaluator
+from jaxtrain.recipes.classify.losses import classification_loss, criterion
+from jaxtrain.recipes.classify.model import INITIALISERS, pretrained_variables, random_variables
+from jaxtrain.recipes.classify.predict import predict
+
+_BOUNDS = {
+    **dict.fromkeys(("mix.mixup", "mix.cutmix"), (0, inf)),
+    **dict.fromkeys(("mix.probability", "mix.switch", "loss.smoothing"), (0, 1)),
+    "model.dropout": (0, 0.99),
+    "test.batch_size": (1, inf),
+    "test.number_classes_from": (-1, inf),
+}
+
+
+def make_task(config: ConfigDict) -> Task:
+    _check(config)
+    metric = next(iter(metrics.chosen_metrics(config)))
+    return Task(
+        from_data={"data.classes": partial(training_classes, config.data)},
+        init=partial(random_variables, config),
+        pretrained=partial(pretrained_variables, config.model.pretrained),
+        objectives={"classify": make_objective(config, partial(classification_loss, config))},
+        source=partial(LabelledImages.of_split, config.data, config.data.train_split, training=True),
+        summarise_epoch=lambda epoch: metrics.scores(config, epoch["predicted"], epoch["target"]),
+        evaluator=partial(Evaluator, config),
+        metric=metric,
+        higher_is_better=metric not in (*metrics.ERRORS, *config.test.errors),
+        predict=partial(predict, config),
+        score=lambda path: Evaluator(config).score_file(path),
+        memory_settings=("data.size", "test.batch_size"),
+    )
+
+
+def _check(config: ConfigDict) -> None:
+    check_data(config.data)
+    require_bounds(config, _BOUNDS)
+    require_choice("model.init", config.model.init, INITIALISERS)
+    require_choice("mix.mode", config.mix.mode, mixing.MODES)
+    load_function("model.name", config.model.name, BACKBONES)
+    criterion(config)
+    regression, single = config.data.kind == "regression", config.data.kind == "multiclass"
+    if regression and config.loss.smoothing:
+        refuse_together(config, "loss.smoothing", "data.kind", "Only classes can be smoothed.")
+    if config.loss.name == "cross_entropy" and not single:
+        refuse_together(config, "loss.name", "data.kind", "It is a softmax over classes of which one is true.")
+    if any((name in metrics.ERRORS) != regression for name in config.test.metrics if ":" not in name):
+        refuse_together(config, "test.metrics", "data.kind", f"Regression has {' and '.join(metrics.ERRORS)}.")

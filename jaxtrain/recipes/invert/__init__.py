@@ -1,0 +1,1 @@
+"""Recovering images from a frozen classifier and the statistics of its training data."""

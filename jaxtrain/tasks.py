@@ -1,0 +1,58 @@
+"""From a config to its task."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jax import Array
+from ml_collections import ConfigDict
+
+from jaxtrain.config import load_function, with_overrides
+from jaxtrain.engine.checks import check_settings
+from jaxtrain.engine.task import Evaluation, Task, Variables
+
+
+def make_task(config: ConfigDict) -> Task:
+    """Checks the config and builds the task that it names. This reads no data."""
+    check_settings(config)
+    task = load_function("task", config.task)(config)
+    for name in config.extend:
+        task = load_function("extend", name)(task, config)
+    if task.frozen:
+        task = replace(task, init=partial(_with_frozen_networks, task))
+    if config.data.more_splits and task.evaluator:
+        task = replace(task, evaluator=partial(_with_more_splits, config, task.evaluator))
+    return task
+
+
+def completed(config: ConfigDict, known: Callable[[], Mapping[str, Any]] = dict) -> tuple[Task, ConfigDict]:
+    """With the empty settings that the data decides filled in: from the `known` ones, or else from the data."""
+    task = make_task(config)
+    if not (missing := [key for key in task.from_data if not config[key]]):
+        return task, config
+    given = known()
+    config = with_overrides(config, {key: given.get(key) or task.from_data[key]() for key in missing})
+    return make_task(config), config
+
+
+def _with_frozen_networks(task: Task, key: Array) -> Variables:
+    return task.init(key) | {"frozen": {name: make_task(x.config).init(key) for name, x in task.frozen.items()}}
+
+
+def _with_more_splits(config: ConfigDict, evaluator: Callable) -> Callable[[Variables], Evaluation]:
+    """The further splits' scores and pictures are named `SPLIT/NAME`."""
+    first, others = evaluator(), {}
+    for split in config.data.more_splits:
+        task = make_task(with_overrides(config, {"data.split": split, "data.more_splits": []}))
+        others[split] = task.evaluator()  # type: ignore[misc]
+
+    def evaluate(variables: Variables) -> Evaluation:
+        result = first(variables)
+        for split, other in others.items():
+            more = other(variables)
+            result.scores.update({f"{split}/{name}": value for name, value in more.scores.items()})
+            result.pictures.update({f"{split}/{name}": picture for name, picture in more.pictures.items()})
+        return result
+
+    return evaluate

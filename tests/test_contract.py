@@ -1,0 +1,91 @@
+"""What every shipped config promises. It takes part through its `tiny` preset and its list of `PRESETS`."""
+
+import runpy
+
+import jax
+import numpy as np
+import pytest
+
+import jaxtrain
+from jaxtrain.cli import main
+from jaxtrain.config import shipped_configs
+from jaxtrain.engine import devices
+from jaxtrain.engine.checkpoint import read_checkpoint
+from tests.support import learned, read_rows
+
+RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"tiny {name}")) for name in shipped_configs()]
+UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
+
+
+def train(recipe, workdir, *flags):
+    plain = [f"--config={recipe}:tiny", "--config.precision=fp32", "--config.log_every=1"]
+    assert main([*plain, f"--workdir={workdir}", *flags]) == 0
+    return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)], float)
+
+
+@pytest.fixture(scope="module", params=RECIPES)
+def recipe(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(recipe, tmp_path_factory):
+    """The folder of a whole run on two devices, and each step's loss and gradient norm."""
+    workdir = tmp_path_factory.mktemp(recipe)
+    return workdir, train(recipe, workdir)
+
+
+@pytest.fixture
+def workdir(recipe, run, tmp_path):
+    """For another run, with the frozen networks that the first one trained."""
+    for name in jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:tiny")).frozen:
+        (tmp_path / name).symlink_to(run[0] / name)
+    return tmp_path
+
+
+def test_the_loss_falls(run):
+    losses = run[1][:, 0]
+    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
+    assert list(run[0].glob("pictures/*/*.jpg"))
+
+
+def test_a_resume_is_exact(recipe, run, workdir):
+    train(recipe, workdir, *UNWATCHED, "--config.stop_at=3")
+    assert main([f"--workdir={workdir}", "--config.stop_at=0"]) == 0
+    last = f"checkpoints/{len(run[1])}"
+    np.testing.assert_equal(read_checkpoint(workdir / last).arrays, read_checkpoint(run[0] / last).arrays)
+    assert learned(read_rows(workdir))[:-1] == learned(read_rows(run[0]))[:-1]
+
+
+def test_one_device_agrees_with_two(recipe, run, workdir, monkeypatch):
+    monkeypatch.setattr(devices, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (devices.AXIS,)))
+    np.testing.assert_allclose(train(recipe, workdir, *UNWATCHED, "--config.stop_at=4"), run[1][:4], rtol=1e-3)
+
+
+def test_fp16_learns(recipe, run, workdir):
+    frozen = [f"--config.{folder.name}.weights={folder}" for folder in workdir.iterdir()]
+    losses = train(recipe, workdir, *UNWATCHED, *frozen, "--config.precision=fp16", "--config.loss_scale.initial=256")[
+        :, 0
+    ]
+    assert losses[0] == pytest.approx(run[1][0, 0], rel=0.02)
+    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
+
+
+def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
+    export = tmp_path / "model.safetensors"
+    assert main(["--mode=export", f"--workdir={run[0]}", f"--output={export}"]) == 0
+    sources = {
+        "a": [f"--workdir={run[0]}"],
+        "b": [f"--config={recipe}:tiny", "--config.precision=fp32", f"--weights={export}"],
+    }
+    written = []
+    for name, flags in sources.items():
+        assert main(["--mode=predict", f"--output={tmp_path / name}", *flags]) == 0
+        files = (path for path in (tmp_path / name).rglob("*.*") if path.suffix != ".zip")
+        written.append({path.relative_to(tmp_path / name): path.read_bytes() for path in files})
+    assert written[0] == written[1] != {}
+
+
+def test_every_preset_builds(recipe):
+    for preset in ("", *runpy.run_path(str(shipped_configs()[recipe]))["PRESETS"]):
+        assert jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:{preset}")).objectives
