@@ -27,7 +27,7 @@ def defaults() -> ConfigDict:
     config.epochs, config.batch_size, config.log_every, config.history = 100.0, 64, 5, True
     config.optimizer.update(name="adam", lr=0.1)
     config.schedule.update(name="constant", warmup_ratio=0.0)
-    config.classifier, config.judge = network(seed=1), network(seed=2)
+    config.classifier, config.judge = network(seed=1), network(seed=3)
     config.invert = dict(images=64)
     config.reconstruct = dict(distortion=0.3, blocks=4, width=4)
     config.loss = dict(
@@ -59,7 +59,11 @@ GOALS: dict[str, dict] = {
 }
 LENGTHS: dict[str, dict] = {
     # Ours.
-    "small": both(overrides=dict(steps=300)) | {"epochs": 0.0, "steps": 150, "loss.by_class": True, "loss.jitter": 2},
+    "small": both(overrides=dict(steps=200))
+    | {
+        **{"epochs": 0.0, "steps": 150, "schedule.name": "half_cosine", "schedule.warmup_ratio": 0.04},
+        **{"optimizer.betas": [0.9, 0.9], "loss.cross_entropy": 10.0, "loss.by_class": True},
+    },
     # The original's: 100 epochs for the classifiers and for the goal.
     "thesis": both(
         model="resnet20",
@@ -76,11 +80,17 @@ LENGTHS: dict[str, dict] = {
         **{"data.size": 12, "data.generated.train": 20, "data.generated.test": 10},
     },
 }
+# Small classifiers agree with each other only on smooth images, which takes a far stronger prior than the original's.
+SMALL = {
+    "invert": {"optimizer.lr": 0.4, "loss.prior": 1.0, "loss.jitter": 2},
+    "reconstruct": {"optimizer.lr": 0.05, "loss.prior": 0.1},
+}
 PRESETS = (*GOALS, *LENGTHS)
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     goal, length = choose_presets(preset, goal=GOALS, length=LENGTHS)
-    config.update_from_flattened_dict(GOALS[goal or "invert"] | LENGTHS[length or "small"])
+    goal, length = goal or "invert", length or "small"
+    config.update_from_flattened_dict(GOALS[goal] | LENGTHS[length] | (SMALL[goal] if length == "small" else {}))
     return config.lock()

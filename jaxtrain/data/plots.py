@@ -44,7 +44,11 @@ def curves(title: str, values: Mapping[str, Curve], shares: Mapping[str, Curve])
 def _plain_log_labels() -> Any:
     from matplotlib.ticker import LogFormatter
 
-    return LogFormatter()
+    class Plain(LogFormatter):
+        def __call__(self, x: float, pos: int | None = None) -> str:
+            return f"{x:g}" if super().__call__(x, pos) else ""
+
+    return Plain()
 
 
 def paired_bars(names: Sequence[str], two_series: Mapping[str, Sequence[float]]) -> np.ndarray:

@@ -11,19 +11,22 @@ _LEAST_CONTRAST = 70
 _GRID = (2, 3)  # Objects start in different cells, so that the first frame shows them all.
 MAX_OBJECTS = _GRID[0] * _GRID[1]
 _ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
-_SHAPES = {
-    "disc": (0, 0.0),
-    "peanut": (2, 0.45),
-    "trefoil": (3, 0.4),
-    "cross": (4, 0.4),
-    "star": (6, 0.4),
-}  # Lobes, depth.
+_SHAPES = {  # The number of lobes, their depth, and the usual colour.
+    "disc": (0, 0.0, (210, 50, 50)),
+    "peanut": (2, 0.45, (220, 190, 60)),
+    "trefoil": (3, 0.4, (50, 190, 70)),
+    "cross": (4, 0.4, (50, 90, 220)),
+    "star": (6, 0.4, (200, 70, 210)),
+}
 CLASSES = [f"{pattern} {shape}" for shape in _SHAPES for pattern in ("plain", "striped")]
 
 
-def _texture(rng: np.random.Generator, side: int, cells: int, contrast: float) -> np.ndarray:
-    """RGB uint8 (side, side, 3): smooth blotches round one colour."""
-    blotches = rng.uniform(30, 225, 3) + contrast * rng.standard_normal((cells, cells, 3))
+def _texture(
+    rng: np.random.Generator, side: int, cells: int, contrast: float, colour: np.ndarray | None = None
+) -> np.ndarray:
+    """RGB uint8 (side, side, 3): smooth blotches round one colour, by default a random one."""
+    colour = rng.uniform(30, 225, 3) if colour is None else colour
+    blotches = colour + contrast * rng.standard_normal((cells, cells, 3))
     return cv2.resize(blotches.clip(0, 255).astype(np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
 
 
@@ -42,12 +45,12 @@ def _silhouette(side: int, reach: np.ndarray, turn: float = 0.0, centre: np.ndar
 
 
 def portrait(rng: np.random.Generator, side: int, label: int) -> np.ndarray:
-    """RGB uint8 (side, side, 3): one object of the class `CLASSES[label]`, in any colour, pose and surroundings."""
-    (lobes, depth), striped = list(_SHAPES.values())[label // 2], label % 2
+    """RGB uint8 (side, side, 3): one object of the class `CLASSES[label]`, in any pose and surroundings."""
+    (lobes, depth, colour), striped = list(_SHAPES.values())[label // 2], label % 2
     large = 2 * side  # Drawn larger and shrunk, for smooth edges.
-    backdrop, surface = _texture(rng, large, 5, 20), _texture(rng, large, 4, 15)
+    backdrop, surface = _texture(rng, large, 5, 20), _texture(rng, large, 4, 15, rng.normal(colour, 30))
     while np.abs(surface.mean((0, 1)) - backdrop.mean((0, 1))).max() < _LEAST_CONTRAST:
-        surface = _texture(rng, large, 4, 15)
+        backdrop = _texture(rng, large, 5, 20)
     if striped:
         across = np.tensordot(rng.dirichlet([1, 1]) ** 0.5 * [1, rng.choice([-1, 1])], np.indices((large, large)), 1)
         surface[across % (large / 7) < large / 14] //= 3

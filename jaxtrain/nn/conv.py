@@ -4,6 +4,7 @@ XLA's CPU backend has no fast depthwise convolution, and its convolution gradien
 `scan`. Both cost a factor of 10 to 50, so on a CPU they are spelled out here. GPUs and TPUs get the plain operation.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from jaxtrain.fusion import computed_once
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _NARROW = 64  # With fewer input channels, one matrix product per kernel position is too thin to be fast.
+_IN_CACHE = 4  # Examples at a time. All of a large batch at once takes twice as long.
 
 
 class _Geometry(NamedTuple):
@@ -101,6 +103,14 @@ def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Ge
     )
 
 
+def _correlation(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    """The kernel's gradient as a convolution whose channels are the examples."""
+    left, right = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
+    strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
+    taps = lax.conv_general_dilated(left, right, strides, "VALID", None, dilation, _LAYOUT)
+    return taps[:, : geometry.size, : geometry.size].transpose(1, 2, 0, 3)
+
+
 def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
     """The barriers keep XLA from folding the transposes into an operation, which takes it off its fast path."""
     size, channels, positions = geometry.size, x.shape[3], jnp.arange(geometry.size**2)
@@ -109,15 +119,17 @@ def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _G
         # A product with ones sums faster than a reduction does. A single row of them would be rewritten into one.
         ones = jnp.ones((2, cotangent.size // channels))
         taps = lax.map(lambda i: ones @ (_tap(padded, i, geometry) * cotangent).reshape(-1, channels), positions)[:, 0]
-    elif channels < _NARROW:
-        left, right = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
-        strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
-        taps = lax.conv_general_dilated(left, right, strides, "VALID", None, dilation, _LAYOUT)
-        taps = taps[:, :size, :size].transpose(1, 2, 0, 3)
+    elif channels < _NARROW and geometry.stride != 2:
+        groups = jax.tree.map(lambda x: x.reshape(-1, math.gcd(len(x), _IN_CACHE), *x.shape[1:]), (padded, cotangent))
+        taps = lax.map(lambda group: _correlation(group[0], group[1], geometry), groups).sum(0)
     else:
         rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
-        taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), positions)
-        taps = lax.optimization_barrier(taps).swapaxes(1, 2)
+        if channels < _NARROW:
+            patches = jnp.concatenate([_tap(padded, index, geometry) for index in range(size**2)], axis=-1)
+            taps = rows @ patches.reshape(-1, size**2 * channels)
+        else:
+            taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), positions)
+        taps = lax.optimization_barrier(taps).swapaxes(-1, -2)
     return taps.reshape(kernel.shape).astype(kernel.dtype)
 
 
