@@ -82,7 +82,7 @@ LENGTHS: dict[str, dict] = {
 }
 # Small classifiers agree with each other only on smooth images, which takes a far stronger prior than the original's.
 SMALL = {
-    "invert": {"optimizer.lr": 0.4, "loss.prior": 1.0, "loss.jitter": 2},
+    "invert": {"optimizer.lr": 0.4, "loss.prior": 0.3, "loss.jitter": 2},
     "reconstruct": {"optimizer.lr": 0.05, "loss.prior": 0.1},
 }
 PRESETS = (*GOALS, *LENGTHS)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine import processes
+from jaxtrain.engine import devices, processes
 from jaxtrain.engine import train as engine
 from jaxtrain.engine.epochs import in_steps
 from jaxtrain.engine.hooks.evaluate import describe
@@ -16,7 +16,7 @@ from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.memory import explained_exhaustion
 from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
-from jaxtrain.engine.task import Evaluation, Request, Task, Variables
+from jaxtrain.engine.task import Evaluation, Frozen, Request, Task, Variables
 from jaxtrain.engine.workspace import Workspace
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
@@ -38,6 +38,7 @@ def train(
     if (resolved := in_steps(task, config)) is not config:
         task = make_task(resolved)
     if weights is None and task.frozen and not processes.gather(saved_checkpoints(workdir))[0]:
+        devices.require_divisible(config.batch_size, config.accumulate, devices.all_devices())
         _train_frozen_networks(task, workdir)
 
     def initial_variables() -> Variables:
@@ -50,7 +51,8 @@ def train(
                 "and then add --weights=runs/earlier to this command.",
                 config.follows,
             )
-        given = task.pretrained(engine.variable_shapes(task)) | {"frozen": _frozen_variables(task, workdir)}
+        frozen = {name: _frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
+        given = task.pretrained(engine.variable_shapes(task)) | {"frozen": frozen}
         # Replaced inside the program, so that nothing is drawn for the part that is given.
         drawn = run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
         return task.prepare(drawn)
@@ -66,16 +68,23 @@ def train(
 def _train_frozen_networks(task: Task, workdir: Path) -> None:
     """Those whose weights were not given. Each is a run of its own, which resumes like any other."""
     for name, network in task.frozen.items():
+        if network.weights:
+            _frozen_variables(name, network, workdir)  # A mistake here shows before the others train.
+    for name, network in task.frozen.items():
         if not network.weights:
             log.info("First, the %s.", name)
             train(network.config, workdir / name)
 
 
-def _frozen_variables(task: Task, workdir: Path) -> dict[str, Variables]:
-    return {
-        name: _load(make_task(network.config), Weights(as_path(network.weights or workdir / name)))[0]
-        for name, network in task.frozen.items()
-    }
+def _frozen_variables(name: str, network: Frozen, workdir: Path) -> Variables:
+    task, weights = make_task(network.config), Weights(as_path(network.weights or workdir / name))
+    settings = weights.settings()
+    for key in task.from_data:
+        if settings.get(key, network.config[key]) != network.config[key]:
+            raise UsageError(
+                f"The {name} in {weights.path} has {key}={settings[key]}, and this run {network.config[key]}."
+            )
+    return _load(task, weights)[0]
 
 
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:

@@ -41,15 +41,19 @@ class Weights:
 
     def settings(self) -> dict[str, Any]:
         """Those of the run that made the weights, by dotted key, where it left them."""
+        self._require_existence()
         if not self.path.is_dir():
             metadata = read_metadata(self.path)
             return flatten(json.loads(metadata["config"])) if metadata.get("producer") == "jaxtrain" else {}
         folder = RunFolder.of_weights(self.path)
         return flatten(folder.read_config()) if folder.config_file.exists() else {}
 
-    def _read(self) -> tuple[Tensors, str]:
+    def _require_existence(self) -> None:
         if not self.path.exists():
             raise UsageError(f"There are no weights at {self.path}. Pass --weights or a trained run's --workdir.")
+
+    def _read(self) -> tuple[Tensors, str]:
+        self._require_existence()
         is_checkpoint = (self.path / "state").is_dir()
         if self.checkpoint != "latest" and (is_checkpoint or self.path.is_file()):
             raise UsageError(f"--checkpoint={self.checkpoint} chooses within a run folder, and {self.path} is not one.")

@@ -86,6 +86,7 @@ def test_each_kind_of_target(root, text, settings, classes, targets):
         (CLEAN + "a.png,\n", {}, "row 4 has 0 labels"),
         (CLEAN + "a.png,cat,old\n", {}, "row 4 has 2 labels"),
         ("a,1\nb,nan\n", {"kind": "regression"}, "row 2: expected 1 number"),
+        ("a;1,234\nb;7\n", {"kind": "regression"}, "row 1: the comma in '1,234' may mark thousands"),
         (CLEAN + "a.png,cow\n", {"kind": "binary"}, "binary cannot go with the 3 data.classes"),
         (CLEAN.encode("utf-16"), {}, "not UTF-8"),
         ("", {}, "has no row"),

@@ -57,6 +57,7 @@ def test_bad_data_for_ever_ends_with_the_examples_that_are_bad(tmp_path, monkeyp
     assert main([f"--config={toy.__file__}", f"--workdir={tmp_path}", "--config.divergence.patience=2"]) == 1
     diagnosis, message = json.loads((tmp_path / "diagnosis.json").read_text()), capsys.readouterr().err
     assert "after 3 rollbacks" in message
+    assert (tmp_path / "gradient_flow.png").exists()
     assert f"At step 6, on the examples {diagnosis['examples'][0]}," in message
     assert (len(diagnosis["examples"]), diagnosis["non_finite"]["inputs"]) == (1, ["x"])
     assert saved_steps(tmp_path / "checkpoints") == [5]

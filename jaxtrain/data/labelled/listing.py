@@ -60,6 +60,8 @@ def list_unlabelled(path: Path) -> Listing:
 
 
 def _generated(data: ConfigDict, split: str) -> Listing:
+    if data.kind != "multiclass":
+        raise UsageError(f"data.kind={data.kind} cannot go with an empty data.root: generated data is multiclass.")
     sizes = {"train": data.generated.train, "test": data.generated.test}
     require_choice("split of the generated data", split, sizes)
     names = [f"{split}{index:05d}" for index in range(sizes[split])]

@@ -37,8 +37,6 @@ def check_data(data: ConfigDict) -> None:
     require_bounds(ConfigDict({"data": data}), bounds)
     for key in ("train_transforms", "test_transforms"):
         pipeline(f"data.{key}", [entry for entry in data[key] if entry != CACHE], data.size)
-    if not data.root and data.kind != "multiclass" and not data.classes:
-        raise UsageError(f"data.kind={data.kind} cannot go with an empty data.root: generated data is multiclass.")
     count = len(data.classes)
     if count != len(set(data.classes)):
         raise UsageError(f"data.classes names a class twice: {some(data.classes, 20)}.")

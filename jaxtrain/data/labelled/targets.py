@@ -1,6 +1,7 @@
 """From the labels of a data set, as text, to what a network learns."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -73,11 +74,20 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
         for row, label in zip(targets, labels, strict=True):
             row[[index(label, name) for name in _names(label)]] = 1
         return targets
+    _refuse_ambiguous_commas(labels)
     # By name where the header has the names, so that the columns may come in another order.
     order = [numbers[name] for name in columns] if sorted(columns) == sorted(classes) else range(len(classes))
     for row, label in zip(targets, labels, strict=True):
         row[list(order)] = _numbers(kind, label, len(classes))
     return targets
+
+
+def _refuse_ambiguous_commas(labels: Sequence[Label]) -> None:
+    commas = [(label.where, cell) for label in labels for cell in label.cells if "," in cell]
+    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas):
+        raise UsageError(
+            "{}: the comma in {!r} may mark thousands or decimals. Write it with a point or none.".format(*commas[0])
+        )
 
 
 def _numbers(kind: str, label: Label, count: int) -> list[float]:

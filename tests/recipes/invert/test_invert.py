@@ -87,5 +87,8 @@ def test_reconstruction_improves_on_its_input_and_needs_its_networks_only_once(t
         "main_000030.jpg",
         "terms_000030.jpg",
     }
+    other = ["--config=invert:tiny", f"--config.judge.weights={tmp_path}/judge", "--config.data.classes=a,b"]
+    assert main([*other, f"--workdir={tmp_path}/other"]) == 2
+    assert not (tmp_path / "other").exists()
     assert main(["--mode=predict", run, f"--output={tmp_path}/out"]) == 0
     assert len(list(tmp_path.glob("out/corrected/*.png"))) == 10
