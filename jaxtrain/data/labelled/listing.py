@@ -78,7 +78,7 @@ def _from_folders(folder: Path) -> Listing:
     if not files:
         raise UsageError(f"{folder} has no folder of images. {_LAYOUTS}")
     names = [file.relative_to(folder).as_posix() for file, _ in files]
-    return Listing(names, lambda index: read_frame(files[index][0]), [Label(str(x), [x.name]) for _, x in files])
+    return Listing(names, lambda index: read_frame(files[index][0]), [Label.of(x, x.name) for _, x in files])
 
 
 def _find_image(table: Path, name: str) -> Path | None:
@@ -105,7 +105,9 @@ def _first_data_row(table: Path, rows: Sequence[Row]) -> int:
 def _from_csv(table: Path, chosen: Sequence[str]) -> Listing:
     rows = read_table(table, lambda name: bool(_find_image(table, name)))
     first = _first_data_row(table, rows)
-    columns, rows = rows[first - 1].cells[1:] if first else [], rows[first:]
+    headers = [cells for _, cells in rows[:first] if len(set(cells)) == len(cells)]
+    named = [cells for cells in headers if cells[0]] or headers  # A row of units has nothing over the files.
+    columns, rows = named[-1][1:] if named else [], rows[first:]
     if chosen and not columns:
         raise UsageError(f"data.label_columns={chosen} needs a header, and {table} has none.")
     for name in chosen:
@@ -118,8 +120,7 @@ def _from_csv(table: Path, chosen: Sequence[str]) -> Listing:
             )
         by_name = dict(zip(columns, cells, strict=False))
         files.append(file)
-        cells = [by_name.get(column, "") for column in chosen] or cells
-        labels.append(Label(where, cells if any(cells) else []))
+        labels.append(Label.of(where, *([by_name.get(column, "") for column in chosen] or cells)))
     return Listing([row.cells[0] for row in rows], lambda index: read_frame(files[index]), labels, chosen or columns)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,17 @@ from jaxtrain.errors import UsageError, some, unknown
 
 KINDS = ("multiclass", "binary", "multilabel", "regression")
 SEPARATOR = "|"  # Between the classes in one cell.
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Label(NamedTuple):
     where: str  # For messages.
     cells: Sequence[str]
+
+    @classmethod
+    def of(cls, where: object, *cells: str) -> "Label":
+        """macOS decomposes the accents that other systems compose."""
+        return cls(str(where), [unicodedata.normalize("NFC", cell) for cell in cells] if any(cells) else [])
 
 
 def number(text: str) -> float:
@@ -49,7 +56,7 @@ def find_classes(kind: str, labels: Sequence[Label], columns: Sequence[str]) -> 
     classes = natsorted(sorted({x for y in labels for x in (_names(y) if kind == "multilabel" else y.cells[:1])}))
     spellings: dict[str, str] = {}
     for name in classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)) != name:
             where = next(label.where for label in labels if name in (*label.cells, *_names(label)))
             raise UsageError(f"{where}: the label {name!r} is elsewhere spelled {other!r}. Use one spelling.")
     return classes
@@ -74,7 +81,7 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
         for row, label in zip(targets, labels, strict=True):
             row[[index(label, name) for name in _names(label)]] = 1
         return targets
-    _refuse_ambiguous_commas(labels)
+    _refuse_ambiguous_numbers(labels)
     # By name where the header has the names, so that the columns may come in another order.
     order = [numbers[name] for name in columns] if sorted(columns) == sorted(classes) else range(len(classes))
     for row, label in zip(targets, labels, strict=True):
@@ -82,12 +89,14 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
     return targets
 
 
-def _refuse_ambiguous_commas(labels: Sequence[Label]) -> None:
-    commas = [(label.where, cell) for label in labels for cell in label.cells if "," in cell]
-    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for _, cell in commas):
-        raise UsageError(
-            "{}: the comma in {!r} may mark thousands or decimals. Write it with a point or none.".format(*commas[0])
-        )
+def _refuse_ambiguous_numbers(labels: Sequence[Label]) -> None:
+    """`1,234` or `1.234` is refused unless its mark is the one that the table uses for decimals."""
+    cells = [(label.where, cell) for label in labels for cell in label.cells]
+    grouped = [(where, cell) for where, cell in cells if _THOUSANDS.fullmatch(cell)]
+    decimal_comma = any("," in cell and not _THOUSANDS.fullmatch(cell) for _, cell in cells)
+    for where, cell in grouped:
+        if ("." if decimal_comma else ",") in cell:
+            raise UsageError(f"{where}: {cell!r} may mark thousands or decimals. Use points for decimals only.")
 
 
 def _numbers(kind: str, label: Label, count: int) -> list[float]:
