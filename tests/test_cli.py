@@ -88,7 +88,7 @@ def test_training_and_its_average_start_from_the_weights(run, tmp_path):
         ("--config=vos --config.steps", "needs a value"),
         ("--config=vos --config.precision=fp8", "Unknown precision 'fp8'"),
         ("--config=vos --config.parallel=jit", "Unknown parallel 'jit'"),
-        ("--config=vos --config.optimizer.name=adamv", "Choose from: adamw"),
+        ("--config=vos --config.optimizer.name=adamv", "Choose from: adam, adamw"),
         ("--config=vos --config.data.augmentation=v3", "Unknown data.augmentation"),
         ("--config=vos --config.data.crop=100", "Use 97 or 113"),
         ("--config=vos --config.accumulate=3", "batch_size=8 does not divide"),
@@ -118,5 +118,5 @@ def test_bad_input_exits_2_before_anything_compiles(tmp_path, capsys, caplog, co
 
 
 def test_main_py_prints_one_line_and_no_traceback():
-    result = subprocess.run([sys.executable, ROOT / "main.py", "--config=vos:tiny"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, ROOT / "main.py", "--config=vos:teeny"], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)

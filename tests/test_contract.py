@@ -62,12 +62,14 @@ def test_one_device_agrees_with_two(recipe, run, workdir, monkeypatch):
     np.testing.assert_allclose(train(recipe, workdir, *UNWATCHED, "--config.stop_at=4"), run[1][:4], rtol=1e-3)
 
 
-def test_fp16_learns(recipe, run, workdir):
+def test_fp16_recovers_from_an_overflow_and_learns(recipe, run, workdir):
     frozen = [f"--config.{folder.name}.weights={folder}" for folder in workdir.iterdir()]
-    losses = train(recipe, workdir, *UNWATCHED, *frozen, "--config.precision=fp16", "--config.loss_scale.initial=256")[
-        :, 0
-    ]
-    assert losses[0] == pytest.approx(run[1][0, 0], rel=0.02)
+    flags = ["--config.precision=fp16", "--config.loss_scale.initial=1e12", "--config.loss_scale.backoff=0.001"]
+    losses = train(recipe, workdir, *UNWATCHED, *frozen, *flags)[:, 0]
+    first, *_, last = read_rows(workdir)
+    assert (first["train/skipped"], first["train/grad_norm"]) == (1, None)
+    assert losses[0] == pytest.approx(run[1][0, 0], rel=0.01)
+    assert last["train/skipped"] <= 6
     assert losses[-5:].mean() < 0.8 * losses[:5].mean()
 
 

@@ -160,4 +160,9 @@ def _conv(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     return _forward(x, kernel, geometry)
 
 
-_conv.defvjp(lambda x, kernel, geometry: (_conv(x, kernel, geometry), (x, kernel)), _backward)
+def _with_inputs(x: Array, kernel: Array, geometry: _Geometry) -> tuple[Array, tuple[Array, Array]]:
+    # For a second derivative inside `scan`, JAX mixes up the kept inputs of a depthwise `_conv`.
+    return (_forward if geometry.depthwise else _conv)(x, kernel, geometry), (x, kernel)
+
+
+_conv.defvjp(_with_inputs, _backward)

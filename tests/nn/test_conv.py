@@ -53,6 +53,25 @@ def test_a_gradient_penalty_differentiates(depthwise):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_a_second_derivative_inside_a_scan(depthwise):
+    rng = np.random.default_rng(0)
+    x, kernel = (
+        rng.standard_normal((2, 1, 6, 6, 2), np.float32),
+        rng.standard_normal((3, 3, 2 - depthwise, 2), np.float32),
+    )
+
+    def curvature(conv, kernel):
+        def loss(kernel):
+            return jax.lax.scan(lambda y, x: (jnp.tanh(conv(x + y, kernel / 4, depthwise=depthwise)), None), x[0], x)[
+                0
+            ].sum()
+
+        return jax.vjp(jax.grad(loss), kernel)[1](kernel)
+
+    np.testing.assert_allclose(*(jax.jit(partial(curvature, conv))(kernel) for conv in (conv2d, xla_conv)), atol=1e-4)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_accelerators_get_plain_convolutions(platform):
     gradient = jax.value_and_grad(lambda x, kernel: conv2d(x, kernel, depthwise=True).sum(), (0, 1))

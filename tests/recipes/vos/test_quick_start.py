@@ -73,16 +73,6 @@ def test_pmap_with_accumulation_and_rematerialisation_gives_the_same_losses_and_
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
 
 
-def test_fp16_recovers_from_an_overflow_and_follows_fp32(run, tmp_path):
-    flags = ["--config.precision=fp16", "--config.loss_scale.initial=1e12", "--config.loss_scale.backoff=0.01"]
-    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags, "--config.stop_at=25"]) == 0
-    first, *_, last = read_rows(tmp_path)
-    assert (first["train/skipped"], first["train/grad_norm"]) == (1, None)
-    assert first["train/loss"] == pytest.approx(curves(run)[0, 0], rel=0.01)
-    assert last["train/skipped"] <= 6
-    assert last["train/loss"] < 0.8 * first["train/loss"]
-
-
 def test_score_of_the_predictions_equals_eval(run, tmp_path):
     assert main(["--mode=predict", f"--workdir={run}", f"--output={tmp_path}/masks"]) == 0
     assert (
