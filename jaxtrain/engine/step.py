@@ -11,9 +11,8 @@ from jax import lax
 from jaxtrain.engine.gradients import as_metric, is_finite, objective_gradient
 from jaxtrain.engine.replay import replayed
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
-from jaxtrain.engine.task import Batch, Context, Loss, Params
+from jaxtrain.engine.task import Batch, Context, Loss, Params, Variables
 from jaxtrain.engine.transforms import rate_factor
-from jaxtrain.fusion import computed_once
 from jaxtrain.trees import matches, select, with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
@@ -51,11 +50,15 @@ def _update(
     gradients, loss, scale = replayed(gradient_at, plan.scaler, own.loss_scale)
     finite = is_finite(gradients, loss)
 
-    gradients |= {key: jnp.zeros_like(params[key]) for key in paused}
-    changes, optimizer = computed_once(objective.optimizer.update(gradients, own.optimizer, params))
-    updated = with_leaves(state.variables["params"], {key: params[key] + changes[key] for key in active})
-    attempt = {**state.variables, **loss.mutable, "params": updated}, _except_for(paused, optimizer, own.optimizer)
-    variables, optimizer = select(finite, attempt, (state.variables, own.optimizer))
+    def applied(variables: Variables, optimizer: optax.OptState) -> tuple[Variables, optax.OptState]:
+        params = trained_parameters(objective, variables)
+        whole = gradients | {key: jnp.zeros_like(params[key]) for key in paused}
+        changes, new = objective.optimizer.update(whole, optimizer, params)
+        updated = with_leaves(variables["params"], {key: params[key] + changes[key] for key in active})
+        return {**variables, **loss.mutable, "params": updated}, _except_for(paused, new, optimizer)
+
+    # A branch, because selecting afterwards would pass over all weights and moments once more.
+    variables, optimizer = lax.cond(finite, applied, lambda *old: old, state.variables, own.optimizer)
     streak = jnp.where(finite, 0, own.skipped_in_a_row + 1)
     after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak)
 
