@@ -8,6 +8,7 @@
   python main.py --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
   python main.py --mode=export  --workdir=RUN --output=model.safetensors
   python main.py --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
+  python main.py --mode=preview --config=CONFIG --output=FOLDER   the first batch, augmented
 
 Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
 every process.
@@ -41,6 +42,7 @@ _MODES = {
     "score": (("input",), ("output",)),
     "export": (("output",), _WEIGHT_FLAGS),
     "pack": (("output",), ()),
+    "preview": (("output",), ()),
 }
 
 
@@ -134,7 +136,7 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     source, output = _path(options.input), _path(options.output)
     if remote := [path for path in (source, output, _path(options.mask)) if path and is_remote(path)]:
         raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
-    if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack")):
+    if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack", "preview")):
         raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
     if output:
         require_writable("--output", output if output.is_dir() else output.parent)
@@ -152,6 +154,8 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
         modes.export(config, weights, output)
     elif options.mode == "pack" and output:
         modes.pack(config, output)
+    elif options.mode == "preview" and output:
+        modes.preview(config, output)
 
 
 class _Formatter(logging.Formatter):

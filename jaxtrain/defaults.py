@@ -82,7 +82,13 @@ def base_config() -> ConfigDict:
                 every=100,  # Steps that make one value of a train/ metric.
                 epochs=0.0,
             ),
-            early_stop=dict(patience=0, metric="", mode="auto", min_delta=0.0),  # In evaluations; 0: off.
+            early_stop=dict(
+                patience=0,  # In evaluations; 0: off.
+                grace=0,  # The first so many evaluations use none of it.
+                metric="",
+                mode="auto",
+                min_delta=0.0,
+            ),
             ema=dict(
                 ratio=0.0,  # The average's horizon as a share of `steps`; without it or `decay`, none is kept.
                 decay=0.0,

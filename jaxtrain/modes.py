@@ -1,22 +1,24 @@
-"""What the command line can do with a config: train, eval, predict, score, export and pack."""
+"""What the command line can do with a config: train, eval, predict, score, export, pack and preview."""
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import write_picture
+from jaxtrain.data.images import picture_file, write_picture
+from jaxtrain.data.tables import write_records
 from jaxtrain.engine import devices, processes
 from jaxtrain.engine import train as engine
-from jaxtrain.engine.epochs import in_steps
+from jaxtrain.engine.epochs import in_steps, make_loader
 from jaxtrain.engine.hooks.evaluate import describe
 from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.memory import explained_exhaustion
 from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
-from jaxtrain.engine.task import Evaluation, Frozen, Request, Task, Variables
+from jaxtrain.engine.task import Evaluation, Frozen, Pictures, Request, Task, Variables
 from jaxtrain.engine.workspace import Workspace
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.weights import serialise, to_torch
@@ -97,8 +99,7 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
         return
     _report(evaluation, output, {"weights": origin, "config": config.to_dict()})
     if output:
-        for name, picture in evaluation.pictures.items():
-            write_picture(output.with_name(f"{output.stem}_pictures") / f"{name}.jpg", picture)
+        _write_pictures(output.with_name(f"{output.stem}_pictures"), evaluation.pictures)
 
 
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
@@ -132,6 +133,19 @@ def pack(config: ConfigDict, output: Path) -> None:
     log.info("Wrote %s. Use it as --config.data.root.", output)
 
 
+def preview(config: ConfigDict, output: Path) -> None:
+    task, config = completed(config)
+    draw = _supported(task.preview, "preview")
+    with closing(make_loader(task, config).batches()) as batches:
+        _write_pictures(output, draw(next(batches).arrays))
+    log.info("Wrote %s.", output)
+
+
+def _write_pictures(folder: Path, pictures: Pictures) -> None:
+    for name, picture in pictures.items():
+        write_picture(picture_file(folder, name, picture), picture)
+
+
 def _load(task: Task, weights: Weights) -> tuple[Variables, str]:
     return weights.load(engine.variable_shapes(task), task.optional_tensors)
 
@@ -146,4 +160,6 @@ def _report(evaluation: Evaluation, output: Path | None, settings: dict[str, Any
     print(describe(evaluation))
     if output:
         write_json(output, {**evaluation.scores, "baseline": evaluation.baseline, **evaluation.details, **settings})
+        if evaluation.cases:
+            write_records(output.with_name(f"{output.stem}_cases.csv"), evaluation.cases)
         log.info("Wrote %s.", output)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import portpicker
 import pytest
 
+from jaxtrain.nn.weights import to_torch
 from jaxtrain.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +22,23 @@ ROOT = Path(__file__).parent.parent
 def reference(name):
     path = ROOT / "tests" / "reference" / name
     return json.loads(path.read_bytes()) if path.suffix == ".json" else dict(np.load(path))
+
+
+def noise(name, shape):
+    return np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+
+
+def named_noise(shapes):
+    """Tensors in PyTorch's layout for variables of these shapes. Each follows from its name."""
+
+    def tensor(name, shape):
+        z = noise(name, shape)
+        if len(shape) > 1:
+            return z * np.sqrt(2 / z[0].size)
+        return np.exp(0.2 * z) if name.endswith(("running_var", "weight", "gain")) else 0.1 * z
+
+    zeros = to_torch(jax.tree.map(lambda x: np.zeros(x.shape, np.float32), shapes))
+    return {name: np.asarray(tensor(name, x.shape), np.float32) for name, x in zeros.items()}
 
 
 def real_data(name):

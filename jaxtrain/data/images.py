@@ -31,10 +31,10 @@ def _visible(folder: Path) -> list[Path]:
     return natsorted(sorted(paths), lambda path: path.stem, alg=ns.IGNORECASE)
 
 
-def list_pictures(folder: Path) -> list[Path]:
+def list_pictures(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> list[Path]:
     """The images in a folder and below it."""
-    files = [path for path in _visible(folder) if path.suffix.lower() in PICTURE_SUFFIXES]
-    return files + [path for inner in list_folders(folder) for path in list_pictures(inner)]
+    files = [path for path in _visible(folder) if path.name.lower().endswith(suffixes) and not path.is_dir()]
+    return files + [path for inner in list_folders(folder) for path in list_pictures(inner, suffixes)]
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -67,6 +67,15 @@ def _opened(file: File) -> Iterator[Image.Image]:
         raise UsageError(f"Cannot read the image {file}: {error}") from error
 
 
+def is_image(path: Path) -> bool:
+    """By its header alone."""
+    try:
+        Image.open(path).close()
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return True
+
+
 def read_image(file: File) -> Image.Image:
     """Decoded and upright, in the mode that it was saved in."""
     with _opened(file) as image:
@@ -82,12 +91,17 @@ def image_size(file: File) -> tuple[int, int]:
         return image.size if on_its_side else (image.height, image.width)
 
 
-def read_frame(file: File) -> np.ndarray:
-    """RGB uint8 (H, W, 3)."""
+def read_frame(file: File, mode: str = "RGB") -> np.ndarray:
+    """uint8 (H, W, 3), or as Pillow's other modes have it."""
     image = read_image(file)
     if image.mode == "I;16":  # Pillow's conversion would clip it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def picture_file(folder: Path, name: str, picture: np.ndarray) -> Path:
+    """A JPEG, unless there is an alpha channel to keep."""
+    return folder / f"{name}.{'png' if picture.shape[-1] == 4 else 'jpg'}"
 
 
 def write_picture(path: Path, picture: np.ndarray) -> None:

@@ -1,7 +1,7 @@
 """CSV files, as spreadsheets save and open them."""
 
 import csv
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
@@ -55,6 +55,11 @@ def write_table(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
         for row in rows
     )
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_records(path: Path, records: Sequence[Mapping[str, str | float]]) -> None:
+    """Under a header of their keys."""
+    write_table(path, [list(records[0]), *(list(record.values()) for record in records)])
 
 
 def as_written(cell: str) -> str:

@@ -23,6 +23,7 @@ _BOUNDS = {
     **dict.fromkeys(("plateau.every", "schedule.every", "ema.ramp", "ema.periodic.every"), (1, inf)),
     **dict.fromkeys(("plateau.factor", "schedule.onecycle.peak", "schedule.gamma", "ema.decay"), (0, 1)),
     **dict.fromkeys(("early_stop.patience", "early_stop.min_delta", "checkpoint.evaluations_from"), (0, inf)),
+    "early_stop.grace": (0, inf),
     "ema.periodic.copy_every": (1, inf),
     "loss_scale.floor": (0, inf),
     "loss_scale.replays": (-1, inf),
@@ -61,7 +62,7 @@ _BOUNDS = {
 _HARMLESS = (
     *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
-    *("data.threads", "data.cached_frames", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
+    *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
     *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "*.weights"),
 )

@@ -1,6 +1,7 @@
 """Finding out where a skipped step stopped being finite."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
@@ -59,7 +60,7 @@ def diagnose(
     for first in range(0, len(loaded.entries), part_size):
         part, keys = jax.tree.map(lambda x, first=first: x[first : first + part_size], (batch, context.keys))
         with nn.intercept_methods(watch):
-            gradients, loss = gradient(params, state.variables, part, context.replace(keys=keys))  # type: ignore[attr-defined]
+            gradients, loss = gradient(params, state.variables, part, replace(context, keys=keys))
         values = {key: x.total for key, x in loss.metrics.items() if isinstance(x, Average)} | {"loss": loss.value}
         if _non_finite((gradients, loss.value)):
             suspects += range(first, first + part_size)

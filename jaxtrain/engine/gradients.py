@@ -1,7 +1,8 @@
 """The gradient function of a loss, and wrappers that each add one behaviour to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -33,7 +34,8 @@ def scaled_gradient(loss_function: LossFunction, scale: Array) -> GradientFuncti
     """Differentiates `scale` times the loss, so that small fp16 gradients survive, and undoes the scale."""
 
     def scaled_loss(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Array, Loss]:
-        loss = loss_function(variables | {"params": with_leaves(variables["params"], params)}, batch, context)
+        variables = variables | {"params": with_leaves(variables["params"], params)}
+        loss = loss_function(variables, batch, replace(context, loss_scale=scale))
         value = loss.value.astype(jnp.float32)
         return value * scale, Loss(value, {name: as_metric(x) for name, x in loss.metrics.items()}, dict(loss.mutable))
 
@@ -66,13 +68,13 @@ def accumulated(gradient: GradientFunction, micro_batches: int) -> GradientFunct
     def mean_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
         def add(carry: tuple[Params, Variables], part: tuple[Batch, Array]) -> tuple[tuple[Params, Variables], Loss]:
             total, state = carry
-            gradients, loss = gradient(params, state, part[0], context.replace(keys=part[1]))  # type: ignore[attr-defined]
+            gradients, loss = gradient(params, state, part[0], replace(context, keys=part[1]))
             return (jax.tree.map(jnp.add, total, gradients), state | dict(loss.mutable)), loss
 
         parts = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), (batch, context.keys))
         (total, state), losses = lax.scan(add, (jax.tree.map(jnp.zeros_like, params), variables), parts)
-        metrics = _merged(losses.metrics, add=lambda x: x.sum(0), join=lambda x: lax.collapse(x, 0, 2))
-        loss = Loss(losses.value.mean(), metrics, {collection: state[collection] for collection in losses.mutable})
+        mutable = {collection: state[collection] for collection in losses.mutable}
+        loss = Loss(losses.value.mean(), _unstacked(losses.metrics), mutable)
         return jax.tree.map(lambda g: g / micro_batches, total), loss
 
     return mean_gradient
@@ -123,6 +125,15 @@ def as_metric(value: Any) -> Average | PerExample:
     if isinstance(value, Average | PerExample):
         return value
     return Average.from_model_output(jnp.asarray(value, jnp.float32))
+
+
+def pooled(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Several passes' metrics as one's."""
+    return _unstacked(jax.tree.map(lambda *x: jnp.stack(x), *reports))
+
+
+def _unstacked(metrics: Any) -> dict[str, Any]:
+    return _merged(metrics, add=lambda x: x.sum(0), join=lambda x: lax.collapse(x, 0, 2))
 
 
 def _direction(gradients: Params) -> Params:

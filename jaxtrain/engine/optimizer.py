@@ -1,5 +1,6 @@
 """From the `optimizer` and `schedule` settings to an optax chain."""
 
+import math
 from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_function
+from jaxtrain.config import load_function, with_overrides
 from jaxtrain.engine import transforms
 from jaxtrain.engine.schedules import cycled_momentum, make_schedule
 from jaxtrain.engine.task import LossFunction, Objective, Params, Sam
@@ -32,10 +33,12 @@ def _adamw(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: f
 
 def _belief(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
     belief = optax.scale_by_belief(momentum, settings.betas[1], settings.epsilon, eps_root=settings.epsilon)
+    if settings.name == "rectified_adabelief":
+        belief = transforms.rectified(belief, momentum, settings.betas[1])
     return optax.chain(belief, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
 
 
-_OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "adabelief": _belief}
+_OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "adabelief": _belief, "rectified_adabelief": _belief}
 
 
 def group_settings(settings: ConfigDict, name: str, parameter: Array) -> tuple[float, float]:
@@ -96,10 +99,20 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
 
 
 def make_objective(
-    config: ConfigDict, loss: LossFunction, paused: Mapping[Hashable, Collection[str]] | None = None
+    config: ConfigDict,
+    loss: LossFunction,
+    paused: Mapping[Hashable, Collection[str]] | None = None,
+    *,
+    trains: Collection[str] = ("*",),
+    repeats: int = 1,
+    every: int = 1,
 ) -> Objective:
-    """The objective that trains every parameter not in `optimizer.frozen` as the config says."""
-    settings = config.optimizer
+    """The objective that trains the matching parameters, except `optimizer.frozen`, as the config says.
+
+    The schedule spans all of its updates, however many a step has.
+    """
+    settings, epoch = config.optimizer, (config.steps_per_epoch or 1) * repeats / every
+    config = with_overrides(config, {"steps": repeats * math.ceil(config.steps / every), "steps_per_epoch": epoch})
 
     def clipped(gradients: Any) -> Any:
         return _clip(settings).update(gradients, _clip(settings).init(gradients))[0]
@@ -107,10 +120,12 @@ def make_objective(
     return Objective(
         loss,
         make_optimizer(config),
-        trains=lambda name: not matches(name, settings.frozen),
+        trains=lambda name: matches(name, trains) and not matches(name, settings.frozen),
         paused=paused or {},
         learning_rate=_rate(config),
         multiplier=settings.loss_multiplier * (config.accumulate if settings.summed else 1),
         penalty=settings.penalty,
         sam=Sam(settings.sam, clipped, settings.sam_running_statistics) if settings.sam else None,
+        repeats=repeats,
+        every=every,
     )

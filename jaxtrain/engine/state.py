@@ -19,7 +19,7 @@ from jaxtrain.trees import named_leaves
 class ObjectiveState(NamedTuple):
     optimizer: optax.OptState
     loss_scale: LossScale
-    updates: Array  # Applied updates, which drive rates. `step` minus this is the number skipped.
+    updates: Array  # Applied updates, which drive rates. The other attempts were skipped.
     skipped_in_a_row: Array
 
 
@@ -56,13 +56,14 @@ def trained_parameters(objective: Objective, variables: Variables) -> dict[str, 
 
 
 def init_state(plan: Plan, variables: Variables) -> TrainState:
+    trained = {name: trained_parameters(objective, variables) for name, objective in plan.objectives.items()}
+    frozen = set(named_leaves(variables["params"])).difference(*trained.values())
     objectives = {}
-    for name, objective in plan.objectives.items():
-        if not (params := trained_parameters(objective, variables)):
+    for name, params in trained.items():
+        if frozen and not params:  # A network may have no parameters at all.
             raise UsageError(f"The {name!r} objective has nothing to train. Check optimizer.frozen.")
-        objectives[name] = ObjectiveState(
-            objective.optimizer.init(params), plan.scaler.init(), *jnp.zeros(2, jnp.int32)
-        )
+        optimizer = plan.objectives[name].optimizer.init(params)
+        objectives[name] = ObjectiveState(optimizer, plan.scaler.init(), *jnp.zeros(2, jnp.int32))
     return TrainState(jnp.int32(0), variables, objectives, plan.ema.init(variables) if plan.ema else None)
 
 

@@ -1,6 +1,7 @@
 """The pure training step, written for one device."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxtrain.engine.gradients import as_metric, is_finite, objective_gradient
+from jaxtrain.engine.gradients import as_metric, is_finite, objective_gradient, pooled
+from jaxtrain.engine.precision import LossScale
 from jaxtrain.engine.replay import replayed
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
 from jaxtrain.engine.task import Batch, Context, Loss, Params, Variables
@@ -17,27 +19,54 @@ from jaxtrain.trees import matches, select, with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
 Metrics = dict[str, Any]
+_Outcome = tuple[TrainState, Metrics, LossScale]  # With the scale that was used last.
 
 
 def train_step(
     plan: Plan, state: TrainState, batch: Batch, phase: Hashable = None, axis: str | None = None
 ) -> tuple[TrainState, Metrics]:
-    """One attempt at an update of each objective, on this device's share of the batch. `axis` names the devices."""
+    """Each objective's turn, in order, on this device's share of the batch. `axis` names the devices."""
     context = make_context(plan, state, batch, phase, axis)
     metrics: Metrics = {}
     moved = jnp.bool_(False)
-    for name in plan.objectives:
-        state, reported, applied = _update(plan, name, state, batch, context)
-        prefix = f"{name}/" if len(plan.objectives) > 1 else ""
-        metrics |= {prefix + key: value for key, value in reported.items()}
-        moved |= applied
+    for name, objective in plan.objectives.items():
+        before = state.objectives[name]
+        state, reported, scale = _turn(plan, name, state, batch, context)
+        after = state.objectives[name]
+        moved |= after.updates > before.updates
+        reported |= {"skipped": objective.attempts(state.step + 1) - after.updates, "loss_scale": scale.value}
+        reported |= {} if scale.replays is None else {"replays": scale.replays}
+        if objective.learning_rate:
+            reported["lr"] = objective.learning_rate(before.updates) * rate_factor(before.optimizer)
+        metrics |= {metric_prefix(plan.objectives, name) + key: value for key, value in reported.items()}
     ema = select(moved, plan.ema.update(state.variables, state.ema)[1], state.ema) if plan.ema else None
     return state._replace(step=state.step + 1, ema=ema), metrics
 
 
-def _update(
-    plan: Plan, name: str, state: TrainState, batch: Batch, context: Context
-) -> tuple[TrainState, Metrics, jax.Array]:
+def metric_prefix(objectives: Iterable[str], name: str) -> str:
+    """The last objective is the one that `train/loss` and the like are about."""
+    return "" if name == list(objectives)[-1] else f"{name}/"
+
+
+def _turn(plan: Plan, name: str, state: TrainState, batch: Batch, context: Context) -> _Outcome:
+    """All of one objective's updates in this step: one, several or none."""
+    objective = plan.objectives[name]
+
+    def taken(state: TrainState) -> _Outcome:
+        reports = []
+        for repeat in range(objective.repeats):
+            state, metrics, scale = _update(plan, name, state, batch, replace(context, repeat=repeat))
+            reports.append(metrics)
+        return state, pooled(reports), scale
+
+    if objective.every == 1:
+        return taken(state)
+    nothing = optax.tree.zeros_like(jax.eval_shape(taken, state)[1])  # Means of no values.
+    due = state.step % objective.every == 0
+    return lax.cond(due, taken, lambda state: (state, nothing, state.objectives[name].loss_scale), state)
+
+
+def _update(plan: Plan, name: str, state: TrainState, batch: Batch, context: Context) -> _Outcome:
     objective, own = plan.objectives[name], state.objectives[name]
     params = trained_parameters(objective, state.variables)
     # A list: a set's order differs between processes, and so would the program and its key in the cache.
@@ -50,23 +79,21 @@ def _update(
     gradients, loss, scale = replayed(gradient_at, plan.scaler, own.loss_scale)
     finite = is_finite(gradients, loss)
 
-    def applied(variables: Variables, optimizer: optax.OptState) -> tuple[Variables, optax.OptState]:
-        params = trained_parameters(objective, variables)
+    def applied(params: Params, mutable: Variables, optimizer: optax.OptState) -> tuple[Params, Any, optax.OptState]:
         whole = gradients | {key: jnp.zeros_like(params[key]) for key in paused}
         changes, new = objective.optimizer.update(whole, optimizer, params)
-        updated = with_leaves(variables["params"], {key: params[key] + changes[key] for key in active})
-        return {**variables, **loss.mutable, "params": updated}, _except_for(paused, new, optimizer)
+        updated = params | {key: params[key] + changes[key] for key in active}
+        return updated, dict(loss.mutable), _except_for(paused, new, optimizer)
 
-    # A branch, because selecting afterwards would pass over all weights and moments once more.
-    variables, optimizer = lax.cond(finite, applied, lambda *old: old, state.variables, own.optimizer)
+    # A branch, because selecting afterwards would pass over all weights and moments once more. Other networks stay
+    # out of it, so that the compiler sees when two objectives share a forward pass.
+    mutable = {collection: state.variables[collection] for collection in loss.mutable}
+    params, mutable, optimizer = lax.cond(finite, applied, lambda *old: old, params, mutable, own.optimizer)
+    variables = state.variables | mutable | {"params": with_leaves(state.variables["params"], params)}
     streak = jnp.where(finite, 0, own.skipped_in_a_row + 1)
     after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak)
-
-    metrics = {**loss.metrics, "loss": as_metric(loss.value), "skipped": state.step + 1 - after.updates}
-    metrics |= {"loss_scale": scale.value} | ({} if scale.replays is None else {"replays": scale.replays})
-    if objective.learning_rate:
-        metrics["lr"] = objective.learning_rate(own.updates) * rate_factor(own.optimizer)
-    return state._replace(variables=variables, objectives=state.objectives | {name: after}), metrics, finite
+    state = state._replace(variables=variables, objectives=state.objectives | {name: after})
+    return state, {**loss.metrics, "loss": as_metric(loss.value)}, scale
 
 
 def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis: str | None) -> Context:

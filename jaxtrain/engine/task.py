@@ -1,10 +1,12 @@
 """The contract between a recipe and the engine."""
 
+import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import optax
 from flax import struct
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 Variables = dict[str, Any]  # Flax collections. `params` is what objectives train.
 Params = dict[str, Array]  # By their dotted names.
 Batch = dict[str, Any]  # Arrays whose first axis is the example.
-Pictures = dict[str, np.ndarray]  # Name -> RGB uint8 (H, W, 3).
+Pictures = dict[str, np.ndarray]  # Name -> uint8 (H, W, 3), or (H, W, 4) with alpha.
 
 
 @struct.dataclass
@@ -32,6 +34,14 @@ class Context:
     ema: Variables | None = None
     phase: Hashable = struct.field(pytree_node=False, default=None)
     axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
+    loss_scale: Array | float = 1.0  # The objective's, for a loss that takes a gradient of its own in fp16.
+    repeat: int = struct.field(pytree_node=False, default=0)  # Which of the objective's updates in this step, from 0.
+
+    def drawing_for(self, purpose: str) -> Self:
+        """With keys of their own for that purpose and this repeat. Otherwise all of a step's updates share theirs."""
+        stream = np.uint32(zlib.crc32(f"{purpose} {self.repeat}".encode()))
+        keys = jax.vmap(jax.random.fold_in, (0, None))(self.keys, stream)
+        return replace(self, keys=keys, shared_key=jax.random.fold_in(self.shared_key, stream))
 
 
 class PerExample(NamedTuple):
@@ -72,6 +82,12 @@ class Objective:
     multiplier: float = 1.0  # Of the gradient.
     penalty: float = 0.0  # The weight of the gradient's norm in the loss.
     sam: Sam | None = None
+    repeats: int = 1  # Updates in a row, on the same batch.
+    every: int = 1  # It takes part in the first step, and then in one of so many.
+
+    def attempts(self, steps: Any) -> Any:
+        """At an update, within the first so many steps."""
+        return self.repeats * -(-steps // self.every)
 
 
 @dataclass(frozen=True)
@@ -80,6 +96,7 @@ class Evaluation:
     baseline: float | None = None  # What a trivial method scores on the task's metric.
     details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
     pictures: Pictures = field(default_factory=dict)
+    cases: list[dict[str, str | float]] = field(default_factory=list)  # One row each, for a CSV file.
 
 
 class Request(NamedTuple):
@@ -102,11 +119,12 @@ class Task:
     """A recipe, as plain functions. Building one must be cheap and read no data."""
 
     init: Callable[[Array], Variables]  # From a key; pure, so that it can be jitted or only traced.
-    objectives: Mapping[str, Objective]  # Run in order within a step.
+    objectives: Mapping[str, Objective]  # Run in order within a step. All but the last report under their names.
     source: Callable[[], Source]  # Opens the training data.
     # Opens the held-out data, so that a mistake there shows before training, and returns what scores weights on it.
     # That runs in every process, and may split its work with `processes.share` and `processes.gather`.
     evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
+    final_test: Callable[[], Callable[[Variables], Evaluation]] | None = None  # Likewise, but used once, at the end.
     metric: str = ""  # The score that says which checkpoint is best.
     higher_is_better: bool = True
     phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
@@ -122,6 +140,7 @@ class Task:
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
+    preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
     predict: Callable[[Variables, Request], None] | None = None
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
     pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.

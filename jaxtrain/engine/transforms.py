@@ -65,3 +65,17 @@ def lookahead(
         return changes.fast, _Lookahead(optax.apply_updates(state.slow, of_slow), inner)
 
     return optax.GradientTransformation(init, update)
+
+
+def rectified(adaptive: optax.GradientTransformation, b1: float, b2: float) -> optax.GradientTransformation:
+    """RAdam's correction (Liu et al., 2020) of an Adam-like rule: plain momentum while the variance is uncertain."""
+    longest = 2 / (1 - b2) - 1
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        changes, state = adaptive.update(gradients, state, params)
+        length = longest - 2 * state.count / jnp.expm1(-state.count * jnp.log1p(b2 - 1))
+        factor = jnp.sqrt((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length))
+        momentum = optax.tree.bias_correction(state.mu, b1, state.count)
+        return optax.tree.where(length >= 5, optax.tree.scale(factor, changes), momentum), state
+
+    return optax.GradientTransformation(adaptive.init, update)

@@ -5,6 +5,7 @@ XLA's CPU backend has no fast depthwise convolution, and its convolution gradien
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -89,10 +90,10 @@ def _shifted_sum(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
     return computed_once(total) if geometry.size > 3 else total  # Nine taps are cheap enough to fuse and repeat.
 
 
-def _cpu_input_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
+def _cpu_input_gradient(sides: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array) -> Array:
     before = geometry.span - 1 - geometry.padding
     spread = [(out - 1) * geometry.stride + 1 for out in cotangent.shape[1:3]]
-    pads = [(before, side + geometry.padding - used) for side, used in zip(x.shape[1:3], spread, strict=True)]
+    pads = [(before, side + geometry.padding - used) for side, used in zip(sides, spread, strict=True)]
     flipped = kernel[::-1, ::-1]
     if geometry.depthwise:
         gaps = [(0, 0, 0), *((*pad, geometry.stride - 1) for pad in pads), (0, 0, 0)]
@@ -133,6 +134,17 @@ def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _G
     return taps.reshape(kernel.shape).astype(kernel.dtype)
 
 
+def _of_input_gradient(
+    sides: tuple[int, ...], geometry: _Geometry, inputs: tuple[Array, Array], x: Array
+) -> tuple[Array, Array]:
+    return _cpu_kernel_gradient(x, *inputs, geometry), _conv(x, inputs[0], geometry)
+
+
+# A gradient penalty differentiates the input's gradient, and XLA's own way to do that is as slow as for the first.
+_dense_input_gradient = jax.custom_vjp(_cpu_input_gradient, nondiff_argnums=(0, 1))
+_dense_input_gradient.defvjp(lambda *given: (_cpu_input_gradient(*given), given[2:]), _of_input_gradient)
+
+
 # Jitted so that layers of one shape are traced once.
 @partial(jax.jit, static_argnums=2, inline=True)
 def _forward(x: Array, kernel: Array, geometry: _Geometry) -> Array:
@@ -146,9 +158,10 @@ def _forward(x: Array, kernel: Array, geometry: _Geometry) -> Array:
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _backward(geometry: _Geometry, inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    input_gradient: Callable = _cpu_input_gradient if geometry.depthwise else _dense_input_gradient
     return lax.platform_dependent(
         cpu=lambda: (
-            _cpu_input_gradient(*inputs, cotangent, geometry),
+            input_gradient(inputs[0].shape[1:3], geometry, inputs[1], cotangent),
             _cpu_kernel_gradient(*inputs, cotangent, geometry),
         ),
         default=lambda: jax.vjp(partial(_plain, geometry=geometry), *inputs)[1](cotangent),

@@ -12,6 +12,8 @@ from jax.nn.initializers import Initializer
 
 from jaxtrain.nn.conv import conv2d, matmul
 
+TORCH_DEFAULT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
 
 def uniform(bound: float) -> Initializer:
     return partial(jax.random.uniform, minval=-bound, maxval=bound)
@@ -44,13 +46,64 @@ class Conv(nn.Module):
     depthwise: bool = False
     use_bias: bool = True
     kernel_init: Initializer = nn.initializers.xavier_uniform()
+    padding: int | None = None  # On each side, if not the amount that keeps the size.
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs = 1 if self.depthwise else x.shape[-1]
         kernel = self.param("kernel", self.kernel_init, (self.size, self.size, inputs, self.features))
-        y = conv2d(x, kernel.astype(x.dtype), stride=self.stride, dilation=self.dilation, depthwise=self.depthwise)
+        y = conv2d(
+            x,
+            kernel.astype(x.dtype),
+            stride=self.stride,
+            dilation=self.dilation,
+            padding=self.padding,
+            depthwise=self.depthwise,
+        )
         return y + fan_in_bias(self, kernel).astype(x.dtype) if self.use_bias else y
+
+
+def _unfolded(blocks: Array, size: int) -> Array:
+    """(B, H, W, size * size * C) -> (B, size * H, size * W, C)."""
+    batch, height, width, _ = blocks.shape
+    return blocks.reshape(batch, height, width, size, -1).swapaxes(2, 3).reshape(batch, size * height, size * width, -1)
+
+
+class Expand(nn.Module):
+    """A transposed convolution whose stride is its size: (B, H, W, C) -> (B, size * H, size * W, features)."""
+
+    features: int
+    size: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        # Outputs before inputs, which gives PyTorch's layout on export, and its fan-in.
+        kernel = self.param("kernel", TORCH_DEFAULT, (self.size, self.size, self.features, x.shape[-1]))
+        bias = self.param("bias", uniform(math.prod(kernel.shape[:-1]) ** -0.5), (self.features,))
+        return _unfolded(matmul(x, kernel.reshape(-1, x.shape[-1]).T.astype(x.dtype)), self.size) + bias.astype(x.dtype)
+
+
+class DoublingConv(nn.Module):
+    """Nearest upsampling by two and a 3x3 `Conv`, with that one's parameters and four ninths of its work.
+
+    Each output sees only 2x2 inputs, so one 2x2 convolution of the small map gives all four kinds of output pixel.
+    """
+
+    features: int
+    kernel_init: Initializer = nn.initializers.xavier_uniform()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
+
+        def by_parity(taps: Array) -> Array:
+            """(3, ...) -> (which input, whether the output is even, ...)."""
+            first, middle, last = taps
+            return jnp.stack([jnp.stack([first + middle, first]), jnp.stack([last, middle + last])])
+
+        folded = jnp.einsum("xbyaio->yxiabo", by_parity(jnp.moveaxis(by_parity(kernel), 2, 0)))
+        blocks = conv2d(x, folded.reshape(2, 2, x.shape[-1], -1).astype(x.dtype), padding=1)
+        return _unfolded(blocks, 2)[:, 1:-1, 1:-1] + fan_in_bias(self, kernel).astype(x.dtype)
 
 
 class Dropout(nn.Module):

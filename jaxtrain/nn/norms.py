@@ -32,6 +32,12 @@ def _squared_deviation(x: Array, mean: Array) -> Array:
     return (x - mean) ** 2
 
 
+def instance_norm(x: Array) -> Array:
+    """Normalises each channel of each example of (B, H, W, C), with no parameters."""
+    mean = x.mean((1, 2), jnp.float32, keepdims=True)
+    return _normalised(x, mean, _squared_deviation(x, mean).mean((1, 2), keepdims=True), 1.0, 0.0)
+
+
 class LayerNorm(nn.Module):
     """Normalises the last axis of (..., C)."""
 

@@ -15,6 +15,10 @@ from jaxtrain.trees import matches, named_leaves, with_leaves
 Tensors = dict[str, np.ndarray]
 
 _TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_WITHOUT_THE_HUB = (
+    "Download its model.safetensors yourself and pass --config.model.pretrained=FILE, or pass "
+    "--config.model.pretrained= to start from random weights."
+)
 
 
 def torch_name(name: str) -> str:
@@ -90,8 +94,8 @@ def serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     return safetensors.numpy.save(tensors, metadata={"format": "pt", **metadata})
 
 
-def read_pretrained(source: str) -> Tensors:
-    """The tensors of a file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`."""
+def read_pretrained(source: str, key: str = "model.pretrained", advice: str = _WITHOUT_THE_HUB) -> Tensors:
+    """The tensors of a file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`, that a setting asks for."""
     if Path(source).exists() or source.endswith((".safetensors", *PYTORCH_SUFFIXES)):
         return read_tensors(Path(source))
     import huggingface_hub  # Slow to import, and most commands never need it.
@@ -99,8 +103,5 @@ def read_pretrained(source: str) -> Tensors:
     try:
         return read_tensors(Path(huggingface_hub.hf_hub_download(source, "model.safetensors")))
     except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Cannot get model.pretrained={source!r} from the Hugging Face hub ({str(error).splitlines()[0]}). "
-            "Download its model.safetensors yourself and pass --config.model.pretrained=FILE, or pass "
-            "--config.model.pretrained= to start from random weights."
-        ) from error
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"Cannot get {key}={source!r} from the Hugging Face hub ({reason}). {advice}") from error

@@ -66,6 +66,11 @@ def test_an_early_stop_is_final(tmp_path, monkeypatch, errors, last):
     assert jaxtrain.saved_checkpoints(tmp_path)[-1] == read_rows(tmp_path)[-1]["step"] == last
 
 
+def test_the_grace_period_uses_no_patience(tmp_path, monkeypatch):
+    scripted(monkeypatch, [1.0] * 10)
+    assert jaxtrain.train(toy.config(eval_every=2, early_stop__patience=2, early_stop__grace=4), tmp_path).step == 12
+
+
 @pytest.mark.parametrize(("drop_last", "ends"), [(False, [3, 5, 8, 10]), (True, [2, 4, 6, 8])])
 def test_durations_in_epochs(tmp_path, drop_last, ends):
     class Epochs(jaxtrain.Hook):

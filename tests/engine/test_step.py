@@ -113,7 +113,7 @@ def test_objectives_run_in_order_and_skip_on_their_own():
     state, _ = stepper(plan)(init_state(plan, {"params": {"a": jnp.float32(0), "b": jnp.float32(0)}}), np.float32([5]))
     assert state.variables["params"] == {"a": 5, "b": 6}
     _, metrics = stepper(plan)(state, np.float32([np.nan]))
-    assert (metrics["a/skipped"], metrics["b/skipped"]) == (1, 0)
+    assert (metrics["a/skipped"], metrics["skipped"]) == (1, 0)
 
 
 def test_a_loss_reads_the_average():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxtrain.nn.conv import conv2d
+from jaxtrain.nn.layers import Conv, DoublingConv
 
 
 def xla_conv(x, kernel, stride=1, dilation=1, padding=None, depthwise=False):
@@ -70,6 +71,12 @@ def test_a_second_derivative_inside_a_scan(depthwise):
         return jax.vjp(jax.grad(loss), kernel)[1](kernel)
 
     np.testing.assert_allclose(*(jax.jit(partial(curvature, conv))(kernel) for conv in (conv2d, xla_conv)), atol=1e-4)
+
+
+def test_a_doubling_conv_is_upsampling_and_a_conv():
+    x = np.random.default_rng(0).standard_normal((2, 3, 5, 4), np.float32)
+    found, variables = jax.jit(DoublingConv(6).init_with_output)(jax.random.key(0), x)
+    np.testing.assert_allclose(found, Conv(6, 3).apply(variables, x.repeat(2, 1).repeat(2, 2)), atol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -8,7 +8,7 @@ from jaxtrain.config import refuse_together
 from jaxtrain.engine import processes
 from jaxtrain.engine.hooks.debug import Debug
 from jaxtrain.engine.hooks.divergence import WatchDivergence
-from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate
+from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate, FinalTest
 from jaxtrain.engine.hooks.history import DrawHistory
 from jaxtrain.engine.hooks.measure import Measure, Smooth, SummariseEpoch
 from jaxtrain.engine.hooks.patience import ReduceOnPlateau, StopEarly
@@ -29,6 +29,7 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     hooks += [SummariseEpoch(task.summarise_epoch)] if task.summarise_epoch else []
     hooks += [ReduceOnPlateau(task, config)] if config.plateau.metric else []
     hooks += [StopEarly(task, config)] if config.early_stop.patience else []
+    hooks += [FinalTest(task.final_test())] if task.final_test and config.eval_every >= 0 else []
     if processes.is_first():
         hooks += [Profile()] if config.profile.steps else []
         hooks += [Debug()] if config.debug_every else []

@@ -5,13 +5,14 @@ import math
 
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.precision import resolve_precision
+from jaxtrain.engine.step import metric_prefix
 from jaxtrain.errors import Failure
 
 log = logging.getLogger(__name__)
 
 
 class Diverging(Exception):
-    """An objective skipped every step from `first_step` to the current one."""
+    """An objective skipped every update from `first_step` to the current one."""
 
     def __init__(self, objective: str, first_step: int):
         super().__init__(objective, first_step)
@@ -19,7 +20,8 @@ class Diverging(Exception):
 
 
 def _skipped(run: Run) -> int:
-    return sum(run.step - int(own.updates) for own in run.state.objectives.values())
+    attempts = sum(objective.attempts(run.step) for objective in run.task.objectives.values())
+    return attempts - sum(int(own.updates) for own in run.state.objectives.values())
 
 
 def _require_floor(run: Run) -> None:
@@ -55,9 +57,11 @@ class WatchDivergence(Hook):
         if not patience or (run.step < self._next_look and not run.finished):
             return
         streak, name = max((int(own.skipped_in_a_row), name) for name, own in run.state.objectives.items())
-        losses = (value for key, value in run.metrics.items() if key in ("loss", f"{name}/loss"))
+        objectives = run.task.objectives
+        objective, loss = objectives[name], run.metrics[metric_prefix(objectives, name) + "loss"]
+        before_streak = objective.attempts(run.step) - streak
         # A short run that never learned is no success, unless fp16 is only searching for its loss scale.
-        never_learned = run.finished and streak == run.step and not math.isfinite(next(losses).total)
+        never_learned = run.finished and not before_streak and not math.isfinite(loss.total)
         if streak >= patience or never_learned:
-            raise Diverging(name, run.step - streak + 1)
-        self._next_look = run.step + patience - streak
+            raise Diverging(name, before_streak // objective.repeats * objective.every + 1)
+        self._next_look = run.step + math.ceil((patience - streak) / max(x.repeats for x in objectives.values()))

@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Callable
 
+from jaxtrain.data.tables import write_records
+from jaxtrain.engine import processes
 from jaxtrain.engine.devices import on_one_device
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
@@ -17,6 +19,14 @@ def describe(evaluation: Evaluation) -> str:
     return scores if evaluation.baseline is None else f"{scores} (baseline {evaluation.baseline:.4f})"
 
 
+def _reported(run: Run, evaluate: Callable[[Variables], Evaluation], section: str) -> Evaluation:
+    with run.aside():
+        evaluation = evaluate(on_one_device(run.state.final_variables))
+    run.scalars |= {f"{section}/{name}": value for name, value in evaluation.scores.items()}
+    run.pictures |= {f"{section}/{name}": picture for name, picture in evaluation.pictures.items()}
+    return evaluation
+
+
 class Evaluate(Hook):
     """Scores the averaged weights, tracks the best score and sums both up."""
 
@@ -26,12 +36,8 @@ class Evaluate(Hook):
     def after_step(self, run: Run) -> None:
         if isinstance(run.failure, Diverging) or not run.due(run.config.eval_every):
             return
-        with run.aside():
-            evaluation = self._evaluate(on_one_device(run.state.final_variables))
+        evaluation = _reported(run, self._evaluate, "eval")
         log.info("Step %d: %s", run.step, describe(evaluation))
-        run.scalars |= {f"eval/{name}": value for name, value in evaluation.scores.items()}
-        run.pictures |= {f"eval/{name}": picture for name, picture in evaluation.pictures.items()}
-
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
         if math.isfinite(value) and (run.best_value is None or sign * value > sign * run.best_value):
             run.best_value, run.best_step = value, run.step
@@ -43,6 +49,21 @@ class Evaluate(Hook):
             "step": run.step,
             "best": {"value": run.best_value, "step": run.best_step},
         }
+
+
+class FinalTest(Hook):
+    """Scores the last weights once, when training is over and not merely paused by `stop_at`."""
+
+    def __init__(self, evaluate: Callable[[Variables], Evaluation]):
+        self._evaluate = evaluate
+
+    def after_step(self, run: Run) -> None:
+        if run.failure or not run.finished or run.step == run.config.stop_at < run.config.steps:
+            return
+        evaluation = _reported(run, self._evaluate, "test")
+        log.info("Test: %s", describe(evaluation))
+        if evaluation.cases and processes.is_first():
+            write_records(run.folder.path / "test_results.csv", evaluation.cases)
 
 
 class DrawBatch(Hook):

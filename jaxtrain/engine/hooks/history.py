@@ -7,7 +7,7 @@ from collections import defaultdict
 from jaxtrain.data import plots
 from jaxtrain.engine.loop import Hook, Run
 
-_IN_THE_MAIN_FIGURE = re.compile(r"(train|eval)/(loss|grad_norm|.*accuracy|ssim)")
+_IN_THE_MAIN_FIGURE = re.compile(r"(train|eval)/(\w*/?loss|grad_norm|.*accuracy|ssim)")
 _IN_A_GROUP = re.compile(r"\w+/\[(\w+)\] (.+)")
 _SHARES = ("accuracy", "ssim")
 

@@ -1,6 +1,7 @@
 """Turning the steps' metrics, their time and their memory into the scalars of a report."""
 
 import math
+import re
 import resource
 import shutil
 import sys
@@ -74,12 +75,12 @@ class Smooth(Hook):
         smoothed = (name for name in run.metrics if name.rpartition("/")[2] in ("loss", "grad_norm"))
         self._pending.append({name: run.metrics[name] for name in smoothed})
         if run.scalars:
-            run.scalars |= {f"train/smoothed_{name}": value for name, value in self.state().items()}
+            run.scalars |= {re.sub(r"(\w+)$", r"smoothed_\1", f"train/{name}"): x for name, x in self.state().items()}
 
     def state(self) -> Any:
         for means in jax.device_get(self._pending):
             for name, mean in means.items():
-                if math.isfinite(value := float(mean.total)):
+                if mean.count and math.isfinite(value := float(mean.total / mean.count)):
                     self._values[name] = _SMOOTHING * self._values.get(name, value) + (1 - _SMOOTHING) * value
         self._pending = []
         return self._values

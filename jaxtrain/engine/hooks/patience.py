@@ -115,7 +115,7 @@ class StopEarly(Hook):
             self._bad = self._settings.patience
         elif self._best is None or value < self._best - self._settings.min_delta:
             self._best, self._bad = value, 0
-        else:
+        elif run.step > self._settings.grace * run.config.eval_every:
             self._bad += 1
         self.start(run)
 

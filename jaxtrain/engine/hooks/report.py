@@ -1,6 +1,7 @@
 """Where reports go: the terminal, `metrics.jsonl`, `summary.json`, TensorBoard and `pictures/`."""
 
 import logging
+import re
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -11,12 +12,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from jaxtrain.data.images import write_picture
+from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.run_folder import write_json
 
 log = logging.getLogger(__name__)
-_ON_THE_BAR = ("loss", "smoothed_loss", "lr", "grad_norm")
+_ON_THE_BAR = re.compile(r"train/(.*/loss|loss|smoothed_loss|lr|grad_norm)")
 
 
 class WriteReports(Hook):
@@ -51,7 +52,9 @@ class WriteReports(Hook):
             run.summary = {}
         values: list[dict] = [{"tag": name, "simple_value": float(value)} for name, value in run.scalars.items()]
         for name, picture in run.pictures.items():
-            write_picture(file := run.folder.path / "pictures" / f"{name}_{run.step:06d}.jpg", picture)
+            write_picture(
+                file := picture_file(run.folder.path / "pictures", f"{name}_{run.step:06d}", picture), picture
+            )
             image = {"height": len(picture), "width": picture.shape[1], "encoded_image_string": file.read_bytes()}
             values.append({"tag": name, "image": image})
         self._event(run.step, summary={"value": values})
@@ -74,7 +77,7 @@ class ProgressBar(Hook):
         self._bar = self._stack.enter_context(bar)
 
     def after_step(self, run: Run) -> None:
-        shown = {name: value for name, value in run.scalars.items() if name.rpartition("/")[2] in _ON_THE_BAR}
+        shown = {name: value for name, value in run.scalars.items() if _ON_THE_BAR.fullmatch(name)}
         if shown:
             self._bar.set_postfix({name.removeprefix("train/"): value for name, value in shown.items()}, refresh=False)
         with suppress(OSError):  # The log may be a file on a full disk.

@@ -1,6 +1,5 @@
 """The networks that the reference values were computed with."""
 
-import zlib
 from functools import cache
 
 import numpy as np
@@ -9,7 +8,7 @@ from jaxtrain.config import load_config
 from jaxtrain.engine.train import variable_shapes
 from jaxtrain.nn.weights import from_torch
 from jaxtrain.recipes.vos.task import make_task
-from tests.support import reference
+from tests.support import noise, reference
 
 # The first that matches applies.
 GAINS = {
@@ -17,10 +16,6 @@ GAINS = {
     **{"linear_QK": 0.9, "linear_QV": 1.1, "linear_Q": 1.6, "linear_K": 2.0, "adapter": 0.2, "dw_conv": 3.0},
     "conv_out": 3.0,
 }
-
-
-def noise(name, shape):
-    return np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
 
 
 def synthetic_tensor(name, shape):

@@ -18,8 +18,8 @@ from jaxtrain.recipes.vos.model import UNUSED_TENSOR, Segmenter
 from jaxtrain.recipes.vos.objective import ClipPass, shuffled_identities, total_loss
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves, with_leaves
-from tests.recipes.vos.original import noise, original_config, original_variables
-from tests.support import reference
+from tests.recipes.vos.original import original_config, original_variables
+from tests.support import noise, reference
 
 UNSHUFFLED = np.tile(np.arange(11), (2, 1))
 # One worker takes all cases of a model, which share their compilations.
