@@ -1,4 +1,7 @@
-"""What every shipped config promises. It takes part through its `tiny` preset and its list of `PRESETS`."""
+"""What every shipped config promises. It takes part through its `tiny` preset and its list of `PRESETS`.
+
+One whose `train/loss` is adversarial names, as `FALLING`, a metric that must fall instead.
+"""
 
 import runpy
 
@@ -23,6 +26,20 @@ def train(recipe, workdir, *flags):
     return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)], float)
 
 
+def declared(recipe):
+    return runpy.run_path(str(shipped_configs()[recipe]))
+
+
+def falling(recipe, workdir):
+    key = declared(recipe).get("FALLING", "train/loss")
+    return [row[key] for row in read_rows(workdir)]
+
+
+def has_learned(recipe, workdir):
+    losses = falling(recipe, workdir)
+    return np.mean(losses[-5:]) < 0.8 * np.mean(losses[:5])
+
+
 @pytest.fixture(scope="module", params=RECIPES)
 def recipe(request):
     return request.param
@@ -43,9 +60,8 @@ def workdir(recipe, run, tmp_path):
     return tmp_path
 
 
-def test_the_loss_falls(run):
-    losses = run[1][:, 0]
-    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
+def test_the_loss_falls(recipe, run):
+    assert has_learned(recipe, run[0])
     assert list(run[0].glob("pictures/*/*.jpg"))
 
 
@@ -65,12 +81,12 @@ def test_one_device_agrees_with_two(recipe, run, workdir, monkeypatch):
 def test_fp16_recovers_from_an_overflow_and_learns(recipe, run, workdir):
     frozen = [f"--config.{folder.name}.weights={folder}" for folder in workdir.iterdir()]
     flags = ["--config.precision=fp16", "--config.loss_scale.initial=1e12", "--config.loss_scale.backoff=0.001"]
-    losses = train(recipe, workdir, *UNWATCHED, *frozen, *flags)[:, 0]
+    train(recipe, workdir, *UNWATCHED, *frozen, *flags)
     first, *_, last = read_rows(workdir)
     assert (first["train/skipped"], first["train/grad_norm"]) == (1, None)
-    assert losses[0] == pytest.approx(run[1][0, 0], rel=0.01)
+    assert falling(recipe, workdir)[0] == pytest.approx(falling(recipe, run[0])[0], rel=0.01)
     assert last["train/skipped"] <= 6
-    assert losses[-5:].mean() < 0.8 * losses[:5].mean()
+    assert has_learned(recipe, workdir)
 
 
 def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
@@ -89,5 +105,5 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
 
 
 def test_every_preset_builds(recipe):
-    for preset in ("", *runpy.run_path(str(shipped_configs()[recipe]))["PRESETS"]):
+    for preset in ("", *declared(recipe)["PRESETS"]):
         assert jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:{preset}")).objectives

@@ -1,0 +1,115 @@
+"""Lightweight GAN: images like those in a folder, from as few as a hundred.
+
+Presets are a recipe, a version and an optimiser: `configs/gan.py:published,sle`. With none, this is the quick start.
+"""
+
+from ml_collections import ConfigDict
+
+from jaxtrain import base_config
+from jaxtrain.config import choose_presets
+
+
+def defaults() -> ConfigDict:
+    """Those of the original's command line."""
+    config = base_config()
+    config.update(task="jaxtrain.recipes.gan.task:make_task", steps=150_000, batch_size=40, accumulate=4)
+    config.update(log_every=50, picture_every=1000)
+    config.optimizer.update(name="adam", lr=2e-4, betas=[0.5, 0.9])
+    config.schedule.update(name="constant", warmup_ratio=0.0)
+    config.ema.update(decay=0.995, rule="periodic", match=["*.generator.*"])
+    config.discriminator = dict(lr_scale=1.0)
+    config.model = dict(
+        latent_size=256,
+        widest=512,  # The most channels that a map has.
+        gate="global_context",  # How small maps gate the channels of large ones; or sle.
+        spatial_gates=False,
+        attention=[32],  # The sides of the maps that get it, in both networks.
+        attention_heads=8,  # There, and in the discriminator's shape branch.
+        antialias=False,
+        logit_side=1,  # The discriminator's verdict is 1x1 or 5x5.
+    )
+    config.loss = dict(
+        penalty=10.0,  # On the gradient of the discriminator by real images.
+        penalty_every=4,
+        top_k_decay=0.99,  # Per epoch, of the share of its best images that the generator learns from.
+        top_k_least=0.5,
+    )
+    config.augment = dict(
+        kinds=["cutout", "translation"],  # Also color, offset, offset_h and offset_v.
+        probability=-1.0,  # Negative: by the number of images, at most 0.3.
+    )
+    config.data.update(
+        size=256,
+        colours="rgb",  # Or rgba or grey.
+        random_crop=0.0,  # The chance of a random crop instead of the central one.
+        drop_last=True,
+        train_split="",  # A folder inside `root` to train on; empty: all of it.
+        split="",  # Likewise, for what generated images are compared with.
+        images=0,  # How many there are to train on; 0: counted.
+        generated=2000,  # Used while `root` is empty.
+    )
+    config.test = dict(
+        inception="",  # pytorch-fid's weights file. With it the score is FID.
+        extractor="random",  # Without it: random, resnet18 or `file.py:function`.
+        images=12_800,  # Generated for a score, and the most real ones.
+        batch_size=16,
+        seed=0,
+        grid=8,  # Images along a side.
+        early_picture_every=100,
+        early_steps=20_000,
+        samples=64,  # Written one by one by `predict`.
+        interpolation_frames=100,
+        save_frames=False,
+    )
+    return config
+
+
+# Ours: narrow networks at 32x32, with a higher rate and an average that suits a short run.
+ON_A_CPU = {
+    "batch_size": 8,
+    "accumulate": 1,
+    "optimizer.lr": 1e-3,
+    "schedule.name": "half_cosine",
+    "ema.rule": "warmup",
+    "ema.decay": 0.99,
+    "model.latent_size": 64,
+    "model.widest": 64,
+    "model.attention": [],
+    "model.attention_heads": 1,
+    "model.logit_side": 5,
+    "data.size": 32,
+    "data.drop_last": False,
+    "test.images": 512,
+}
+RECIPES: dict[str, dict] = {
+    "quick": ON_A_CPU | {"steps": 500, "model.widest": 32},
+    "small": ON_A_CPU | {"steps": 2000, "eval_every": 500, "test.early_steps": 0, "picture_every": 500},
+    "published": {},
+    # A check of seconds that everything runs.
+    "tiny": ON_A_CPU
+    | {
+        "steps": 24,
+        "optimizer.lr": 3e-3,
+        "batch_size": 4,
+        "model.latent_size": 8,
+        "model.widest": 8,
+        "loss.penalty_every": 1,
+        "data.generated": 16,
+        "test.images": 16,
+        "test.grid": 2,
+        "test.samples": 4,
+        "test.interpolation_frames": 3,
+    },
+}
+VERSIONS: dict[str, dict] = {"global_context": {}, "sle": {"model.gate": "sle", "model.spatial_gates": True}}
+OPTIMIZERS = {"adabelief": {"optimizer.name": "rectified_adabelief", "optimizer.epsilon": 1e-16}}
+PRESETS = (*RECIPES, *VERSIONS, *OPTIMIZERS)
+FALLING = "train/discriminator/reconstruction"  # The adversarial losses need not fall.
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    config = defaults()
+    recipe, version, optimizer = choose_presets(preset, recipe=RECIPES, version=VERSIONS, optimizer=OPTIMIZERS)
+    chosen = RECIPES[recipe or "quick"] | VERSIONS.get(version, {}) | OPTIMIZERS.get(optimizer, {})
+    config.update_from_flattened_dict(chosen)
+    return config.lock()

@@ -1,0 +1,1 @@
+"""Lightweight GAN (Liu et al., 2021), in the two versions of Phil Wang's implementation."""
