@@ -12,8 +12,9 @@ from ml_collections import ConfigDict
 from jaxtrain.data.drawing import captioned, grid
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.nn.image_quality import psnr, ssim
 from jaxtrain.nn.imagenet import as_pixels
-from jaxtrain.recipes.invert import metrics, model
+from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import network
 
 _COLUMNS, _MOST_SHOWN = 10, 100
@@ -72,8 +73,9 @@ def reconstruction_evaluator(config: ConfigDict) -> Callable[[Variables], Evalua
             for prefix, (images, said) in jax.device_get(versions(variables, truth)).items():
                 for score, classes in said.items():
                     values[prefix + score] += list(classes == labels)
-                for measure in (metrics.psnr, metrics.ssim):
-                    values[prefix + measure.__name__] += map(measure, as_pixels(images), truth)
+                ours, true = as_pixels(images) / 255, truth / 255
+                values[prefix + "psnr"] += list(psnr(np.square(ours - true).mean((1, 2, 3))))
+                values[prefix + "ssim"] += list(ssim(ours, true))
                 shown = zip(as_pixels(images[:_COLUMNS]), labels, said["judge_accuracy"], strict=False)
                 rows.setdefault(prefix, [_judged(config, *x) for x in shown])
         scores = {name: float(np.mean(x)) for name, x in values.items()}

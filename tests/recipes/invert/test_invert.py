@@ -1,14 +1,13 @@
 import jax
 import numpy as np
 import pytest
-from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.train import variable_shapes
 from jaxtrain.nn.imagenet import normalised
-from jaxtrain.recipes.invert import features, losses, metrics, statistics
+from jaxtrain.recipes.invert import features, losses, statistics
 from jaxtrain.tasks import completed
 from tests.support import read_rows
 
@@ -17,14 +16,6 @@ RNG = np.random.default_rng(0)
 
 def tiny(**settings):
     return completed(jaxtrain.load_config("invert:tiny", {f"loss.{key}": value for key, value in settings.items()}))
-
-
-def test_psnr_and_ssim_equal_scikit_images():
-    truth = RNG.integers(0, 200, (20, 31, 3), np.uint8)
-    image = truth + RNG.integers(0, 55, truth.shape, np.uint8)
-    assert metrics.psnr(image, truth) == pytest.approx(peak_signal_noise_ratio(truth, image))
-    expected = structural_similarity(image, truth, channel_axis=2, gaussian_weights=True, use_sample_covariance=False)
-    assert metrics.ssim(image, truth) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("std", [False, True])
