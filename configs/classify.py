@@ -98,7 +98,7 @@ RECIPES: dict[str, dict] = {
         "data.threads": 16,
     },
     # A check of seconds that everything runs.
-    "tiny": {
+    "smoke": {
         "model.name": "resnet8",
         "steps": 30,
         "batch_size": 10,

@@ -86,7 +86,7 @@ RECIPES: dict[str, dict] = {
     "small": ON_A_CPU | {"steps": 2000, "eval_every": 500, "test.early_steps": 0, "picture_every": 500},
     "published": {},
     # A check of seconds that everything runs.
-    "tiny": ON_A_CPU
+    "smoke": ON_A_CPU
     | {
         "steps": 24,
         "optimizer.lr": 3e-3,

@@ -74,7 +74,7 @@ LENGTHS: dict[str, dict] = {
         ),
     ),
     # A check of seconds that everything runs.
-    "tiny": both(config="classify:tiny")
+    "smoke": both(config="classify:smoke")
     | {
         **{"epochs": 0.0, "steps": 30, "batch_size": 10, "invert.images": 10, "test.batch_size": 10},
         **{"data.size": 12, "data.generated.train": 20, "data.generated.test": 10},

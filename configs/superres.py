@@ -99,7 +99,7 @@ RECIPES: dict[str, dict] = {
         "data.patches_per_scan": 0,
     },
     # A check of seconds that everything runs.
-    "tiny": {
+    "smoke": {
         "steps": 30,
         "batch_size": 8,
         "optimizer.lr": 2e-2,

@@ -228,12 +228,12 @@ TINY = QUICK_START | {
     "data.scenes.frames": 4,
     "data.scenes.held_out": 1,
 }
-PRESETS = (*MODELS, *STAGES, "tiny")
+PRESETS = (*MODELS, *STAGES, "smoke")
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = published()
-    if preset in ("", "tiny"):
+    if preset in ("", "smoke"):
         config.update_from_flattened_dict(TINY if preset else QUICK_START)
         return config.lock()
     model, stage = choose_presets(preset, model=MODELS, stage=STAGES)

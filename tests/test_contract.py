@@ -1,4 +1,4 @@
-"""What every shipped config promises. It takes part through its `tiny` preset and its list of `PRESETS`.
+"""What every shipped config promises. It takes part through its `smoke` preset and its list of `PRESETS`.
 
 One whose `train/loss` is adversarial names, as `FALLING`, a metric that must fall instead.
 """
@@ -16,12 +16,12 @@ from jaxtrain.engine import devices
 from jaxtrain.engine.checkpoint import read_checkpoint
 from tests.support import learned, read_rows
 
-RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"tiny {name}")) for name in shipped_configs()]
+RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"smoke {name}")) for name in shipped_configs()]
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
 
 def train(recipe, workdir, *flags):
-    plain = [f"--config={recipe}:tiny", "--config.precision=fp32", "--config.log_every=1"]
+    plain = [f"--config={recipe}:smoke", "--config.precision=fp32", "--config.log_every=1"]
     assert main([*plain, f"--workdir={workdir}", *flags]) == 0
     return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)], float)
 
@@ -55,7 +55,7 @@ def run(recipe, tmp_path_factory):
 @pytest.fixture
 def workdir(recipe, run, tmp_path):
     """For another run, with the frozen networks that the first one trained."""
-    for name in jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:tiny")).frozen:
+    for name in jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:smoke")).frozen:
         (tmp_path / name).symlink_to(run[0] / name)
     return tmp_path
 
@@ -94,7 +94,7 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
     assert main(["--mode=export", f"--workdir={run[0]}", f"--output={export}"]) == 0
     sources = {
         "a": [f"--workdir={run[0]}"],
-        "b": [f"--config={recipe}:tiny", "--config.precision=fp32", f"--weights={export}"],
+        "b": [f"--config={recipe}:smoke", "--config.precision=fp32", f"--weights={export}"],
     }
     written = []
     for name, flags in sources.items():

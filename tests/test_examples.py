@@ -43,7 +43,7 @@ def test_a_loop_of_ones_own(outside):
 
 def test_vos_with_another_term_and_hook_and_with_sam_and_lookahead_by_flags(outside):
     flags = ["optimizer.sam=0.05", "optimizer.lookahead=5", "log_every=5", "eval_every=-1", "picture_every=-1"]
-    run(outside, JAXTRAIN, "--config=extend_vos.py:tiny", "--workdir=run", *(f"--config.{flag}" for flag in flags))
+    run(outside, JAXTRAIN, "--config=extend_vos.py:smoke", "--workdir=run", *(f"--config.{flag}" for flag in flags))
     first, *_, last = read_rows(outside / "run")
     assert last["train/loss"] < 0.8 * first["train/loss"]
     assert last["train/drift"] > 0 == last["train/skipped"]

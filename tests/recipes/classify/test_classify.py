@@ -47,7 +47,7 @@ def test_hub_weights_give_timms_logits(model):
     ("init", "std"), [("xavier", (4 / 9 / 96) ** 0.5), ("he", 1 / 12), ("lecun", 288**-0.5), ("orthogonal", 288**-0.5)]
 )
 def test_initialisers(init, std):
-    task = jaxtrain.make_task(jaxtrain.load_config("classify:tiny", {"model.init": init}))
+    task = jaxtrain.make_task(jaxtrain.load_config("classify:smoke", {"model.init": init}))
     kernel = jax.jit(lambda key: named_leaves(task.init(key))["params.layer3.0.conv1.kernel"])(jax.random.key(0))
     assert kernel.std() == pytest.approx(std, rel=0.03)
     columns = kernel.reshape(288, 64)
@@ -96,7 +96,7 @@ def test_scores():
 def test_test_time_batch_norm_looks_at_the_batch_and_only_then():
     images = np.random.default_rng(0).integers(0, 255, (4, 12, 12, 3), np.uint8)
     for by_batch in (False, True):
-        config = jaxtrain.load_config("classify:tiny", {"test.batch_statistics": by_batch, "data.classes": ["a", "b"]})
+        config = jaxtrain.load_config("classify:smoke", {"test.batch_statistics": by_batch, "data.classes": ["a", "b"]})
         variables = jax.tree.map(
             lambda x: np.random.default_rng(1).uniform(0, 0.1, x.shape), variable_shapes(jaxtrain.make_task(config))
         )
@@ -127,7 +127,7 @@ def test_each_kind_learns_from_a_table_and_its_predictions_score_like_its_evalua
     assert (
         main(
             [
-                "--config=classify:tiny",
+                "--config=classify:smoke",
                 run,
                 f"--config.data.kind={kind}",
                 f"--config.data.root={tmp_path}",
@@ -149,7 +149,7 @@ def test_each_kind_learns_from_a_table_and_its_predictions_score_like_its_evalua
 
     (tmp_path / "train.csv").unlink()  # The classes travel with the weights.
     flags = [
-        "--config=classify:tiny",
+        "--config=classify:smoke",
         f"--config.data.kind={kind}",
         f"--config.data.root={tmp_path}",
         f"--weights={tmp_path}/run",

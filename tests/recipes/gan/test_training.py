@@ -81,7 +81,7 @@ def test_interpolation_passes_through_both_latents():
 
 
 def test_an_overflow_in_the_discriminator_skips_only_its_update():
-    task, config = completed(jaxtrain.load_config("gan:tiny", {"precision": "fp16", "loss_scale.initial": 16.0}))
+    task, config = completed(jaxtrain.load_config("gan:smoke", {"precision": "fp16", "loss_scale.initial": 16.0}))
     plan = jaxtrain.Plan.from_config(task, config)
     state = run_once(lambda: jaxtrain.init_state(plan, task.init(jax.random.key(0))))
     own = state.objectives["discriminator"]
@@ -118,12 +118,12 @@ def mixed(tmp_path):
 @pytest.mark.parametrize(("colours", "channels"), [("rgb", 3), ("rgba", 4), ("grey", 1)])
 def test_any_size_and_mode_loads(mixed, colours, channels):
     settings = {"data.root": str(mixed), "data.colours": colours, "data.random_crop": 0.5}
-    images = Images.for_training(jaxtrain.load_config("gan:tiny", settings).data)
+    images = Images.for_training(jaxtrain.load_config("gan:smoke", settings).data)
     assert [images.example(i % 6, RNG)["image"].shape for i in range(4 * len(images))] == [(32, 32, channels)] * 24
 
 
 def test_a_mixed_folder_trains_and_its_run_alone_generates(mixed, tmp_path):
-    flags = ["--config=gan:tiny,sle", f"--config.data.root={mixed}", "--config.data.colours=rgba"]
+    flags = ["--config=gan:smoke,sle", f"--config.data.root={mixed}", "--config.data.colours=rgba"]
     assert main([*flags, "--mode=preview", f"--output={tmp_path}/preview"]) == 0
     assert Image.open(tmp_path / "preview/augmentations.png").size == (8 * 34, 4 * 34)
     run, out = tmp_path / "run", tmp_path / "out"
@@ -156,6 +156,6 @@ def test_a_mixed_folder_trains_and_its_run_alone_generates(mixed, tmp_path):
 )
 def test_bad_input_is_named_before_training(tmp_path, capsys, setting, message):
     setting = setting.replace("EMPTY", str(tmp_path))
-    assert main(["--config=gan:tiny", f"--workdir={tmp_path}/run", f"--config.{setting}"]) == 2
+    assert main(["--config=gan:smoke", f"--workdir={tmp_path}/run", f"--config.{setting}"]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run/config.json").exists()

@@ -14,13 +14,13 @@ from tests.support import read_rows
 RNG = np.random.default_rng(0)
 
 
-def tiny(**settings):
-    return completed(jaxtrain.load_config("invert:tiny", {f"loss.{key}": value for key, value in settings.items()}))
+def smoke(**settings):
+    return completed(jaxtrain.load_config("invert:smoke", {f"loss.{key}": value for key, value in settings.items()}))
 
 
 @pytest.mark.parametrize("std", [False, True])
 def test_the_distance_by_class_leaves_out_absent_classes(std):
-    config, labels = tiny(by_class=True)[1], np.array([7, 2, 7, 2, 2])
+    config, labels = smoke(by_class=True)[1], np.array([7, 2, 7, 2, 2])
     maps, targets = {"x": RNG.normal(1, 2, (5, 3, 3, 4))}, {"x": RNG.uniform(1, 2, (2, 10, 4))}
     spread, distances = np.sqrt if std else np.asarray, []
     for label in (2, 7):
@@ -50,7 +50,7 @@ def test_the_prior_and_its_gradient_at_zero():
     ],
 )
 def test_with_each_choice_of_features_the_training_set_matches_its_own_statistics(choice, maps):
-    task, config = tiny(features=choice)
+    task, config = smoke(features=choice)
     variables = jax.tree.map(lambda x: RNG.uniform(0, 0.1, x.shape).astype(np.float32), variable_shapes(task))
     variables = task.prepare(variables)
     batch = next(LabelledImages.of_split(config.data, "train").batches(20))
@@ -64,10 +64,10 @@ def test_with_each_choice_of_features_the_training_set_matches_its_own_statistic
     assert distance(batch["image"]) <= 1e-3 * distance(batch["image"] // 2)
 
 
-@pytest.mark.xdist_group("tiny invert")
+@pytest.mark.xdist_group("smoke invert")
 def test_reconstruction_improves_on_its_input_and_needs_its_networks_only_once(tmp_path):
     run = f"--workdir={tmp_path}/run"
-    assert main(["--config=invert:tiny,reconstruct", run, "--config.precision=fp32", "--config.stop_at=1"]) == 0
+    assert main(["--config=invert:smoke,reconstruct", run, "--config.precision=fp32", "--config.stop_at=1"]) == 0
     for name in ("classifier", "judge"):
         (tmp_path / "run" / name).rename(tmp_path / name)
     assert main([run, "--config.stop_at=0"]) == 0
@@ -78,7 +78,7 @@ def test_reconstruction_improves_on_its_input_and_needs_its_networks_only_once(t
         "main_000030.jpg",
         "terms_000030.jpg",
     }
-    other = ["--config=invert:tiny", f"--config.judge.weights={tmp_path}/judge", "--config.data.classes=a,b"]
+    other = ["--config=invert:smoke", f"--config.judge.weights={tmp_path}/judge", "--config.data.classes=a,b"]
     assert main([*other, f"--workdir={tmp_path}/other"]) == 2
     assert not (tmp_path / "other").exists()
     assert main(["--mode=predict", run, f"--output={tmp_path}/out"]) == 0

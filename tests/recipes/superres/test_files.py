@@ -25,7 +25,7 @@ VOLUME = RNG.random((3, 18, 5, 20), np.float32)
 
 
 def config(**settings):
-    return jaxtrain.load_config("superres:tiny", {f"data.{key}": value for key, value in settings.items()})
+    return jaxtrain.load_config("superres:smoke", {f"data.{key}": value for key, value in settings.items()})
 
 
 def save_mat(path, volume):
@@ -109,7 +109,7 @@ def test_packing_sharp_images_keeps_the_pairs_and_the_splits(tmp_path):
     (tmp_path / "photos").mkdir()
     for name in ("a.png", "a.jpg", "a_1.png", *(f"{number}.png" for number in range(5, 12))):
         Image.fromarray(RNG.integers(0, 256, (12, 20, 3), np.uint8)).save(tmp_path / "photos" / name)
-    flags = ["--mode=pack", "--config=superres:tiny", f"--config.data.root={tmp_path}/photos"]
+    flags = ["--mode=pack", "--config=superres:smoke", f"--config.data.root={tmp_path}/photos"]
     assert main([*flags, f"--output={tmp_path}/packed"]) == 0
     assert main([*flags, f"--output={tmp_path}/photos/packed"]) == 2
     both = [Patches(config(root=str(tmp_path / name), channels=3), "val") for name in ("photos", "packed")]
@@ -120,7 +120,7 @@ def test_a_run_on_pairs_is_tested_and_predicts_a_volume_like_its_input(clinic, t
     run, out = tmp_path / "run", tmp_path / "out"
     settings = ["data.channels=1", "steps=4", "critic.steps=2", "critic.label_smoothing=true", "loss.name=bce"]
     flags = [f"--config.{x}" for x in (f"data.root={clinic}", *settings)]
-    assert main(["--config=superres:tiny,mlp,dense", f"--workdir={run}", *flags]) == 0
+    assert main(["--config=superres:smoke,mlp,dense", f"--workdir={run}", *flags]) == 0
     last, [case] = read_rows(run)[-1], csv.DictReader((run / "test_results.csv").open())
     assert {"train/nmse", "train/critic/real", "train/critic/fake", "eval/critic/loss", "eval/ssim"} <= set(last)
     assert case["scan"].startswith("'=SR_") and float(case["psnr"]) == pytest.approx(last["test/psnr"])
@@ -171,7 +171,7 @@ SPOILT = "=SR_003_V1_affine.mat"
 )
 def test_bad_data_is_named_before_training(clinic, tmp_path, capsys, spoil, messages):
     spoil(clinic / SPOILT)
-    assert main(["--config=superres:tiny", f"--workdir={tmp_path}/run", f"--config.data.root={clinic}"]) == 2
+    assert main(["--config=superres:smoke", f"--workdir={tmp_path}/run", f"--config.data.root={clinic}"]) == 2
     error = capsys.readouterr().err
     assert [message for message in messages if message not in error] == []
     assert not (tmp_path / "run/config.json").exists()
