@@ -61,6 +61,9 @@ def base_config() -> ConfigDict:
             schedule=dict(
                 name="cosine",
                 warmup_ratio=0.05,
+                warmup_start=-1.0,  # As a share of the rate; negative: from `min_lr`.
+                warmup_power=1.0,
+                rest_ratio=0.0,  # The share of the run, at its end, after the decay is over.
                 min_lr=0.0,
                 restarts=1,
                 per_epoch=False,  # Decay once an epoch, and count `every` and `milestones` in epochs.

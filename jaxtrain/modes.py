@@ -43,9 +43,15 @@ def train(
         devices.require_divisible(config.batch_size, config.accumulate, devices.all_devices())
         _train_frozen_networks(task, workdir)
 
+    def drawn_except(given: Variables) -> Variables:
+        # Replaced inside the program, so that nothing is drawn for the part that is given.
+        return run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
+
     def initial_variables() -> Variables:
         if weights is not None:
-            return _load(task, weights if isinstance(weights, Weights) else Weights(as_path(weights)))[0]
+            chosen = weights if isinstance(weights, Weights) else Weights(as_path(weights))
+            loaded, _ = chosen.load(engine.variable_shapes(task), task.optional_tensors, task.class_tensors)
+            return loaded if "params" in loaded else drawn_except(loaded)
         if config.follows:
             log.warning(
                 "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
@@ -54,10 +60,7 @@ def train(
                 config.follows,
             )
         frozen = {name: _frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
-        given = task.pretrained(engine.variable_shapes(task)) | {"frozen": frozen}
-        # Replaced inside the program, so that nothing is drawn for the part that is given.
-        drawn = run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
-        return task.prepare(drawn)
+        return task.prepare(drawn_except(task.pretrained(engine.variable_shapes(task)) | {"frozen": frozen}))
 
     with (
         explained_exhaustion(task, config, training=True),

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,18 @@ from jaxtrain.engine.checkpoint import DamagedCheckpoint, read_checkpoint
 from jaxtrain.engine.run_folder import RunFolder, require_known_format
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.nn.weights import Tensors, from_torch, read_metadata, read_tensors, refuse_extra_tensors, to_torch
+from jaxtrain.nn.weights import (
+    Tensors,
+    from_torch,
+    misfits,
+    read_metadata,
+    read_tensors,
+    refuse_extra_tensors,
+    to_torch,
+    torch_name,
+)
 from jaxtrain.paths import as_path, is_remote, write_atomically
+from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +41,18 @@ class Weights:
     checkpoint: str = "latest"  # Of a run folder: `latest`, `best` or a step.
     ema: bool = True
 
-    def load(self, shapes: Variables, optional: Mapping[str, Any]) -> tuple[Variables, str]:
-        """Variables of the given shapes, and words that say which weights they are."""
+    def load(
+        self, shapes: Variables, optional: Mapping[str, Any], dispensable: Collection[str] = ()
+    ) -> tuple[Variables, str]:
+        """Variables of the given shapes, and words that say which weights they are.
+
+        If a `dispensable` tensor has another shape, it is left out, and the others come by their dotted names.
+        """
         tensors, origin = self._read()
-        variables = from_torch(shapes, tensors, origin, optional)
+        if skipped := misfits(shapes, tensors, dispensable):
+            log.warning("%s has other classes, so these start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
+        wanted = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in skipped}
+        variables = from_torch(wanted if skipped else shapes, tensors, origin, optional)
         refuse_extra_tensors(shapes, tensors, origin)
         log.info("Weights: %s.", origin)
         return variables, origin

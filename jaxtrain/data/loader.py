@@ -22,7 +22,11 @@ _REPLACEMENTS = 20
 
 
 class Source(Protocol):
-    """Training data with random access. With a method `name(entry)`, messages call entries by their names."""
+    """Training data with random access.
+
+    With a method `name(entry)`, messages call entries by their names. One that changes during a run has a method
+    `at(position)`, which gives the source for the batch of that number.
+    """
 
     def __len__(self) -> int:
         """The number of entries in an epoch."""
@@ -96,9 +100,10 @@ class Loader:
         epoch, position = divmod(number, self._epoch_size)
         entry = self._entries[epoch * len(self.source) + position]
         rng, problems = np.random.default_rng([self.seed, number]), list[str]()
+        source = self.source.at(number // self.batch_size) if hasattr(self.source, "at") else self.source
         while len(problems) < _REPLACEMENTS:
             try:
-                arrays = jax.tree.map(lambda x: np.asarray(x)[None], self.source.example(entry, rng))
+                arrays = jax.tree.map(lambda x: np.asarray(x)[None], source.example(entry, rng))
                 return Loaded(arrays, [entry], problems[:1])
             except UsageError as error:
                 problems.append(str(error))

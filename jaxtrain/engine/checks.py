@@ -38,7 +38,9 @@ _BOUNDS = {
     "optimizer.weight_decay": (0, inf),
     "optimizer.clip": (0, inf),
     "optimizer.betas": (0, 1),
-    "schedule.warmup_ratio": (0, 1),
+    **dict.fromkeys(("schedule.warmup_ratio", "schedule.rest_ratio"), (0, 1)),
+    "schedule.warmup_start": (-1, 1),
+    "schedule.warmup_power": (0.01, inf),
     "schedule.min_lr": (0, inf),
     "schedule.restarts": (1, inf),
     "ema.ratio": (0, inf),
@@ -94,6 +96,10 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
         (
             optimizer.sam_running_statistics and not optimizer.sam,
             *("optimizer.sam_running_statistics", "optimizer.sam", "Set a radius, such as 0.05."),
+        ),
+        (
+            schedule.warmup_ratio + schedule.rest_ratio > 1,
+            *("schedule.warmup_ratio", "schedule.rest_ratio", "They add up to more than the run."),
         ),
         (one_cycle and schedule.restarts > 1, "schedule.name", "schedule.restarts", "There is one cycle."),
         (one_cycle and schedule.per_epoch, "schedule.name", "schedule.per_epoch", "The cycle moves with every update."),

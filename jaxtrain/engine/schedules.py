@@ -35,6 +35,7 @@ _DECAYS: dict[str, Callable[[_Time, ConfigDict], Array]] = {
     "poly": lambda time, schedule: time.remaining(overshoot=1) ** schedule.power,
     "cosine": lambda time, schedule: _eased(time.remaining(overshoot=1)),
     "half_cosine": lambda time, schedule: _eased(time.remaining()),
+    "whole_cosine": lambda time, schedule: _eased(time._replace(warmup=0).remaining()),
     "linear": lambda time, schedule: time.remaining(),
     "constant": lambda time, schedule: jnp.ones(time.now.shape),
     "step": lambda time, schedule: schedule.gamma ** (time.now // schedule.every),
@@ -48,7 +49,7 @@ _LEGS: dict[str, Callable[[Array], Array]] = {"cosine": _eased, "linear": lambda
 def make_schedule(
     schedule: ConfigDict, lr: float, steps: int, scale: float = 1.0, steps_per_epoch: float = 1.0
 ) -> optax.Schedule:
-    """A linear warm-up from `min_lr` to `lr` and a decay back, `restarts` times over; or one cycle.
+    """A warm-up to `lr` and a decay to `min_lr`, `restarts` times over; or one cycle.
 
     `scale` shrinks the part of the rate above `min_lr`, for a parameter group.
     """
@@ -60,11 +61,17 @@ def make_schedule(
     warmup = schedule.warmup_ratio * steps / schedule.restarts
     warmup = warmup if schedule.name in ("poly", "cosine") else int(warmup + 1e-9)
 
+    end, top = period * (1 - schedule.rest_ratio), schedule.min_lr + scale * (lr - schedule.min_lr)
+
     def rate(updates: ArrayLike) -> Array:
         position = jnp.asarray(updates) % period if schedule.restarts > 1 else jnp.asarray(updates)
-        decayed = _DECAYS[schedule.name](_Time(position // unit, warmup / unit, period / unit), schedule)
-        share = jnp.where(position < warmup, position / (warmup or 1), decayed)
-        return schedule.min_lr + scale * (lr - schedule.min_lr) * share
+        decayed = _DECAYS[schedule.name](_Time(position // unit, warmup / unit, end / unit), schedule)
+        warming = position < warmup
+        share = jnp.where(warming, (position / (warmup or 1)) ** schedule.warmup_power, decayed)
+        if schedule.warmup_start < 0:
+            return schedule.min_lr + scale * (lr - schedule.min_lr) * share
+        lowest = jnp.where(warming, schedule.warmup_start * top, schedule.min_lr)
+        return lowest + (top - lowest) * share
 
     return rate
 

@@ -139,6 +139,8 @@ class Task:
     summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)
+    # Patterns of the tensors that start anew if a run's first weights have them in another shape.
+    class_tensors: Collection[str] = ()
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
     preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
     predict: Callable[[Variables, Request], None] | None = None

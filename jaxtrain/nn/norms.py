@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 EPSILON = 1e-5
-_MOMENTUM = 0.1
 Norm = Callable[..., nn.Module]  # Makes a norm layer from its name.
 Statistics = Literal["running", "batch"]
 
@@ -77,6 +76,8 @@ class BatchNorm(nn.Module):
 
     frozen: bool = True
     axis: str | None = None
+    epsilon: float = EPSILON
+    momentum: float = 0.1  # PyTorch's: the share of the new value.
 
     @nn.compact
     def __call__(self, x: Array, statistics: Statistics | None = None) -> Array:
@@ -97,8 +98,8 @@ class BatchNorm(nn.Module):
             if learning:
                 count = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
                 for variable, value in zip(kept, (mean, var * count / max(count - 1, 1)), strict=True):
-                    variable.value += _MOMENTUM * (value - variable.value)
-        gain = scale * lax.rsqrt(var + EPSILON)
+                    variable.value += self.momentum * (value - variable.value)
+        gain = scale * lax.rsqrt(var + self.epsilon)
         return (wide * gain + (bias - mean * gain)).astype(x.dtype)
 
     def _batch_mean(self, x: Array) -> Array:

@@ -1,5 +1,6 @@
 """PyTorch's pickled checkpoints, read without running anything that they contain."""
 
+import argparse
 import pickle
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
     scalar = np.float64().__reduce__()[0]
     numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(code)) for code in "fdil")]
     try:
-        with torch.serialization.safe_globals(numbers):
+        with torch.serialization.safe_globals([*numbers, argparse.Namespace]):  # Trainers save their flags too.
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UsageError(

@@ -1,6 +1,6 @@
 """Flax variables as tensors with PyTorch's names and layouts, and the files that hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,16 @@ def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, op
             leaves[name] = tensors[key].transpose(np.argsort(axes)).astype(leaf.dtype, order="C")
     _refuse(origin, {"Missing tensors": missing, "Wrong shapes": misshaped})
     return with_leaves(template, leaves)
+
+
+def misfits(template: Any, tensors: Mapping[str, np.ndarray], patterns: Collection[str]) -> list[str]:
+    """The variables whose tensors match the patterns and have another size."""
+    keys = {name: (torch_name(name), leaf.size) for name, leaf in named_leaves(template).items()}
+    return [
+        name
+        for name, (key, size) in keys.items()
+        if matches(key, patterns) and key in tensors and tensors[key].size != size
+    ]
 
 
 def refuse_extra_tensors(template: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
