@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxtrain.nn.extremes import larger
+
 
 def _interpolation_matrix(source: int, target: int, aligned: bool) -> np.ndarray:
     """(target, source): row i holds the two weights that make output i."""
@@ -22,6 +24,19 @@ def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int,
             matrix = jnp.asarray(_interpolation_matrix(x.shape[axis], target, aligned), x.dtype)
             x = jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 1), precision=lax.Precision.HIGHEST), -1, axis)
     return x
+
+
+def doubled(x: Array) -> Array:
+    """(B, H, W, C) -> (B, 2H, 2W, C), by repeating pixels."""
+    return x.repeat(2, 1).repeat(2, 2)
+
+
+def max_halved(x: Array) -> Array:
+    """A 2x2 max pool of (B, H, W, C), whose gradient is no scatter."""
+    height, width = x.shape[1] // 2, x.shape[2] // 2
+    cells = x[:, : 2 * height, : 2 * width].reshape(len(x), height, 2, width, 2, -1)
+    rows = larger(*jnp.unstack(cells, axis=4))
+    return larger(*jnp.unstack(rows, axis=2))
 
 
 def nearest_indices(source: int, target: int) -> np.ndarray:

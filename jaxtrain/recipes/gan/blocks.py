@@ -20,10 +20,6 @@ def width_at(side: int, widest: int) -> int:
     return min(4096 // side, widest)
 
 
-def doubled(x: Array) -> Array:
-    return x.repeat(2, 1).repeat(2, 2)
-
-
 def blurred(x: Array) -> Array:
     """By [1, 2, 1] along both axes."""
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")

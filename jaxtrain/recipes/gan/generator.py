@@ -6,14 +6,15 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtrain.nn.extremes import largest
 from jaxtrain.nn.layers import Expand
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.nn.resize import doubled
 from jaxtrain.recipes.gan.blocks import (
     Attention,
     Conv,
     DoublingConv,
     blurred,
-    doubled,
     in_cells,
     lrelu,
     softmax,
@@ -32,7 +33,7 @@ class SkipLayerExcitation(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         cells = in_cells(x, 4)
-        pooled = jnp.concatenate([cells.max(3), cells.mean(3)], axis=-1)
+        pooled = jnp.concatenate([largest(cells, 3), cells.mean(3)], axis=-1)
         hidden = lrelu(Conv(x.shape[-1] // 2, 4, padding=0, name="squeeze")(pooled))
         return nn.sigmoid(Conv(self.features, name="excite")(hidden))
 
@@ -63,7 +64,7 @@ class SpatialGate(nn.Module):
         share = math.ceil(x.shape[-1] / self.groups)
         zeros = (share - x.shape[-1] % share) // 2  # Also where the groups come out even, as in the original.
         grouped = jnp.pad(x, [(0, 0)] * 3 + [(zeros, zeros)]).reshape(*x.shape[:3], self.groups, -1)
-        maps = Conv(2 * self.groups, 3, name="conv1")(jnp.concatenate([grouped.mean(4), grouped.max(4)], axis=-1))
+        maps = Conv(2 * self.groups, 3, name="conv1")(jnp.concatenate([grouped.mean(4), largest(grouped, 4)], axis=-1))
         return nn.sigmoid(Conv(1, 3, name="conv3")(lrelu(DoublingConv(2 * self.groups, name="conv2")(maps))))
 
 

@@ -17,6 +17,7 @@ from jaxtrain.errors import UsageError
 from jaxtrain.nn import activations, layers
 from jaxtrain.nn.layers import Dropout, Expand
 from jaxtrain.nn.norms import BatchNorm, instance_norm
+from jaxtrain.nn.resize import max_halved
 
 Conv = partial(layers.Conv, kernel_init=layers.TORCH_DEFAULT)
 Linear = partial(layers.Linear, kernel_init=layers.TORCH_DEFAULT)
@@ -78,11 +79,6 @@ class _Stage(nn.Module):
         return instance_norm(x) if self.style.norm == "instance" else x
 
 
-def _halved(x: Array) -> Array:
-    height, width = x.shape[1] // 2, x.shape[2] // 2
-    return x[:, : 2 * height, : 2 * width].reshape(len(x), height, 2, width, 2, -1).max((2, 4))
-
-
 class UNet(nn.Module):
     width: int
     most_levels: int
@@ -93,7 +89,7 @@ class UNet(nn.Module):
     def __call__(self, images: Array, keys: Array | None) -> Array:
         maps = [_Stage(self.width, self.style, name="stem")(images, keys)]
         for level in range(min(self.most_levels, min(images.shape[1:3]).bit_length() - 1) - 1):
-            maps.append(_Stage(2 * maps[-1].shape[-1], self.style, name=f"down{level}")(_halved(maps[-1]), keys))
+            maps.append(_Stage(2 * maps[-1].shape[-1], self.style, name=f"down{level}")(max_halved(maps[-1]), keys))
         x = maps.pop()
         for level, skip in enumerate(reversed(maps)):
             x = _Stage(skip.shape[-1], self.style, self.gated, name=f"up{level}")(x, keys, skip)
