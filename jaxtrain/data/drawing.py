@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from jaxtrain.data.masks import VISIBLE_PALETTE, VOID
 
@@ -17,6 +17,17 @@ def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     outline, colours = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)), _COLOURS[labels]
     tinted = cv2.copyTo(colours, outline, cv2.addWeighted(image, 0.6, colours, 0.4, 0))
     return cv2.copyTo(tinted, labels, image.copy())
+
+
+def with_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+    """boxes: (N, 4) as x1, y1, x2, y2. Each label (N,) has its colour, and earlier boxes lie on top."""
+    canvas, thickness = Image.fromarray(image), 1 + max(image.shape) // 600
+    pen = ImageDraw.Draw(canvas)
+    for box, label, text in list(zip(boxes.tolist(), labels, texts, strict=True))[::-1]:
+        colour, font = tuple(_COLOURS[1 + label % (VOID - 1)].tolist()), ImageFont.load_default(6 + 4 * thickness)
+        pen.rectangle(box, outline=colour, width=thickness)
+        pen.text((box[0] + 2, box[1] + 1), text, colour, font, stroke_width=1, stroke_fill="black")
+    return np.asarray(canvas)
 
 
 def captioned(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0, 0), side: int = 96) -> np.ndarray:

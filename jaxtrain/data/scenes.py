@@ -18,7 +18,8 @@ _SHAPES = {  # The number of lobes, their depth, and the usual colour.
     "cross": (4, 0.4, (50, 90, 220)),
     "star": (6, 0.4, (200, 70, 210)),
 }
-CLASSES = [f"{pattern} {shape}" for shape in _SHAPES for pattern in ("plain", "striped")]
+SHAPES = list(_SHAPES)
+CLASSES = [f"{pattern} {shape}" for shape in SHAPES for pattern in ("plain", "striped")]
 
 
 def _texture(
@@ -57,6 +58,21 @@ def portrait(rng: np.random.Generator, side: int, label: int) -> np.ndarray:
     reach = rng.uniform(0.25, 0.32) * large * (1 + depth * np.cos(lobes * _ANGLES))
     inside = _silhouette(large, reach, rng.uniform(0, 2 * np.pi), rng.uniform(0.42, 0.58, 2) * large)
     return cv2.resize(cv2.copyTo(surface, inside, backdrop), (side, side), interpolation=cv2.INTER_AREA)
+
+
+def still_life(rng: np.random.Generator, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """RGB uint8 (side, side, 3) with one to four objects, their boxes (N, 4) as x1, y1, x2, y2, and their `SHAPES`."""
+    image, boxes = _texture(rng, side, 8, 20, rng.uniform(80, 170, 3)), []
+    labels = rng.integers(len(SHAPES), size=rng.integers(1, 5))
+    for label, cell in zip(labels, rng.permutation(4), strict=False):
+        lobes, depth, colour = _SHAPES[SHAPES[label]]
+        reach = rng.uniform(0.08, 0.18) * side * (1 + depth * np.cos(lobes * _ANGLES))
+        centre = (np.array(divmod(cell, 2)) + rng.uniform(0.3, 0.7, 2)) * side / 2
+        inside = _silhouette(side, reach, rng.uniform(0, 2 * np.pi), centre)
+        cv2.copyTo(_texture(rng, side, 12, 15, rng.normal(colour, 30)), inside, image)
+        left, top, width, height = cv2.boundingRect(inside)
+        boxes.append((left, top, left + width, top + height))
+    return image, np.array(boxes, float), labels
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Images with boxes round their objects, in COCO, VOC and YOLO layouts."""

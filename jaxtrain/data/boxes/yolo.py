@@ -1,0 +1,73 @@
+"""YOLO's text files: for each object a class number, and a centre and size as shares of the image's."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxtrain.data.boxes.records import Annotated, Box, Listing, checked_box, read_text
+from jaxtrain.data.images import list_pictures
+from jaxtrain.errors import UsageError, import_extra, some
+
+LAYOUT = "images/{0}/ with labels/{0}/"
+_FOLDERS = ("{kind}/{split}", "{kind}/{split}2017", "{split}/{kind}")
+_NAMES = "classes.txt"
+_FARTHEST = 1.5  # A box may leave the image, but a larger number is one in pixels.
+
+
+def _folders(root: Path, split: str, kind: str) -> list[Path]:
+    return [root / form.format(kind=kind, split=split) for form in _FOLDERS]
+
+
+def locate(root: Path, split: str) -> Path | None:
+    return next(filter(Path.is_dir, _folders(root, split, "images")), None)
+
+
+def read(root: Path, split: str, folder: Path) -> Listing:
+    """An image without a file of labels has no objects. Without names, the classes are the numbers that occur."""
+    labels = _folders(root, split, "labels")[_folders(root, split, "images").index(folder)]
+    names, images = _class_names(root, labels), []
+    pictures = {labels / path.relative_to(folder).with_suffix(".txt"): path for path in list_pictures(folder)}
+    files = set(list_pictures(labels, (".txt",))) - {labels / _NAMES}
+    if alone := sorted(files.difference(pictures)):
+        raise UsageError(f"{folder} has no image for {some(map(str, alone))}.")
+    for file, path in pictures.items():
+        lines = enumerate(read_text(file).splitlines() if file in files else [], 1)
+        boxes = [_box(f"{file}, line {number}", line, names) for number, line in lines if line.strip()]
+        name = path.relative_to(folder)
+        images.append(Annotated(name.with_suffix("").as_posix(), name.as_posix(), path, boxes, relative=True))
+    numbers = sorted({box.category for image in images for box in image.boxes})
+    return Listing(images, names or {number: str(number) for number in numbers}, labels.is_dir())
+
+
+def _box(where: str, line: str, names: dict[int, str]) -> Box:
+    """Of an outline, which is three points or more, the box round it."""
+    try:
+        number, *values = map(float, line.split())
+        points = np.reshape(values, (-1, 2))
+    except ValueError:
+        points = np.empty((0, 2))
+    if len(points) < 2 or not number.is_integer() or number < 0:
+        raise UsageError(
+            f"{where}: {line.strip()[:80]!r} is not a class number, a centre x and y, a width and a height."
+        )
+    if np.abs(points).max() > _FARTHEST:
+        raise UsageError(f"{where}: {np.abs(points).max():g} is no share of the image. Divide pixels by its size.")
+    if names and number not in names:
+        raise UsageError(f"{where}: the class {number:g} is unknown. There are names for {min(names)} to {max(names)}.")
+    low, high = (points.min(0), points.max(0)) if len(points) > 2 else points[0] + [-points[1] / 2, points[1] / 2]
+    return checked_box(where, [*low, *high], int(number))
+
+
+def _class_names(root: Path, labels: Path) -> dict[int, str]:
+    for file in sorted(root.glob("[!.]*.y*ml")):
+        yaml = import_extra("yaml", "detect", f"Reading {file}")
+        try:
+            # As text, or a class `no` would turn into False.
+            settings = yaml.load(read_text(file), yaml.BaseLoader)
+            if isinstance(settings, dict) and "names" in settings:
+                names = settings["names"]
+                return dict(enumerate(names) if isinstance(names, list) else sorted((int(k), names[k]) for k in names))
+        except (yaml.YAMLError, ValueError, TypeError) as error:
+            raise UsageError(f"Cannot read the names in {file}: {error}") from error
+    listed = next(filter(Path.is_file, (root / _NAMES, labels / _NAMES, root / "obj.names")), None)
+    return dict(enumerate(map(str.strip, read_text(listed).strip().splitlines()))) if listed else {}

@@ -1,0 +1,110 @@
+"""Training examples, and the count of the boxes that do not fit into them."""
+
+import logging
+from copy import copy
+from functools import lru_cache
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.engine import processes
+from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.errors import UsageError
+from jaxtrain.recipes.detect import augment
+from jaxtrain.recipes.detect.augment import Sample
+
+log = logging.getLogger(__name__)
+_CACHED_BYTES = 2**29
+
+
+def training_categories(data: ConfigDict) -> dict[int, str]:
+    if not (categories := list_split(data, data.train_split).categories):
+        raise UsageError(f"The split {data.train_split!r} of {data.root} has no boxes to train on.")
+    return categories
+
+
+class Examples:
+    """`image`, uint8 (S, S, 3); `boxes` (G, 4); `labels` (G,), -1 for padding; and the number of boxes `dropped`."""
+
+    def __init__(self, config: ConfigDict):
+        self._config, self._side, self._mosaic = config, config.data.size, config.augment.mosaic
+        self._images = with_class_indices(list_split(config.data, config.data.train_split), config.data)
+        if not any(image.boxes for image in self._images):
+            raise UsageError(f"The split {config.data.train_split!r} of {config.data.root} has no boxes to train on.")
+        self._tile = lru_cache(_CACHED_BYTES // (3 * self._side**2))(self._read)
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def name(self, entry: int) -> str:
+        return self._images[entry].name
+
+    def at(self, position: int) -> Self:
+        """Near the end of the run, without mosaics."""
+        source = copy(self)
+        source._mosaic *= position < round(self._config.steps * (1 - self._config.augment.plain_ratio))
+        return source
+
+    def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
+        settings, data = self._config.augment, self._config.data
+        if rng.random() < self._mosaic:
+            sample = self._warped_mosaic(entry, rng)
+            if rng.random() < settings.mixup:
+                sample = augment.mixed(sample, self._warped_mosaic(int(rng.integers(len(self))), rng), rng)
+        else:
+            sample = self._tile(entry, False)
+            sample = augment.warped(sample, sample.extent.tolist(), settings, rng)
+        sample = sample._replace(image=augment.recoloured(sample.image, settings.hsv, rng))
+        image, boxes, labels = augment.mirrored(sample) if rng.random() < settings.flip else sample
+
+        large = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) > data.min_box)
+        kept = np.sort(rng.choice(large, data.max_boxes, replace=False)) if len(large) > data.max_boxes else large
+        return {
+            "image": augment.padded(image, self._side, self._side),
+            "boxes": np.pad(boxes[kept], ((0, data.max_boxes - len(kept)), (0, 0))).astype(np.float32),
+            "labels": np.pad(labels[kept], (0, data.max_boxes - len(kept)), constant_values=-1),
+            "dropped": np.int32(len(large) - len(kept)),
+        }
+
+    def _warped_mosaic(self, entry: int, rng: np.random.Generator) -> Sample:
+        others = rng.integers(len(self), size=8 if rng.random() < self._config.augment.nine_tiles else 3)
+        tiles = [self._tile(index, rng.random() < 0.5) for index in rng.permutation([entry, *others]).tolist()]
+        return augment.warped(augment.mosaic(tiles, self._side, rng), [self._side] * 2, self._config.augment, rng)
+
+    def _read(self, entry: int, stretched: bool) -> Sample:
+        """As in the original, a box ends at its last pixel, not after it."""
+        record = self._images[entry]
+        image = record.read()
+        extent = np.tile(image.shape[1::-1], 2)
+        boxes = (record.corners(image.shape) - [0, 0, 1, 1]).clip(0, extent - 1)
+        wanted = np.array([not box.ignored and box.area != 0 for box in record.boxes], bool)
+        wanted &= (boxes[:, 2:] > boxes[:, :2]).all(1)
+        image = cv2.resize(image, (self._side,) * 2) if stretched else augment.fitted(image, self._side)
+        labels = np.array([box.category for box in record.boxes], np.int32)
+        return Sample(image, boxes[wanted] * np.tile(image.shape[1::-1], 2) / extent, labels[wanted])
+
+
+class CountDropped(Hook):
+    """Reports how many boxes were past `data.max_boxes` since the run began."""
+
+    def __init__(self) -> None:
+        self._total = self._pending = 0
+
+    def after_step(self, run: Run) -> None:
+        self._pending += int(run.batch["dropped"].sum())
+        if not run.due(run.config.log_every):
+            return
+        new, self._pending = sum(processes.gather(self._pending)), 0
+        if new and not self._total:
+            log.warning("%d boxes were left out so far, past data.max_boxes=%d.", new, run.config.data.max_boxes)
+        self._total += new
+        run.scalars["data/dropped_boxes"] = self._total
+
+    def state(self) -> Any:
+        return [self._total, self._pending]
+
+    def restore(self, state: Any) -> None:
+        self._total, self._pending = state[0], state[1] if processes.is_first() else 0

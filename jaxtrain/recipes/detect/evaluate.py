@@ -1,0 +1,66 @@
+"""Scoring a detector, or saved detections, on the held-out split."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from statistics import mode
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.engine import processes
+from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.errors import NothingToScore
+from jaxtrain.recipes.detect import metrics
+from jaxtrain.recipes.detect.inference import Detections, Detector
+from jaxtrain.recipes.detect.pictures import SHOWN, contact_sheet
+from jaxtrain.recipes.detect.results import from_rows, read_results
+
+
+class Evaluator:
+    """The baseline finds the commonest class in every image, at that class's mean place."""
+
+    def __init__(self, config: ConfigDict):
+        self._config, self._detector = config, Detector(config)
+        images = with_class_indices(list_split(config.data, config.data.split), config.data)
+        if all(box.ignored for image in images for box in image.boxes):
+            raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no boxes.")
+        self._images = [image._replace(size=image.height_and_width()) for image in images]
+        metrics.pycocotools("coco")  # A missing extra shows before training.
+
+    def __call__(self, variables: Variables) -> Evaluation:
+        own = ((place, self._images[place].read()) for place in processes.share(range(len(self._images))))
+        rows = [(place, np.column_stack(found).tolist()) for place, found in self._detector(variables, own)]
+        found = [from_rows(x) for _, x in sorted(row for part in processes.gather(rows) for row in part)]
+        result = self._rated(found)
+        result.pictures["detections"] = contact_sheet(self._config, [x.read() for x in self._images[:SHOWN]], found)
+        return result
+
+    def score_file(self, path: Path) -> Evaluation:
+        return self._rated(read_results(self._config.data, path, [image.id for image in self._images]))
+
+    def _rated(self, found: Sequence[Detections]) -> Evaluation:
+        (scores, per_class), data = self._scores(found), self._config.data
+        rows = zip(data.classes, data.class_ids, per_class, strict=True)
+        cases = [{"class": name, "id": id, "AP": value} for name, id, value in rows if value is not None]
+        return Evaluation(scores, self._baseline, cases=cases)
+
+    def _scores(self, found: Sequence[Detections]) -> tuple[dict[str, float], list]:
+        scores, per_class = metrics.coco_scores(self._images, found, len(self._config.data.classes))
+        if self._config.test.metric == metrics.VOC_METRIC:
+            scores[metrics.VOC_METRIC] = metrics.voc_score(self._images, found)
+        return scores, per_class
+
+    @cached_property
+    def _baseline(self) -> float:
+        label = mode(box.category for image in self._images for box in image.boxes)
+        extents = [np.tile(image.height_and_width()[::-1], 2) for image in self._images]
+        shares = [
+            (image.corners() / extent)[[box.category == label for box in image.boxes]]
+            for image, extent in zip(self._images, extents, strict=True)
+        ]
+        place = np.concatenate(shares).mean(0)
+        return self._scores([from_rows([[*place * extent, 1, label]]) for extent in extents])[0][
+            self._config.test.metric
+        ]

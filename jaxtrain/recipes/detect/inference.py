@@ -1,0 +1,90 @@
+"""From images of any size to the objects in them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import cv2
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from ml_collections import ConfigDict
+
+from jaxtrain.data.ahead import ahead
+from jaxtrain.data.boxes.records import rectangles
+from jaxtrain.engine.task import Variables
+from jaxtrain.recipes.detect.augment import fitted, padded
+from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
+from jaxtrain.recipes.detect.model import Outputs, make_model
+
+Key = TypeVar("Key")
+
+
+class Detections(NamedTuple):
+    boxes: Any  # (N, 4) as x1, y1, x2, y2.
+    scores: Any  # (N,).
+    labels: Any  # (N,): places in `data.classes`.
+
+    def only(self, which: Any) -> "Detections":
+        return Detections(*(x[which] for x in self))
+
+
+def candidates(outputs: Outputs, anchors: Anchors, most: int) -> Detections:
+    """The best pairs of an anchor and a class in each level, with a batch axis."""
+    scores, levels = jnp.sqrt(jax.nn.sigmoid(outputs.objectness) * jax.nn.sigmoid(outputs.classes)), []
+    batch, _, classes = scores.shape
+    for stride in STRIDES:
+        first, last = np.flatnonzero(anchors.strides == stride)[[0, -1]].tolist()
+        best, pairs = lax.top_k(scores[:, first : last + 1].reshape(batch, -1), min(most, last + 1 - first))
+        levels.append((first + pairs // classes, best, pairs % classes))
+    chosen, best, labels = (jnp.concatenate(parts, axis=1) for parts in zip(*levels, strict=True))
+    return Detections(jnp.take_along_axis(decoded(outputs.offsets, anchors), chosen[..., None], 1), best, labels)
+
+
+def suppressed(found: Detections, threshold: float, overlap: float) -> Detections:
+    """Greedy non-maximum suppression within each class of one image. The best come first."""
+    found, kept = found.only((found.scores > threshold) & np.isfinite(found.boxes).all(1)), list[int]()
+    for label in np.unique(found.labels):
+        own = np.flatnonzero(found.labels == label)
+        best = cv2.dnn.NMSBoxes(rectangles(found.boxes[own]).tolist(), found.scores[own].tolist(), 0, overlap)
+        kept += [own[index] for index in best]
+    return found.only(np.array(sorted(kept, key=lambda index: -found.scores[index]), int))
+
+
+def letterboxed(image: np.ndarray, side: int, square: bool = False) -> np.ndarray:
+    """With that long side, and the short one padded to the next multiple of 32 above it."""
+    image, unit = fitted(image, side), STRIDES[-1]
+    return padded(image, *(side if square else min(side, (n // unit + 1) * unit) for n in image.shape[:2]))
+
+
+class Detector:
+    def __init__(self, config: ConfigDict):
+        self._test, self._model, self._forward = config.test, make_model(config), jax.jit(self._candidates)
+
+    def _candidates(self, variables: Variables, images: Array) -> Detections:
+        outputs: Any = self._model.apply(variables, images)
+        return candidates(outputs, anchors_of(images.shape[1:3]), self._test.per_level)
+
+    def __call__(
+        self, variables: Variables, images: Iterable[tuple[Key, np.ndarray]]
+    ) -> Iterator[tuple[Key, Detections]]:
+        """Of RGB uint8 images (H, W, 3), each with a key. Only those of one shape keep their order."""
+        test, variables = self._test, jax.device_put(variables)
+        for batch in ahead(self._batches(images)):
+            keys, sizes, inputs = zip(*batch, strict=True)
+            filled = np.stack(inputs + inputs[-1:] * (test.batch_size - len(inputs)))  # One shape compiles once.
+            results = zip(*jax.device_get(self._forward(variables, filled)), strict=True)
+            for key, size, result in zip(keys, sizes, results, strict=False):
+                found = suppressed(Detections(*result), test.threshold, test.nms)
+                boxes = (found.boxes.astype(float) * max(size) / test.size).clip(0, np.tile(size[::-1], 2))
+                yield key, found._replace(boxes=boxes)
+
+    def _batches(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[Sequence[tuple[Key, tuple, np.ndarray]]]:
+        waiting = defaultdict[tuple, list](list)
+        for key, image in images:
+            prepared = letterboxed(image, self._test.size, self._test.square)
+            waiting[prepared.shape].append((key, image.shape[:2], prepared))
+            if len(waiting[prepared.shape]) == self._test.batch_size:
+                yield waiting.pop(prepared.shape)
+        yield from waiting.values()

@@ -1,0 +1,53 @@
+"""Detections as COCO's results format has them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.data.boxes.records import coco_box, read_json, rectangles
+from jaxtrain.errors import UsageError
+from jaxtrain.paths import write_atomically
+from jaxtrain.recipes.detect.inference import Detections
+
+FILE = "detections.json"
+
+
+def as_results(data: ConfigDict, image_id: int | str, found: Detections, **more: Any) -> list[dict[str, Any]]:
+    boxes = rectangles(found.boxes).round(3).tolist()
+    return [
+        {"image_id": image_id, "category_id": data.class_ids[label], "bbox": box, "score": round(score, 6), **more}
+        for box, score, label in zip(boxes, found.scores.tolist(), found.labels.tolist(), strict=True)
+    ]
+
+
+def write_results(folder: Path, results: Iterable[dict[str, Any]]) -> None:
+    write_atomically(folder / FILE, ("[" + ",\n".join(map(json.dumps, results)) + "]\n").encode())
+
+
+def read_results(data: ConfigDict, path: Path, image_ids: Sequence[int | str]) -> list[Detections]:
+    """For each of the images, from a file or from the folder that `predict` wrote."""
+    path, places = path / FILE if path.is_dir() else path, {id: place for place, id in enumerate(data.class_ids)}
+    rows: dict[int | str, list] = {id: [] for id in image_ids}
+    if not isinstance(results := read_json(path), list):
+        raise UsageError(f"{path} must hold a list of detections.")
+    for number, result in enumerate(results):
+        where = f"{path}, detection {number}"
+        try:
+            for key, known in (("image_id", rows), ("category_id", places)):
+                if result[key] not in known:
+                    raise UsageError(f"{where}: data.split={data.split} has no {key} {result[key]!r}.")
+            box = coco_box(where, result["bbox"], places[result["category_id"]])
+            rows[result["image_id"]].append((*box.corners, float(result["score"]), box.category))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
+    return list(map(from_rows, rows.values()))
+
+
+def from_rows(rows: Sequence[Sequence[float]]) -> Detections:
+    """Each is x1, y1, x2, y2, the score and the label."""
+    table = np.reshape(rows, (-1, 6))
+    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int))
