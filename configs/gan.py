@@ -82,7 +82,7 @@ ON_A_CPU = {
     "test.images": 512,
 }
 RECIPES: dict[str, dict] = {
-    "quick": ON_A_CPU | {"steps": 500, "model.widest": 32},
+    "quick": ON_A_CPU | {"steps": 700},
     "small": ON_A_CPU | {"steps": 2000, "eval_every": 500, "test.early_steps": 0, "picture_every": 500},
     "published": {},
     # A check of seconds that everything runs.

@@ -14,7 +14,7 @@ from jaxtrain.errors import UsageError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
 PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".bmp", ".tif", ".tiff", ".webp")
-MAX_PIXELS = 4096 * 4096
+FRAME_SIDE, PHOTO_SIDE = 4096, 8192  # Of a square with the largest area: of what is kept whole, or scaled down at once.
 
 
 class File(Protocol):
@@ -37,6 +37,15 @@ def list_pictures(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) ->
     return files + [path for inner in list_folders(folder) for path in list_pictures(inner, suffixes)]
 
 
+def by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[str, Path]:
+    """The files in a folder and below it, by their path inside it without the suffix."""
+    files: dict[str, Path] = {}
+    for path in list_pictures(folder, suffixes):
+        if (other := files.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)) != path:
+            raise UsageError(f"{path} and {other.name} differ only in their suffix. Move one away.")
+    return files
+
+
 def list_images(folder: Path) -> list[Path]:
     """Frames in natural order, without what operating systems leave behind."""
     images: dict[str, Path] = {}
@@ -50,16 +59,16 @@ def list_folders(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if path.is_dir()]
 
 
-def require_size(origin: object, height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise UsageError(f"{origin} has {width}x{height} pixels; the limit is 4096x4096 in area. Scale it down.")
+def require_size(origin: object, height: int, width: int, side: int = FRAME_SIDE) -> None:
+    if height * width > side**2:
+        raise UsageError(f"{origin} has {width}x{height} pixels; the limit is {side}x{side} in area. Scale it down.")
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[Image.Image]:
+def _opened(file: File, side: int) -> Iterator[Image.Image]:
     try:
         with Image.open(BytesIO(file.read_bytes())) as image:
-            require_size(file, image.height, image.width)
+            require_size(file, image.height, image.width, side)
             yield image
     except Image.UnidentifiedImageError as error:
         raise UsageError(f"Cannot read {file}: it is not an image.") from error
@@ -76,24 +85,24 @@ def is_image(path: Path) -> bool:
     return True
 
 
-def read_image(file: File) -> Image.Image:
+def read_image(file: File, side: int = FRAME_SIDE) -> Image.Image:
     """Decoded and upright, in the mode that it was saved in."""
-    with _opened(file) as image:
+    with _opened(file, side) as image:
         ImageOps.exif_transpose(image, in_place=True)
         image.load()
         return image
 
 
-def image_size(file: File) -> tuple[int, int]:
+def image_size(file: File, side: int = FRAME_SIDE) -> tuple[int, int]:
     """The upright height and width."""
-    with _opened(file) as image:
+    with _opened(file, side) as image:
         on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return image.size if on_its_side else (image.height, image.width)
 
 
-def read_frame(file: File, mode: str = "RGB") -> np.ndarray:
+def read_frame(file: File, mode: str = "RGB", side: int = FRAME_SIDE) -> np.ndarray:
     """uint8 (H, W, 3), or as Pillow's other modes have it."""
-    image = read_image(file)
+    image = read_image(file, side)
     if image.mode == "I;16":  # Pillow's conversion would clip it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return np.asarray(image if image.mode == mode else image.convert(mode))

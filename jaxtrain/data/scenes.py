@@ -45,13 +45,14 @@ def _silhouette(side: int, reach: np.ndarray, turn: float = 0.0, centre: np.ndar
     return cv2.fillPoly(np.zeros((side, side), np.uint8), [outline.round().astype(np.int32)], (255,))
 
 
-def portrait(rng: np.random.Generator, side: int, label: int) -> np.ndarray:
-    """RGB uint8 (side, side, 3): one object of the class `CLASSES[label]`, in any pose and surroundings."""
+def portrait(rng: np.random.Generator, side: int, label: int, dark: bool = False) -> np.ndarray:
+    """RGB uint8 (side, side, 3): one object of `CLASSES[label]`, in any pose, and in any surroundings or the dark."""
     (lobes, depth, colour), striped = list(_SHAPES.values())[label // 2], label % 2
     large = 2 * side  # Drawn larger and shrunk, for smooth edges.
     backdrop, surface = _texture(rng, large, 5, 20), _texture(rng, large, 4, 15, rng.normal(colour, 30))
     while np.abs(surface.mean((0, 1)) - backdrop.mean((0, 1))).max() < _LEAST_CONTRAST:
         backdrop = _texture(rng, large, 5, 20)
+    backdrop //= 8 if dark else 1
     if striped:
         across = np.tensordot(rng.dirichlet([1, 1]) ** 0.5 * [1, rng.choice([-1, 1])], np.indices((large, large)), 1)
         surface[across % (large / 7) < large / 14] //= 3

@@ -19,13 +19,15 @@ def locate(root: Path, split: str) -> Path | None:
 
 
 def read(root: Path, split: str, file: Path) -> Listing:
-    folder = next(path for form in _IMAGES if (path := root / form.format(split.removesuffix("-dev"))).is_dir())
+    folders = [path for form in _IMAGES if (path := root / form.format(split.removesuffix("-dev"))).is_dir()]
     content, where = read_json(file), str(file)
     try:
         categories = {int(entry["id"]): str(entry["name"]) for entry in content["categories"]}
         images: dict[Any, Annotated] = {}
         for number, entry in enumerate(content["images"]):
             where, name = f"{file}, images[{number}]", entry["file_name"].replace("\\", "/")
+            if not number:
+                folder = next((path for path in folders if (path / name).is_file()), folders[0])
             size = int(entry.get("height", 0)), int(entry.get("width", 0))
             image = Annotated(entry["id"], name, require_image(where, folder / name), [], size if all(size) else None)
             if images.setdefault(image.id, image) is not image:
@@ -37,6 +39,6 @@ def read(root: Path, split: str, file: Path) -> Listing:
                 raise UsageError(f"{where}: the {key} {entry[key]!r} is unknown.")
             box = coco_box(where, entry["bbox"], category, bool(int(entry.get("iscrowd", 0))), entry.get("area"))
             images[entry["image_id"]].boxes.append(box)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
     return Listing(list(images.values()), dict(sorted(categories.items())), "annotations" in content)

@@ -53,12 +53,15 @@ def _with_numbered_images(listing: Listing) -> Listing:
 
 
 def _joined(parts: list[Listing]) -> Listing:
-    if any(part.categories != parts[0].categories for part in parts):
-        raise UsageError(f"Splits joined by + must have the same classes, not {[part.categories for part in parts]}.")
+    categories = dict(sorted(entry for part in parts for entry in part.categories.items()))
+    if any(part.categories.items() - categories.items() for part in parts):  # One id has two names.
+        categories = dict(enumerate(sorted({name for part in parts for name in part.categories.values()}), 1))
+        ids = {name: id for id, name in categories.items()}
+        parts = [_renumbered(part, {id: ids[name] for id, name in part.categories.items()}) for part in parts]
     images = [image for part in parts for image in part.images]
     if len({image.id for image in images}) < len(images):
         images = [image._replace(id=number) for number, image in enumerate(images, 1)]
-    return Listing(images, parts[0].categories, all(part.labelled for part in parts))
+    return Listing(images, categories, all(part.labelled for part in parts))
 
 
 def with_class_indices(listing: Listing, data: ConfigDict) -> list[Annotated]:
@@ -74,4 +77,9 @@ def with_class_indices(listing: Listing, data: ConfigDict) -> list[Annotated]:
             raise UsageError(
                 f"{image.file} has a box of the unknown category {strange[0]!r}, which is not in data.classes."
             )
-    return [x._replace(boxes=[box._replace(category=places[box.category]) for box in x.boxes]) for x in listing.images]
+    return _renumbered(listing, places).images
+
+
+def _renumbered(listing: Listing, new: dict[int, int]) -> Listing:
+    images = [x._replace(boxes=[box._replace(category=new[box.category]) for box in x.boxes]) for x in listing.images]
+    return listing._replace(images=images)

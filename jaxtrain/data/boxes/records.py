@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.data import scenes
-from jaxtrain.data.images import image_size, read_frame
+from jaxtrain.data.images import PHOTO_SIDE, image_size, read_frame
 from jaxtrain.errors import UsageError
 
 
@@ -37,21 +37,33 @@ class Annotated(NamedTuple):
 
     def read(self) -> np.ndarray:
         """RGB uint8 (H, W, 3)."""
-        image = read_frame(self.file) if isinstance(self.file, Path) else self.file.draw()[0]
-        if self.size and self.size != image.shape[:2]:
-            raise UsageError(
-                f"{self.file} is {image.shape[1]}x{image.shape[0]} when upright, but its boxes are for "
-                f"{self.size[1]}x{self.size[0]}."
-            )
+        image = read_frame(self.file, side=PHOTO_SIDE) if isinstance(self.file, Path) else self.file.draw()[0]
+        self._require_size(*image.shape[:2])
         return image
 
-    def height_and_width(self) -> tuple[int, int]:
-        return self.size or image_size(self.file)  # type: ignore[arg-type]
+    def with_size(self) -> "Annotated":
+        """From the file's header, which must agree with the labels."""
+        if not isinstance(self.file, Path):
+            return self
+        self._require_size(*(size := image_size(self.file, PHOTO_SIDE)))
+        return self._replace(size=size)
 
-    def corners(self, size: Sequence[int] | None = None) -> np.ndarray:
-        """(N, 4) in pixels. Giving the image's size saves reading it."""
+    def _require_size(self, height: int, width: int) -> None:
+        if self.size and self.size != (height, width):
+            raise UsageError(
+                f"{self.file} is {width}x{height} when upright, but its boxes are for {self.size[1]}x{self.size[0]}."
+            )
+
+    @property
+    def extent(self) -> np.ndarray:
+        """Width, height, width and height, once the size is known."""
+        assert self.size
+        return np.tile(self.size[::-1], 2)
+
+    def corners(self) -> np.ndarray:
+        """(N, 4) in pixels."""
         corners = np.array([box.corners for box in self.boxes], float).reshape(-1, 4)
-        return corners * np.tile((size or self.height_and_width())[1::-1], 2) if self.relative else corners
+        return corners * self.extent if self.relative else corners
 
 
 class Listing(NamedTuple):

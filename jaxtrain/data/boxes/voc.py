@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from jaxtrain.data.boxes.records import Annotated, Listing, checked_box, read_text
-from jaxtrain.data.images import list_pictures
+from jaxtrain.data.images import by_stem, list_pictures
 from jaxtrain.errors import UsageError
 
 LAYOUT = "ImageSets/Main/{0}.txt with Annotations/ and JPEGImages/, or XML files beside the images in {0}/"
@@ -21,22 +21,19 @@ def locate(root: Path, split: str) -> Path | None:
 def read(root: Path, split: str, found: Path) -> Listing:
     """The categories are the names that occur, numbered from 1 in their alphabetical order."""
     folder = found if found.is_dir() else found.parents[2] / "JPEGImages"
-    pictures = {path.relative_to(folder).with_suffix("").as_posix(): path for path in list_pictures(folder)}
+    pictures = by_stem(folder)
     if found.is_dir():
-        labelled = [path.relative_to(folder).with_suffix("").as_posix() for path in list_pictures(folder, (".xml",))]
-        labels, stems = folder, list(dict.fromkeys([*pictures, *labelled]))
+        labels = by_stem(folder, (".xml",))  # Labelling tools write none for an image without objects.
+        stems = list(pictures | labels)
     else:
-        labels, stems = (
-            folder.with_name("Annotations"),
-            list(filter(None, map(str.strip, read_text(found).splitlines()))),
-        )
+        stems = [line.strip() for line in read_text(found).splitlines() if line.strip()]
+        labels = {stem: folder.with_name("Annotations") / f"{stem}.xml" for stem in stems}
     images, numbers = [], dict[str, int]()
     for stem in stems:
         if stem not in pictures:
             raise UsageError(f"{found}: there is no image {stem!r} in {folder}.")
-        image, file = Annotated(stem, pictures[stem].name, pictures[stem], []), labels / f"{stem}.xml"
-        # Labelling tools write no file for an image without objects.
-        images.append(image if found.is_dir() and not file.exists() else _with_objects(image, file, numbers))
+        image = Annotated(stem, pictures[stem].relative_to(folder).as_posix(), pictures[stem], [])
+        images.append(_with_objects(image, labels[stem], numbers) if stem in labels else image)
     ids = {numbers[name]: rank for rank, name in enumerate(sorted(numbers), 1)}
     for image in images:
         image.boxes[:] = [box._replace(category=ids[box.category]) for box in image.boxes]
@@ -55,7 +52,7 @@ def _with_objects(image: Annotated, file: Path, numbers: dict[str, int]) -> Anno
             category = numbers.setdefault(_text(entry, "name"), len(numbers))
             difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
             image.boxes.append(checked_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
-    except (OSError, ValueError, ElementTree.ParseError) as error:
+    except (OSError, ValueError, LookupError, OverflowError, ElementTree.ParseError) as error:
         raise UsageError(f"Cannot read {where}: {error}") from error
     return image._replace(size=(height, width) if height and width else None)
 

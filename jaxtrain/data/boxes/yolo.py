@@ -5,12 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.data.boxes.records import Annotated, Box, Listing, checked_box, read_text
-from jaxtrain.data.images import list_pictures
+from jaxtrain.data.images import by_stem
 from jaxtrain.errors import UsageError, import_extra, some
 
 LAYOUT = "images/{0}/ with labels/{0}/"
 _FOLDERS = ("{kind}/{split}", "{kind}/{split}2017", "{split}/{kind}")
 _NAMES = "classes.txt"
+_NAME_FILES = (
+    ("data.yaml",),
+    ("[!.]*.yaml", "[!.]*.yml"),
+    ("obj.names", *(folder + _NAMES for folder in ("", "labels/", "labels/*/", "*/labels/"))),
+)
 _FARTHEST = 1.5  # A box may leave the image, but a larger number is one in pixels.
 
 
@@ -25,16 +30,15 @@ def locate(root: Path, split: str) -> Path | None:
 def read(root: Path, split: str, folder: Path) -> Listing:
     """An image without a file of labels has no objects. Without names, the classes are the numbers that occur."""
     labels = _folders(root, split, "labels")[_folders(root, split, "images").index(folder)]
-    names, images = _class_names(root, labels), []
-    pictures = {labels / path.relative_to(folder).with_suffix(".txt"): path for path in list_pictures(folder)}
-    files = set(list_pictures(labels, (".txt",))) - {labels / _NAMES}
-    if alone := sorted(files.difference(pictures)):
-        raise UsageError(f"{folder} has no image for {some(map(str, alone))}.")
-    for file, path in pictures.items():
-        lines = enumerate(read_text(file).splitlines() if file in files else [], 1)
-        boxes = [_box(f"{file}, line {number}", line, names) for number, line in lines if line.strip()]
-        name = path.relative_to(folder)
-        images.append(Annotated(name.with_suffix("").as_posix(), name.as_posix(), path, boxes, relative=True))
+    names, images = _class_names(root), []
+    pictures, files = by_stem(folder), by_stem(labels, (".txt",))
+    files.pop(Path(_NAMES).stem, None)
+    if alone := [str(file) for stem, file in files.items() if stem not in pictures]:
+        raise UsageError(f"{folder} has no image for {some(alone)}.")
+    for stem, path in pictures.items():
+        lines = enumerate(read_text(files[stem]).splitlines() if stem in files else [], 1)
+        boxes = [_box(f"{files[stem]}, line {number}", line, names) for number, line in lines if line.strip()]
+        images.append(Annotated(stem, path.relative_to(folder).as_posix(), path, boxes, relative=True))
     numbers = sorted({box.category for image in images for box in image.boxes})
     return Listing(images, names or {number: str(number) for number in numbers}, labels.is_dir())
 
@@ -58,16 +62,29 @@ def _box(where: str, line: str, names: dict[int, str]) -> Box:
     return checked_box(where, [*low, *high], int(number))
 
 
-def _class_names(root: Path, labels: Path) -> dict[int, str]:
-    for file in sorted(root.glob("[!.]*.y*ml")):
-        yaml = import_extra("yaml", "detect", f"Reading {file}")
-        try:
-            # As text, or a class `no` would turn into False.
-            settings = yaml.load(read_text(file), yaml.BaseLoader)
-            if isinstance(settings, dict) and "names" in settings:
-                names = settings["names"]
-                return dict(enumerate(names) if isinstance(names, list) else sorted((int(k), names[k]) for k in names))
-        except (yaml.YAMLError, ValueError, TypeError) as error:
-            raise UsageError(f"Cannot read the names in {file}: {error}") from error
-    listed = next(filter(Path.is_file, (root / _NAMES, labels / _NAMES, root / "obj.names")), None)
-    return dict(enumerate(map(str.strip, read_text(listed).strip().splitlines()))) if listed else {}
+def _class_names(root: Path) -> dict[int, str]:
+    """From the files of the first kind that has any, which must agree."""
+    for patterns in _NAME_FILES:
+        files = sorted(file for pattern in patterns for file in root.glob(pattern))
+        if found := {file: names for file in files if (names := _names_in(file))}:
+            first, *others = found.values()
+            if any(names != first for names in others):
+                raise UsageError(f"{some(map(str, found))} name different classes. Keep one.")
+            return first
+    return {}
+
+
+def _names_in(file: Path) -> dict[int, str]:
+    if file.suffix not in (".yaml", ".yml"):
+        return dict(enumerate(map(str.strip, read_text(file).strip().splitlines())))
+    yaml = import_extra("yaml", "detect", f"Reading {file}")
+    try:
+        settings = yaml.load(read_text(file), yaml.BaseLoader)  # As text, or a class `no` would turn into False.
+        if not isinstance(settings, dict) or "names" not in settings:
+            return {}
+        if "kpt_shape" in settings:
+            raise UsageError(f"{file} describes labels with keypoints. Only boxes and outlines are read.")
+        names = settings["names"]
+        return dict(enumerate(names) if isinstance(names, list) else sorted((int(key), names[key]) for key in names))
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read the names in {file}: {error}") from error

@@ -10,6 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.data.boxes.records import Annotated
 from jaxtrain.engine import processes
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.errors import UsageError
@@ -26,14 +27,24 @@ def training_categories(data: ConfigDict) -> dict[int, str]:
     return categories
 
 
+def _trainable(image: Annotated) -> np.ndarray:
+    """For each box, as far as the labels alone say."""
+    least = 0 if image.relative else 1
+    sides = ((box, min(box.corners[2] - box.corners[0], box.corners[3] - box.corners[1])) for box in image.boxes)
+    return np.array([not box.ignored and box.area != 0 and side > least for box, side in sides], bool)
+
+
 class Examples:
     """`image`, uint8 (S, S, 3); `boxes` (G, 4); `labels` (G,), -1 for padding; and the number of boxes `dropped`."""
 
     def __init__(self, config: ConfigDict):
         self._config, self._side, self._mosaic = config, config.data.size, config.augment.mosaic
         self._images = with_class_indices(list_split(config.data, config.data.train_split), config.data)
-        if not any(image.boxes for image in self._images):
-            raise UsageError(f"The split {config.data.train_split!r} of {config.data.root} has no boxes to train on.")
+        if not any(_trainable(image).any() for image in self._images):
+            raise UsageError(
+                f"The split {config.data.train_split!r} of {config.data.root} has no boxes to train on. Crowds, "
+                "difficult objects and boxes with no area or of one pixel do not count."
+            )
         self._tile = lru_cache(_CACHED_BYTES // (3 * self._side**2))(self._read)
 
     def __len__(self) -> int:
@@ -71,20 +82,24 @@ class Examples:
 
     def _warped_mosaic(self, entry: int, rng: np.random.Generator) -> Sample:
         others = rng.integers(len(self), size=8 if rng.random() < self._config.augment.nine_tiles else 3)
-        tiles = [self._tile(index, rng.random() < 0.5) for index in rng.permutation([entry, *others]).tolist()]
+        tiles = [self._tile(entry, rng.random() < 0.5)]
+        for other in others.tolist():
+            try:
+                tiles.append(self._tile(other, rng.random() < 0.5))
+            except UsageError:  # It is reported when it is an example's own image.
+                tiles.append(tiles[0])
+        tiles = [tiles[index] for index in rng.permutation(len(tiles))]
         return augment.warped(augment.mosaic(tiles, self._side, rng), [self._side] * 2, self._config.augment, rng)
 
     def _read(self, entry: int, stretched: bool) -> Sample:
         """As in the original, a box ends at its last pixel, not after it."""
-        record = self._images[entry]
-        image = record.read()
-        extent = np.tile(image.shape[1::-1], 2)
-        boxes = (record.corners(image.shape) - [0, 0, 1, 1]).clip(0, extent - 1)
-        wanted = np.array([not box.ignored and box.area != 0 for box in record.boxes], bool)
-        wanted &= (boxes[:, 2:] > boxes[:, :2]).all(1)
+        image = self._images[entry].read()
+        record = self._images[entry]._replace(size=(image.shape[0], image.shape[1]))
+        boxes = (record.corners() - [0, 0, 1, 1]).clip(0, record.extent - 1)
+        wanted = _trainable(record) & (boxes[:, 2:] > boxes[:, :2]).all(1)
         image = cv2.resize(image, (self._side,) * 2) if stretched else augment.fitted(image, self._side)
         labels = np.array([box.category for box in record.boxes], np.int32)
-        return Sample(image, boxes[wanted] * np.tile(image.shape[1::-1], 2) / extent, labels[wanted])
+        return Sample(image, boxes[wanted] * np.tile(image.shape[1::-1], 2) / record.extent, labels[wanted])
 
 
 class CountDropped(Hook):

@@ -26,7 +26,7 @@ class Evaluator:
         images = with_class_indices(list_split(config.data, config.data.split), config.data)
         if all(box.ignored for image in images for box in image.boxes):
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no boxes.")
-        self._images = [image._replace(size=image.height_and_width()) for image in images]
+        self._images = [image.with_size() for image in images]
         metrics.pycocotools("coco")  # A missing extra shows before training.
 
     def __call__(self, variables: Variables) -> Evaluation:
@@ -38,7 +38,7 @@ class Evaluator:
         return result
 
     def score_file(self, path: Path) -> Evaluation:
-        return self._rated(read_results(self._config.data, path, [image.id for image in self._images]))
+        return self._rated(read_results(self._config.data, path, self._images))
 
     def _rated(self, found: Sequence[Detections]) -> Evaluation:
         (scores, per_class), data = self._scores(found), self._config.data
@@ -55,12 +55,7 @@ class Evaluator:
     @cached_property
     def _baseline(self) -> float:
         label = mode(box.category for image in self._images for box in image.boxes)
-        extents = [np.tile(image.height_and_width()[::-1], 2) for image in self._images]
-        shares = [
-            (image.corners() / extent)[[box.category == label for box in image.boxes]]
-            for image, extent in zip(self._images, extents, strict=True)
-        ]
+        shares = [(x.corners() / x.extent)[[box.category == label for box in x.boxes]] for x in self._images]
         place = np.concatenate(shares).mean(0)
-        return self._scores([from_rows([[*place * extent, 1, label]]) for extent in extents])[0][
-            self._config.test.metric
-        ]
+        scores, _ = self._scores([from_rows([[*place * image.extent, 1, label]]) for image in self._images])
+        return scores[self._config.test.metric]

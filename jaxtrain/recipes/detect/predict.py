@@ -1,9 +1,11 @@
 """Detecting in an image, a folder, a video or a split."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
@@ -17,6 +19,7 @@ from jaxtrain.recipes.detect.inference import Detector
 from jaxtrain.recipes.detect.pictures import SHOWN, drawn
 from jaxtrain.recipes.detect.results import as_results, write_results
 
+log = logging.getLogger(__name__)
 _VIDEO = "detections.mp4"
 
 
@@ -48,13 +51,24 @@ def _unlabelled(source: Path, output: Path) -> list[Annotated]:
 def _in_images(
     config: ConfigDict, variables: Variables, images: list[Annotated], output: Path, pictured: int, named: bool
 ) -> Iterator[dict[str, Any]]:
-    found = Detector(config)(variables, enumerate(image.read() for image in images))
+    found = Detector(config)(variables, _readable(images))
     for place, ours in sorted(tqdm(found, total=len(images), unit="image"), key=lambda pair: pair[0]):
         image = images[place]
         if place < pictured:
             name = image.name if named else Path(image.name).name  # An annotation's path may lead anywhere.
             write_picture(output / "pictures" / name, drawn(config, image.read(), ours))
         yield from as_results(config.data, image.id, ours, **({"file_name": image.name} if named else {}))
+
+
+def _readable(images: list[Annotated]) -> Iterator[tuple[int, np.ndarray]]:
+    left = len(images)
+    for place, image in enumerate(images):
+        try:
+            yield place, image.read()
+        except UsageError as error:
+            if not (left := left - 1):
+                raise
+            log.warning("%s It is left out.", error)
 
 
 def _in_video(config: ConfigDict, variables: Variables, video: VideoFile, output: Path) -> Iterator[dict[str, Any]]:

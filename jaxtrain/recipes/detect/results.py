@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.records import coco_box, read_json, rectangles
+from jaxtrain.data.boxes.records import Annotated, coco_box, read_json, rectangles
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import write_atomically
 from jaxtrain.recipes.detect.inference import Detections
@@ -28,20 +28,24 @@ def write_results(folder: Path, results: Iterable[dict[str, Any]]) -> None:
     write_atomically(folder / FILE, ("[" + ",\n".join(map(json.dumps, results)) + "]\n").encode())
 
 
-def read_results(data: ConfigDict, path: Path, image_ids: Sequence[int | str]) -> list[Detections]:
-    """For each of the images, from a file or from the folder that `predict` wrote."""
+def read_results(data: ConfigDict, path: Path, images: Sequence[Annotated]) -> list[Detections]:
+    """For each of the images, from a file or from the folder that `predict` wrote. A `file_name` wins over an id."""
     path, places = path / FILE if path.is_dir() else path, {id: place for place, id in enumerate(data.class_ids)}
-    rows: dict[int | str, list] = {id: [] for id in image_ids}
+    rows: dict[int | str, list] = {image.id: [] for image in images}
+    ids = {image.name: image.id for image in images}
     if not isinstance(results := read_json(path), list):
         raise UsageError(f"{path} must hold a list of detections.")
     for number, result in enumerate(results):
         where = f"{path}, detection {number}"
         try:
-            for key, known in (("image_id", rows), ("category_id", places)):
+            named = "file_name" in result
+            for key, known in (("file_name", ids) if named else ("image_id", rows), ("category_id", places)):
                 if result[key] not in known:
                     raise UsageError(f"{where}: data.split={data.split} has no {key} {result[key]!r}.")
             box = coco_box(where, result["bbox"], places[result["category_id"]])
-            rows[result["image_id"]].append((*box.corners, float(result["score"]), box.category))
+            rows[ids[result["file_name"]] if named else result["image_id"]].append(
+                (*box.corners, float(result["score"]), box.category)
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
     return list(map(from_rows, rows.values()))

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from jaxtrain.data import scenes
-from jaxtrain.data.images import PICTURE_SUFFIXES, is_image, list_pictures, read_frame
+from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, is_image, list_pictures, read_frame
 from jaxtrain.errors import UsageError, some
 
 log = logging.getLogger(__name__)
@@ -74,9 +74,10 @@ class Images:
     def _read_scaled(self, entry: int) -> Image.Image:
         """With the size as its short side. No crop reaches beyond twice that, so neither does the long one."""
         if isinstance(origin := self._entries[entry], int):
-            portrait = scenes.portrait(np.random.default_rng(origin), self._size, origin % len(scenes.CLASSES))
+            plain = 2 * origin % len(scenes.CLASSES)
+            portrait = scenes.portrait(np.random.default_rng(origin), self._size, plain, dark=True)
             return Image.fromarray(portrait).convert(self._mode)
-        image = Image.fromarray(read_frame(origin, self._mode))
+        image = Image.fromarray(read_frame(origin, self._mode, PHOTO_SIDE))
         extent = np.array(image.size)
         kept = np.minimum(extent, extent.min() / _LEAST_AREA)
         box = *(extent - kept) / 2, *(extent + kept) / 2

@@ -58,8 +58,11 @@ def _at_least_two(images: Images) -> Images:
 
 
 def _readable(images: Images) -> Iterator[np.ndarray]:
+    left = len(images)
     for entry in range(len(images)):
         try:
             yield images.example(entry, np.random.default_rng(entry))["image"]
         except UsageError as error:
+            if (left := left - 1) < 2:
+                raise UsageError(f"A Fréchet distance needs two readable images. {error}") from error
             log.warning("%s It is left out of the score.", error)

@@ -19,7 +19,7 @@ from jaxtrain.recipes.superres.model import Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, list_pairs, require_same_shape
 from jaxtrain.recipes.superres.pictures import SHOWN, panels
 from jaxtrain.recipes.superres.predict import Restorer, filled
-from jaxtrain.recipes.superres.scans import read_scan
+from jaxtrain.recipes.superres.scans import Scan, read_scan
 
 Measures = Sequence[Mapping[str, float]]
 
@@ -88,21 +88,21 @@ class OnScans:
 
     def __call__(self, variables: Variables) -> Evaluation:
         restore = partial(self._restorer, jax.device_put(variables))
-        return self._rated(lambda pair, slices: restore(slices))
+        return self._rated(lambda pair, scan: restore(scan.slices))
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def saved(pair: Pair, slices: np.ndarray) -> np.ndarray:
-            output = read_scan(folder / pair.name, self._config.data).slices
-            require_same_shape(folder / pair.name, output, pair.target, slices)
+        def saved(pair: Pair, scan: Scan) -> np.ndarray:
+            output = read_scan(folder / pair.name, self._config.data, scan.peak).slices
+            require_same_shape(folder / pair.name, output, pair.target, scan.slices)
             return output
 
         return self._rated(saved)
 
-    def _rated(self, output_of: Callable[[Pair, np.ndarray], np.ndarray]) -> Evaluation:
+    def _rated(self, output_of: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
         own, pictures = list[Any](), dict[str, np.ndarray]()
         for position, pair in processes.share(list(enumerate(self._pairs))):
             scan, target = pair.read(self._config)
-            output = output_of(pair, scan.slices)
+            output = output_of(pair, scan)
             own.append((position, measured(output, target), measured(scan.slices, target)))
             if len(pictures) < SHOWN:
                 pictures[f"scan{position}"] = panels(*(x[len(x) // 2, None] for x in (scan.slices, output, target)))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_pictures
+from jaxtrain.config import with_overrides
+from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures
 from jaxtrain.data.scenes import Scene
 from jaxtrain.errors import NothingToScore, UsageError, some
 from jaxtrain.recipes.superres.degrade import degraded
@@ -18,7 +19,7 @@ from jaxtrain.recipes.superres.scans import SUFFIXES, Scan, as_volume, of_pixels
 
 log = logging.getLogger(__name__)
 SPLITS = ("train", "val", "test", "all")
-_VERSION = re.compile(r"_V([01])(?!\d)(?=[^/]*$)")
+_VERSION = re.compile(r"(?<=_[Vv])[01](?!\d)(?=[^/]*$)")
 _SUFFIX = re.compile(r"(\.nii)?\.\w+$", re.IGNORECASE)
 
 
@@ -45,7 +46,7 @@ class Pair(NamedTuple):
         return scan, target.slices
 
     def packed_name(self, version: int) -> str:
-        stem = _VERSION.sub(f"_V{version}", _SUFFIX.sub("", self.name)) if self.input else f"{self.name}_V{version}"
+        stem = _VERSION.sub(str(version), _SUFFIX.sub("", self.name)) if self.input else f"{self.name}_V{version}"
         return f"{stem}.npy"
 
 
@@ -68,11 +69,11 @@ def scan_names(folder: Path, pattern: str = "*") -> list[str]:
 
 
 def named_as_inputs(names: Sequence[str]) -> list[str]:
-    return [name for name in names if (found := _VERSION.search(name)) and found[1] == "0"]
+    return [name for name in names if (found := _VERSION.search(name)) and found[0] == "0"]
 
 
 def _partner(name: str) -> str:
-    return _VERSION.sub(lambda found: f"_V{1 - int(found[1])}", name, count=1)
+    return _VERSION.sub(lambda found: str(1 - int(found[0])), name, count=1)
 
 
 def _all_pairs(data: ConfigDict) -> list[Pair]:
@@ -117,7 +118,14 @@ def pack(config: ConfigDict, output: Path) -> None:
     """Every pair as two `.npy` files."""
     if output.resolve().is_relative_to(Path(config.data.root).expanduser().resolve()):
         raise UsageError(f"--output={output} is inside data.root. Choose another folder.")
-    for pair in list_pairs(config.data, "all"):
+    pairs = list_pairs(config.data, "all")
+    if taken := [str(path) for pair in pairs for x in (0, 1) if (path := output / pair.packed_name(x)).exists()]:
+        raise UsageError(f"--output={output} already holds {some(taken)}. Choose another folder.")
+    if not config.data.channels and pairs[0].name.lower().endswith(PICTURE_SUFFIXES):
+        config = with_overrides(config, {"data.channels": 3})  # Grey ones too, so that all have one shape.
+    if config.data.peak != 1:
+        log.warning("Packed scans lie in [0, 1]. Use them with data.peak=1.")
+    for pair in pairs:
         scan, target = pair.read(config)
         (output / pair.name).parent.mkdir(parents=True, exist_ok=True)
         for version, slices in enumerate((scan.slices, target)):

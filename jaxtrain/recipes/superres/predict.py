@@ -60,9 +60,14 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     """On a scan or a folder of them, or else on the inputs of `data.split`."""
     if request.mask:
         raise UsageError("--mask has no use in this recipe.")
-    folder, readers = _given(config, request.input) if request.input else _held_out(config)
-    if folder and request.output.resolve() == folder.resolve():
-        raise UsageError(f"--output={request.output} would overwrite the scans. Choose another folder.")
+    readers = _given(config, request.input) if request.input else _held_out(config)
+    # The scans that are read, and those of training.
+    kept = [
+        path.resolve() for path in (request.input, config.data.root and Path(config.data.root).expanduser()) if path
+    ]
+    for path in ((request.output / name).resolve() for name in readers):
+        if any(map(path.is_relative_to, kept)):
+            raise UsageError(f"--output={request.output} would write {path} among the scans. Choose another folder.")
     restorer, variables = Restorer(config), jax.device_put(variables)
     for name, read in tqdm(readers.items(), unit="scan"):
         scan = read()
@@ -70,15 +75,14 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
         scan.write_like(request.output / name, restorer(variables, scan.slices))
 
 
-def _given(config: ConfigDict, path: Path) -> tuple[Path | None, dict[str, Callable[[], Scan]]]:
+def _given(config: ConfigDict, path: Path) -> dict[str, Callable[[], Scan]]:
     """Of a folder of pairs, only the inputs."""
     folder, names = (path, scan_names(path)) if path.is_dir() else (path.parent, [path.name])
-    return folder, {name: partial(read_scan, folder / name, config.data) for name in named_as_inputs(names) or names}
+    return {name: partial(read_scan, folder / name, config.data) for name in named_as_inputs(names) or names}
 
 
-def _held_out(config: ConfigDict) -> tuple[Path | None, dict[str, Callable[[], Scan]]]:
+def _held_out(config: ConfigDict) -> dict[str, Callable[[], Scan]]:
     def read(pair: Pair) -> Scan:
         return pair.read(config)[0]
 
-    folder = Path(config.data.root).expanduser() if config.data.root else None
-    return folder, {pair.name: partial(read, pair) for pair in list_pairs(config.data, config.data.split)}
+    return {pair.name: partial(read, pair) for pair in list_pairs(config.data, config.data.split)}

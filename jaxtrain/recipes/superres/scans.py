@@ -16,6 +16,7 @@ from jaxtrain.errors import UsageError, import_extra
 _SEQUENCES = ("FLAIRarray", "T1array", "T2array")
 _MOST_SEQUENCES, _MOST_VALUES = 8, 2**28
 _LOWEST, _HIGHEST = -0.5, 2.0  # Interpolation overshoots [0, 1], but not so far.
+_DIMMEST = 0.01
 
 Writer = Callable[[Path, np.ndarray], None]
 
@@ -23,26 +24,29 @@ Writer = Callable[[Path, np.ndarray], None]
 class Scan(NamedTuple):
     slices: np.ndarray  # Float32 (S, H, W, C), with 1 as full brightness. A photograph is one slice.
     write_like: Writer  # Saves other such slices with this file's format, orientation, range and header.
+    peak: float = 0.0  # What a volume's values were divided by.
 
 
-def read_scan(path: Path, data: ConfigDict) -> Scan:
+def read_scan(path: Path, data: ConfigDict, peak: float = 0.0) -> Scan:
+    """A `peak` overrides that of the settings."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     if path.name.lower().endswith(PICTURE_SUFFIXES):
         return _photograph(path, data.channels)
     volume, write = _volume(path)
     volume[np.isnan(volume)] = 0
-    peak = data.peak or float(volume.max()) or 1.0
-    if not (np.isfinite(peak) and _LOWEST * peak <= volume.min() <= volume.max() <= _HIGHEST * peak):
+    low, high, peak = float(volume.min()), float(volume.max()), peak or data.peak
+    peak = peak or high or 1.0
+    if not (_LOWEST * peak <= low <= high <= _HIGHEST * peak < np.inf) or 0 < high < _DIMMEST * peak:
         raise UsageError(
-            f"{path} has values from {volume.min():g} to {volume.max():g}, far outside [0, {peak:g}]. Set "
+            f"{path} has values from {low:g} to {high:g}, far from the range [0, {peak:g}]. Set "
             "--config.data.peak to full brightness, or to 0 for each file's own maximum."
         )
     if data.channels not in (0, 1, len(volume)):
         raise UsageError(f"{path} has {len(volume)} sequences, but the model takes data.channels={data.channels}.")
     slices = np.moveaxis(np.rot90(volume, 1, (1, 3)), (1 + data.slice_axis, 0), (0, 3))
     scaled = np.divide(slices.clip(0), np.float32(peak), order="C")
-    return Scan(scaled, lambda output, slices: write(output, as_volume(slices, data.slice_axis) * np.float32(peak)))
+    return Scan(scaled, lambda output, x: write(output, as_volume(x, data.slice_axis) * np.float32(peak)), peak)
 
 
 def as_volume(slices: np.ndarray, slice_axis: int) -> np.ndarray:

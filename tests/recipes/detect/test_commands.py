@@ -58,6 +58,12 @@ def test_finding_nothing_scores_zero_and_strange_detections_are_named(tmp_path, 
     assert "no category_id 0" in capsys.readouterr().err
 
 
+def test_a_file_name_wins_over_an_id(tmp_path):
+    found = {"image_id": 100, "file_name": "b.png", "category_id": 20, "bbox": [10, 20, 22, 40], "score": 1}
+    write(tmp_path / results.FILE, json.dumps([found]))
+    assert scored(written(coco, tmp_path / "data"), tmp_path)["AP"] == pytest.approx(1 / 3)
+
+
 def test_voc_ap_by_hand():
     first, second, difficult, elsewhere = ((x, 0, x + 10, 10) for x in (0, 20, 40, 60))
     truth = Annotated(1, "", Path(), [Box(first, 0), Box(second, 0), Box(difficult, 0, True), Box(elsewhere, 1)])
@@ -103,6 +109,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
 
     assert {entry["image_id"] for entry in predicted()} == {100, 101, 102, 103}
     save_images(tmp_path / "photos/inner")
+    write(tmp_path / "photos/broken.jpg", "cut off")
     found = [x["bbox"] for x in predicted(f"--input={tmp_path}/photos") if x["file_name"] == "inner/d.png"]
     assert all(x >= 0 and y >= 0 and x + width <= 100.01 and y + height <= 40.01 for x, y, width, height in found)
     assert found and read_frame(out / "pictures/inner/d.png").shape == (40, 100, 3)

@@ -64,6 +64,33 @@ def test_labelling_tools_layouts(tmp_path):
     assert [(image.id, len(image.boxes)) for image in images] == list(enumerate([2, 1, 0, 1, 2, 1, 1, 1], 1))
 
 
+def test_joined_splits_may_lack_classes(tmp_path):
+    written(voc, tmp_path)
+    write(tmp_path / "ImageSets/Main/train.txt", "b")
+    write(tmp_path / "ImageSets/Main/val.txt", "a")
+    listing = list_split(data_of(tmp_path), "train+val")
+    names = [listing.categories[box.category] for image in listing.images for box in image.boxes]
+    assert names == ["no", "cat", "traffic light"]
+
+
+def test_yolo_names_are_found_and_must_agree(tmp_path):
+    write(written(yolo, tmp_path) / "coco.yaml", "names: [person, bicycle, car]")
+    assert list(list_split(data_of(tmp_path), "val").categories.values()) == NAMES
+    (tmp_path / "data.yaml").rename(tmp_path / "mine.yaml")
+    with pytest.raises(jaxtrain.UsageError, match="different classes"):
+        list_split(data_of(tmp_path), "val")
+    for name in ("coco.yaml", "mine.yaml"):
+        (tmp_path / name).unlink()
+    write(tmp_path / "labels/train/classes.txt", "\n".join(NAMES))
+    assert list(list_split(data_of(tmp_path), "val").categories.values()) == NAMES
+
+
+def test_an_unreadable_tile_spoils_only_its_own_example(tmp_path):
+    (written(coco, tmp_path) / "train/b.png").write_text("cut off")
+    with closing(make_loader(*opened(tmp_path, {"augment.mixup": 0.0})).batches()) as stream:
+        assert [len(next(stream).unreadable) for _ in range(5)] == [1] * 5
+
+
 def data_of(root):
     return jaxtrain.load_config("detect", {"data.root": str(root)}).data
 
@@ -138,6 +165,9 @@ def label_line(text):
         (coco, replaced("annotations/instances_val.json", '"cat"', '"dog"'), ["a.png", "unknown category 'dog'"]),
         (coco, replaced("annotations/instances_train.json", "}]", "}"), ["instances_train.json", "JSON"]),
         (coco, lambda root: (root / "annotations/instances_train.json").unlink(), ["no split 'train'", "YOLO"]),
+        (coco, replaced("annotations/instances_val.json", '"height": 90', '"height": 50'), ["b.png", "for 50x50"]),
+        (coco, replaced("annotations/instances_train.json", '"bbox"', '"area": 0, "bbox"'), ["no boxes to train on"]),
+        (yolo, lambda root: (root / "images/val/a.jpg").touch(), ["a.jpg", "a.png"]),
         (voc, lambda root: (root / "JPEGImages/b.png").unlink(), ["no image 'b'"]),
         (voc, replaced("Annotations/a.xml", "<xmax>65", "<xmax>6"), ["a.xml, object 2", "-34 wide"]),
         (voc, replaced("Annotations/a.xml", "<xmax>65</xmax>", ""), ["a.xml, object 2", "xmax"]),

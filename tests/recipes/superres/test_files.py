@@ -15,6 +15,7 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.recipes.superres.data import Patches
 from jaxtrain.recipes.superres.degrade import degraded
+from jaxtrain.recipes.superres.evaluate import OnScans
 from jaxtrain.recipes.superres.pairs import list_pairs
 from jaxtrain.recipes.superres.scans import read_scan
 from tests.support import read_rows
@@ -111,7 +112,7 @@ def test_packing_sharp_images_keeps_the_pairs_and_the_splits(tmp_path):
         Image.fromarray(RNG.integers(0, 256, (12, 20, 3), np.uint8)).save(tmp_path / "photos" / name)
     flags = ["--mode=pack", "--config=superres:smoke", f"--config.data.root={tmp_path}/photos"]
     assert main([*flags, f"--output={tmp_path}/packed"]) == 0
-    assert main([*flags, f"--output={tmp_path}/photos/packed"]) == 2
+    assert main([*flags, f"--output={tmp_path}/photos/packed"]) == main([*flags, f"--output={tmp_path}/packed"]) == 2
     both = [Patches(config(root=str(tmp_path / name), channels=3), "val") for name in ("photos", "packed")]
     np.testing.assert_equal(*([x.example(i, np.random.default_rng(i)) for i in range(len(x))] for x in both))
 
@@ -126,7 +127,9 @@ def test_a_run_on_pairs_is_tested_and_predicts_a_volume_like_its_input(clinic, t
     assert case["scan"].startswith("'=SR_") and float(case["psnr"]) == pytest.approx(last["test/psnr"])
     assert list(run.glob("pictures/test/scan0_*.jpg"))
 
-    assert main(["--mode=predict", f"--workdir={run}", f"--input={clinic}", f"--output={clinic}"]) == 2
+    save_mat(tmp_path / SPOILT, VOLUME)
+    for source, output in ((clinic, clinic), (tmp_path / SPOILT, clinic), (tmp_path / SPOILT, tmp_path)):
+        assert main(["--mode=predict", f"--workdir={run}", f"--input={source}", f"--output={output}"]) == 2
     assert main(["--mode=predict", f"--workdir={run}", f"--input={clinic}", f"--output={out}"]) == 0
     assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in clinic.glob("*_V0_*"))
     scoring = ["--mode=score", f"--workdir={run}", "--config.data.split=test", f"--input={out}"]
@@ -161,6 +164,7 @@ SPOILT = "=SR_003_V1_affine.mat"
         (lambda path: path.unlink(), ["=SR_003_V0_affine.mat must have a partner", SPOILT]),
         (lambda path: save_mat(path, VOLUME[:, 1:]), [SPOILT, "one grid"]),
         (lambda path: save_mat(path, 255 * VOLUME), [SPOILT, "data.peak"]),
+        (lambda path: save_mat(path, VOLUME / 255), [SPOILT, "data.peak"]),
         (lambda path: save_mat(path, VOLUME + np.inf), [SPOILT, "inf"]),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), [SPOILT]),
         (lambda path: path.write_text("no scan"), ["Cannot read", SPOILT]),
@@ -175,6 +179,17 @@ def test_bad_data_is_named_before_training(clinic, tmp_path, capsys, spoil, mess
     error = capsys.readouterr().err
     assert [message for message in messages if message not in error] == []
     assert not (tmp_path / "run/config.json").exists()
+
+
+def test_a_saved_prediction_is_scored_on_its_inputs_scale(tmp_path):
+    (tmp_path / "data").mkdir()
+    np.save(tmp_path / "data/a.npy", 3000 * VOLUME)
+    settings = config(root=str(tmp_path / "data"), peak=0.0)
+    [pair] = list_pairs(settings.data, "all")
+    scan, _ = pair.read(settings)
+    scan.write_like(tmp_path / "a.npy", scan.slices)
+    scores = OnScans(settings, "all").score_folder(tmp_path).scores
+    assert scores["psnr"] == pytest.approx(scores["identity_psnr"])
 
 
 def test_pickles_and_huge_or_misordered_arrays_are_refused(tmp_path):
