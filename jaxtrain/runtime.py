@@ -26,6 +26,11 @@ def configure() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
+def heap_end() -> int:
+    """An address that rises when the heap grows, or 0 without glibc."""
+    return ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(("sbrk", _GLIBC))(0) if _GLIBC else 0
+
+
 def release_free_memory() -> None:
     if _GLIBC:
         _GLIBC.malloc_trim(0)
