@@ -14,8 +14,8 @@ _NEW_BLOCK = 2**26
 class ReleaseMemory(Hook):
     """Keeps one block of temporaries in memory.
 
-    A CPU takes a block for each step as it is queued, so there the host does not run ahead. Small allocations may settle
-    in a freed block. The next step then grows the heap, and what is left of the old block is given back.
+    A CPU takes a block for each step as it is queued, so there the host does not run ahead. Small allocations may
+    settle in a freed block. The next step then grows the heap, and what is left of the old block is given back.
     """
 
     def start(self, run: Run) -> None:
