@@ -88,13 +88,13 @@ RECIPES: dict[str, dict] = {
     # A check of seconds that everything runs.
     "smoke": ON_A_CPU
     | {
-        "steps": 24,
+        "steps": 40,
         "optimizer.lr": 3e-3,
         "batch_size": 4,
         "model.latent_size": 8,
-        "model.widest": 8,
+        "model.widest": 16,
         "loss.penalty_every": 1,
-        "data.generated": 16,
+        "data.generated": 4,
         "test.images": 16,
         "test.grid": 2,
         "test.samples": 4,
