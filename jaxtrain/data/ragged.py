@@ -1,4 +1,4 @@
-"""Nested lists of unequal lengths as arrays."""
+"""Lists of unequal lengths as arrays of one shape."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -31,6 +31,11 @@ def padded(nested: Sequence, value: Any = 0, at_start: bool = False) -> np.ndarr
     for index, item in items.items():
         array[index] = item
     return array
+
+
+def filled(batch: np.ndarray, size: int) -> np.ndarray:
+    """(N, ...) -> (size, ...) with zeros, so that a short batch compiles nothing anew."""
+    return np.pad(batch, [(0, size - len(batch)), *[(0, 0)] * (batch.ndim - 1)])
 
 
 def position_ids(mask: np.ndarray) -> np.ndarray:

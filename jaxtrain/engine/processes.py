@@ -33,6 +33,11 @@ def gather(value: Any) -> list[Any]:
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
 
 
+def gather_in_order(own: Sequence[tuple[int, Any]]) -> list[Any]:
+    """From each process's pairs of a position and a JSON value, all the values by their positions."""
+    return [value for _, value in sorted((pair for part in gather(own) for pair in part), key=lambda pair: pair[0])]
+
+
 def on_first(work: Callable[[], Value]) -> Value | None:
     """Runs in the first process while the others wait, and gives them None. Its `UsageError` is raised in all."""
     try:

@@ -41,4 +41,4 @@ def read(root: Path, split: str, file: Path) -> Listing:
             images[entry["image_id"]].boxes.append(box)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
-    return Listing(list(images.values()), dict(sorted(categories.items())), "annotations" in content)
+    return Listing(list(images.values()), dict(sorted(categories.items())))

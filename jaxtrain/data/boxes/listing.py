@@ -61,7 +61,7 @@ def _joined(parts: list[Listing]) -> Listing:
     images = [image for part in parts for image in part.images]
     if len({image.id for image in images}) < len(images):
         images = [image._replace(id=number) for number, image in enumerate(images, 1)]
-    return Listing(images, categories, all(part.labelled for part in parts))
+    return Listing(images, categories)
 
 
 def with_class_indices(listing: Listing, data: ConfigDict) -> list[Annotated]:

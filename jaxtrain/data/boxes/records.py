@@ -69,7 +69,6 @@ class Annotated(NamedTuple):
 class Listing(NamedTuple):
     images: list[Annotated]
     categories: dict[int, str]  # Names by id, in the order of the ids.
-    labelled: bool = True
 
 
 def checked_box(where: str, corners: Sequence[Any], category: int, ignored: bool = False, area: Any = None) -> Box:

@@ -40,7 +40,7 @@ def read(root: Path, split: str, folder: Path) -> Listing:
         boxes = [_box(f"{files[stem]}, line {number}", line, names) for number, line in lines if line.strip()]
         images.append(Annotated(stem, path.relative_to(folder).as_posix(), path, boxes, relative=True))
     numbers = sorted({box.category for image in images for box in image.boxes})
-    return Listing(images, names or {number: str(number) for number in numbers}, labels.is_dir())
+    return Listing(images, names or {number: str(number) for number in numbers})
 
 
 def _box(where: str, line: str, names: dict[int, str]) -> Box:

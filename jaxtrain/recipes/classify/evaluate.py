@@ -36,8 +36,8 @@ class Evaluator:
             outputs = self._predictor(variables, batch["image"])
             loss += float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
             results += zip(metrics.decide(config.data.kind, outputs).tolist(), batch["target"].tolist(), strict=True)
-        everyones = sorted(row for part in processes.gather(list(zip(own, results, strict=True))) for row in part)
-        predicted, targets = map(np.array, zip(*(result for _, result in everyones), strict=True))
+        everyones = processes.gather_in_order(list(zip(own, results, strict=True)))
+        predicted, targets = map(np.array, zip(*everyones, strict=True))
 
         result = self._rated(predicted, targets)
         shown = np.random.default_rng(0).permutation(len(entries))[:SHOWN].tolist()

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode
+from jaxtrain.data.ragged import filled
 from jaxtrain.data.tables import as_written, read_table, write_table
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError, some
@@ -35,8 +36,8 @@ class Predictor:
     def __call__(self, variables: Variables, images: np.ndarray) -> np.ndarray:
         """RGB uint8 (B, H, W, 3), no more than `test.batch_size` -> outputs (B, K)."""
         test = self._config.test
-        missing = 0 if test.batch_statistics else test.batch_size - len(images)  # One shape compiles once.
-        return np.asarray(self._forward(variables, np.pad(images, [(0, missing), *[(0, 0)] * 3])))[: len(images)]
+        batch = images if test.batch_statistics else filled(images, test.batch_size)
+        return np.asarray(self._forward(variables, batch))[: len(images)]
 
 
 def cells(config: ConfigDict, predicted: np.ndarray) -> list:

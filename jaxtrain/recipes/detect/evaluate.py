@@ -32,7 +32,7 @@ class Evaluator:
     def __call__(self, variables: Variables) -> Evaluation:
         own = ((place, self._images[place].read()) for place in processes.share(range(len(self._images))))
         rows = [(place, np.column_stack(found).tolist()) for place, found in self._detector(variables, own)]
-        found = [from_rows(x) for _, x in sorted(row for part in processes.gather(rows) for row in part)]
+        found = list(map(from_rows, processes.gather_in_order(rows)))
         result = self._rated(found)
         result.pictures["detections"] = contact_sheet(self._config, [x.read() for x in self._images[:SHOWN]], found)
         return result

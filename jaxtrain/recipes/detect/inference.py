@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.boxes.records import rectangles
+from jaxtrain.data.ragged import filled
 from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.detect.augment import fitted, padded
 from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
@@ -73,8 +74,8 @@ class Detector:
         test, variables = self._test, jax.device_put(variables)
         for batch in ahead(self._batches(images)):
             keys, sizes, inputs = zip(*batch, strict=True)
-            filled = np.stack(inputs + inputs[-1:] * (test.batch_size - len(inputs)))  # One shape compiles once.
-            results = zip(*jax.device_get(self._forward(variables, filled)), strict=True)
+            outputs = self._forward(variables, filled(np.stack(inputs), test.batch_size))
+            results = zip(*jax.device_get(outputs), strict=True)
             for key, size, result in zip(keys, sizes, results, strict=False):
                 found = suppressed(Detections(*result), test.threshold, test.nms)
                 boxes = (found.boxes.astype(float) * max(size) / test.size).clip(0, np.tile(size[::-1], 2))

@@ -12,6 +12,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config import load_function
+from jaxtrain.data.ragged import filled
 from jaxtrain.errors import UsageError
 from jaxtrain.nn import weights
 from jaxtrain.nn.backbones.inception import FID_CLASSES, FidInception
@@ -95,6 +96,6 @@ def features_of(extractor: Extractor, images: Iterable[np.ndarray], batch_size: 
     """Images, uint8 (H, W, C), -> (N, D)."""
     remaining, parts = map(on_white, images), []
     while batch := list(islice(remaining, batch_size)):
-        filled = np.stack(batch + batch[-1:] * (batch_size - len(batch)))  # One shape compiles once.
-        parts.append(np.asarray(extractor(jnp.asarray(filled / np.float32(255))))[: len(batch)])
+        pixels = filled(np.stack(batch), batch_size)
+        parts.append(np.asarray(extractor(jnp.asarray(pixels / np.float32(255))))[: len(batch)])
     return np.concatenate(parts)

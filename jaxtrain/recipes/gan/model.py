@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from jaxtrain.data.ragged import filled
 from jaxtrain.engine.precision import compute_dtype
 from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.gan.data import MODES
@@ -66,7 +67,7 @@ class Sampler:
         variables = jax.device_put(variables)
         for first in range(0, len(latents), self._size):
             part = latents[first : first + self._size]
-            images = self._generate(variables, np.pad(part, ((0, self._size - len(part)), (0, 0))))
+            images = self._generate(variables, filled(part, self._size))
             yield from as_pixels(images)[: len(part)]
 
 

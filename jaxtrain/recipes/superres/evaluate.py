@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
+from jaxtrain.data.ragged import filled
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.recipes.superres import losses
@@ -18,7 +19,7 @@ from jaxtrain.recipes.superres.metrics import averaged, measured
 from jaxtrain.recipes.superres.model import Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, list_pairs, require_same_shape
 from jaxtrain.recipes.superres.pictures import SHOWN, panels
-from jaxtrain.recipes.superres.predict import Restorer, filled
+from jaxtrain.recipes.superres.predict import Restorer
 from jaxtrain.recipes.superres.scans import Scan, read_scan
 
 Measures = Sequence[Mapping[str, float]]
@@ -32,11 +33,6 @@ def _compared(config: ConfigDict, ours: Measures, of_inputs: Measures) -> Evalua
     identity = averaged(of_inputs)
     scores = averaged(ours) | {f"identity_{name}": identity[name] for name in ("psnr", "ssim")}
     return Evaluation(scores, identity.get(config.test.metric))
-
-
-def _everyones(own: list[Any]) -> list[Any]:
-    """From lists of [position, ...], in the order of their positions."""
-    return sorted((row for part in processes.gather(own) for row in part), key=lambda row: row[0])
 
 
 class OnPatches:
@@ -71,9 +67,8 @@ class OnPatches:
             images, terms = self._batch(variables, entries[first : first + size])
             for row, (poor, output, target) in enumerate(zip(*(x[:, None] for x in images), strict=True)):
                 ours = measured(output, target) | {name: float(values[row]) for name, values in terms.items()}
-                own.append((first + row, ours, measured(poor, target)))
-        _, *measures = zip(*_everyones(own), strict=True)
-        result = _compared(self._config, *measures)
+                own.append((first + row, (ours, measured(poor, target))))
+        result = _compared(self._config, *zip(*processes.gather_in_order(own), strict=True))
         result.pictures["patches"] = panels(*self._batch(variables, entries[:: len(entries) // SHOWN or 1][:size])[0])
         return result
 
@@ -103,10 +98,10 @@ class OnScans:
         for position, pair in processes.share(list(enumerate(self._pairs))):
             scan, target = pair.read(self._config)
             output = output_of(pair, scan)
-            own.append((position, measured(output, target), measured(scan.slices, target)))
+            own.append((position, (measured(output, target), measured(scan.slices, target))))
             if len(pictures) < SHOWN:
                 pictures[f"scan{position}"] = panels(*(x[len(x) // 2, None] for x in (scan.slices, output, target)))
-        _, ours, of_inputs = zip(*_everyones(own), strict=True)
+        ours, of_inputs = zip(*processes.gather_in_order(own), strict=True)
         result = _compared(self._config, ours, of_inputs)
         result.pictures.update(pictures)
         for pair, *measures in zip(self._pairs, ours, of_inputs, strict=True):

@@ -10,17 +10,13 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.ragged import filled
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.superres.data import padded
 from jaxtrain.recipes.superres.model import Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, list_pairs, named_as_inputs, scan_names
 from jaxtrain.recipes.superres.scans import Scan, read_scan
-
-
-def filled(images: np.ndarray, size: int) -> np.ndarray:
-    """To a whole batch, because one shape compiles once."""
-    return np.pad(images, [(0, size - len(images)), *[(0, 0)] * 3])
 
 
 def _starts(side: int, patch: int, stride: int) -> list[int]:
