@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import base_config
 from jaxtrain.config import choose_presets
+from jaxtrain.data.boxes.classes import COCO_CLASSES, COCO_IDS, VOC_CLASSES
 
 
 def defaults() -> ConfigDict:
@@ -65,24 +66,6 @@ def defaults() -> ConfigDict:
     )
     return config
 
-
-def names(text: str) -> list[str]:
-    return [name.replace("_", " ") for name in text.split()]
-
-
-COCO_CLASSES = names("""
-    person bicycle car motorcycle airplane bus train truck boat traffic_light fire_hydrant stop_sign parking_meter bench
-    bird cat dog horse sheep cow elephant bear zebra giraffe backpack umbrella handbag tie suitcase frisbee skis
-    snowboard sports_ball kite baseball_bat baseball_glove skateboard surfboard tennis_racket bottle wine_glass cup fork
-    knife spoon bowl banana apple sandwich orange broccoli carrot hot_dog pizza donut cake chair couch potted_plant bed
-    dining_table toilet tv laptop mouse remote keyboard cell_phone microwave oven toaster sink refrigerator book clock
-    vase scissors teddy_bear hair_drier toothbrush
-""")
-COCO_IDS = [id for id in range(1, 91) if id not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-VOC_CLASSES = names("""
-    aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person pottedplant sheep
-    sofa train tvmonitor
-""")
 
 LARGE = {
     "data.size": 800,

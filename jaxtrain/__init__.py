@@ -14,6 +14,7 @@ _HOMES = {
     "Objective": "engine.task",
     "PerExample": "engine.task",
     "Task": "engine.task",
+    "Terms": "engine.task",
     "Hook": "engine.loop",
     "make_objective": "engine.optimizer",
     "make_task": "tasks",

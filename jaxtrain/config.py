@@ -69,6 +69,14 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     return config.lock()
 
 
+def with_whole_numbers(config: ConfigDict, *keys: str) -> ConfigDict:
+    """For lists that are empty by default, whose overrides arrive as text."""
+    for key in keys:
+        if not all(str(item).isdecimal() for item in config[key]):
+            raise UsageError(f"{key} must be whole numbers, not {config[key]}.")
+    return with_overrides(config, {key: list(map(int, config[key])) for key in keys})
+
+
 def _parse(key: str, text: str, current: Any) -> Any:
     try:
         if isinstance(current, bool):

@@ -100,6 +100,17 @@ def base_config() -> ConfigDict:
                 periodic=dict(start=20_000, every=10, copy_every=1000, copy_until=25_000),
                 match=["*"],  # Patterns such as params.encoder.*. Other variables are copied.
             ),
+            weighting=dict(
+                name="none",  # The recipe's own weights; or uniform, dwa, uncertainty or gradnorm.
+                groups=[],  # Terms that share a weight, such as loss_obj+loss_cls. The recipe's others get their own.
+                optimizer="adam",  # Or sgd. With `lr`, it learns the weights under uncertainty and gradnorm.
+                lr=1.25e-4,
+                temperature=2.0,  # Of dwa.
+                positive=True,  # Under uncertainty, add ln(1 + variance), rather than ln(deviation).
+                shared="",  # The parameter whose gradients gradnorm compares; empty: the recipe's choice.
+                alpha=1.0,  # How strongly it favours slow terms.
+                limit=100.0,  # It ignores a gradient of the weights whose L1 norm is larger.
+            ),
             loss_scale=dict(
                 initial=65536.0,
                 growth=2.0,

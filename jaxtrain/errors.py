@@ -44,7 +44,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        install = f"In the checkout, run: .venv/bin/pip install -e '.[{extra}]'"
+        install = f"In the checkout, run: .venv/bin/uv pip install -e '.[{extra}]'"
         raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {install}") from error
 
 

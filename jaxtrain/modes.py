@@ -1,7 +1,7 @@
 """What the command line can do with a config: train, eval, predict, score, export, pack and preview."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -50,7 +50,7 @@ def train(
     def initial_variables() -> Variables:
         if weights is not None:
             chosen = weights if isinstance(weights, Weights) else Weights(as_path(weights))
-            loaded, _ = chosen.load(engine.variable_shapes(task), task.optional_tensors, task.class_tensors)
+            loaded, _ = _load(task, chosen, task.replaceable_tensors)
             return loaded if "params" in loaded else drawn_except(loaded)
         if config.follows:
             log.warning(
@@ -149,8 +149,8 @@ def _write_pictures(folder: Path, pictures: Pictures) -> None:
         write_picture(picture_file(folder, name, picture), picture)
 
 
-def _load(task: Task, weights: Weights) -> tuple[Variables, str]:
-    return weights.load(engine.variable_shapes(task), task.optional_tensors)
+def _load(task: Task, weights: Weights, replaceable: Collection[str] = ()) -> tuple[Variables, str]:
+    return weights.load(engine.variable_shapes(task), task.optional_tensors, replaceable, task.adapt_tensors)
 
 
 def _supported(function: Function | None, mode: str) -> Function:

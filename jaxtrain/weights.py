@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,18 +42,23 @@ class Weights:
     ema: bool = True
 
     def load(
-        self, shapes: Variables, optional: Mapping[str, Any], dispensable: Collection[str] = ()
+        self,
+        shapes: Variables,
+        optional: Mapping[str, Any],
+        replaceable: Collection[str] = (),
+        adapt: Callable[[Tensors], Tensors] = dict,
     ) -> tuple[Variables, str]:
         """Variables of the given shapes, and words that say which weights they are.
 
-        If a `dispensable` tensor has another shape, it is left out, and the others come by their dotted names.
+        If a `replaceable` tensor is missing or of another size, it is left out, and the others come by their dotted names.
         """
         tensors, origin = self._read()
-        if skipped := misfits(shapes, tensors, dispensable):
-            log.warning("%s has other classes, so these start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
+        tensors = adapt(tensors)
+        if skipped := misfits(shapes, tensors, replaceable):
+            log.warning("%s has no fit for these, so they start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
         wanted = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in skipped}
         variables = from_torch(wanted if skipped else shapes, tensors, origin, optional)
-        refuse_extra_tensors(shapes, tensors, origin)
+        refuse_extra_tensors(shapes, tensors, origin, replaceable)
         log.info("Weights: %s.", origin)
         return variables, origin
 

@@ -28,6 +28,18 @@ def noise(name, shape):
     return np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
 
 
+def original_tensors(keys, shapes):
+    """The weights that the detectors' reference values were computed with. Shapes are padded with zeros."""
+
+    def tensor(key, shape):
+        z = noise(key, shape)
+        if len(shape) > 1:
+            return (0.1 if "conv_offset_mask" in key else 1.3) * z / np.sqrt(z[0].size)
+        return 1 + 0.1 * abs(z) if key.endswith("running_var") else key.endswith("weight") + 0.1 * z
+
+    return {key: tensor(key, x[x > 0]).astype(np.float32) for key, x in zip(keys.tolist(), shapes, strict=True)}
+
+
 def named_noise(shapes):
     """Tensors in PyTorch's layout for variables of these shapes. Each follows from its name."""
 

@@ -39,7 +39,7 @@ def jitter(
     ]
     for index in rng.permutation(len(changes)):
         adjust, amount = changes[index]
-        image = adjust(image, amount)
+        image = adjust(image, amount) if amount else image
     return image
 
 

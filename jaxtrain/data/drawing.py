@@ -12,6 +12,10 @@ _COLOURS = (VISIBLE_PALETTE / VISIBLE_PALETTE.max(1, keepdims=True).clip(1) * 25
 _COLOURS[VOID] = 255
 
 
+def colour_of(label: int) -> tuple[int, ...]:
+    return tuple(_COLOURS[1 + label % (VOID - 1)].tolist())
+
+
 def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Tints and outlines each object of the labels (H, W) in its own colour."""
     outline, colours = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)), _COLOURS[labels]
@@ -24,7 +28,7 @@ def with_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: 
     canvas, thickness = Image.fromarray(image), 1 + max(image.shape) // 600
     pen = ImageDraw.Draw(canvas)
     for box, label, text in list(zip(boxes.tolist(), labels, texts, strict=True))[::-1]:
-        colour, font = tuple(_COLOURS[1 + label % (VOID - 1)].tolist()), ImageFont.load_default(6 + 4 * thickness)
+        colour, font = colour_of(label), ImageFont.load_default(6 + 4 * thickness)
         pen.rectangle(box, outline=colour, width=thickness)
         pen.text((box[0] + 2, box[1] + 1), text, colour, font, stroke_width=1, stroke_fill="black")
     return np.asarray(canvas)

@@ -22,7 +22,7 @@ SHAPES = list(_SHAPES)
 CLASSES = [f"{pattern} {shape}" for shape in SHAPES for pattern in ("plain", "striped")]
 
 
-def _texture(
+def texture(
     rng: np.random.Generator, side: int, cells: int, contrast: float, colour: np.ndarray | None = None
 ) -> np.ndarray:
     """RGB uint8 (side, side, 3): smooth blotches round one colour, by default a random one."""
@@ -35,7 +35,7 @@ def _sprite(rng: np.random.Generator, radius: float) -> np.ndarray:
     """RGBA uint8: a textured blob, centred in a square."""
     side, lobes = int(3.2 * radius), np.arange(2, 5)[:, None]
     reach = radius * (1 + (rng.uniform(0, 0.16, (3, 1)) * np.cos(lobes * _ANGLES + rng.uniform(0, 7, (3, 1)))).sum(0))
-    return np.dstack([_texture(rng, side, int(rng.integers(4, 10)), 22), _silhouette(side, reach)])
+    return np.dstack([texture(rng, side, int(rng.integers(4, 10)), 22), _silhouette(side, reach)])
 
 
 def _silhouette(side: int, reach: np.ndarray, turn: float = 0.0, centre: np.ndarray | None = None) -> np.ndarray:
@@ -49,9 +49,9 @@ def portrait(rng: np.random.Generator, side: int, label: int, dark: bool = False
     """RGB uint8 (side, side, 3): one object of `CLASSES[label]`, in any pose, and in any surroundings or the dark."""
     (lobes, depth, colour), striped = list(_SHAPES.values())[label // 2], label % 2
     large = 2 * side  # Drawn larger and shrunk, for smooth edges.
-    backdrop, surface = _texture(rng, large, 5, 20), _texture(rng, large, 4, 15, rng.normal(colour, 30))
+    backdrop, surface = texture(rng, large, 5, 20), texture(rng, large, 4, 15, rng.normal(colour, 30))
     while np.abs(surface.mean((0, 1)) - backdrop.mean((0, 1))).max() < _LEAST_CONTRAST:
-        backdrop = _texture(rng, large, 5, 20)
+        backdrop = texture(rng, large, 5, 20)
     backdrop //= 8 if dark else 1
     if striped:
         across = np.tensordot(rng.dirichlet([1, 1]) ** 0.5 * [1, rng.choice([-1, 1])], np.indices((large, large)), 1)
@@ -63,14 +63,14 @@ def portrait(rng: np.random.Generator, side: int, label: int, dark: bool = False
 
 def still_life(rng: np.random.Generator, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """RGB uint8 (side, side, 3) with one to four objects, their boxes (N, 4) as x1, y1, x2, y2, and their `SHAPES`."""
-    image, boxes = _texture(rng, side, 8, 20, rng.uniform(80, 170, 3)), []
+    image, boxes = texture(rng, side, 8, 20, rng.uniform(80, 170, 3)), []
     labels = rng.integers(len(SHAPES), size=rng.integers(1, 5))
     for label, cell in zip(labels, rng.permutation(4), strict=False):
         lobes, depth, colour = _SHAPES[SHAPES[label]]
         reach = rng.uniform(0.08, 0.18) * side * (1 + depth * np.cos(lobes * _ANGLES))
         centre = (np.array(divmod(cell, 2)) + rng.uniform(0.3, 0.7, 2)) * side / 2
         inside = _silhouette(side, reach, rng.uniform(0, 2 * np.pi), centre)
-        cv2.copyTo(_texture(rng, side, 12, 15, rng.normal(colour, 30)), inside, image)
+        cv2.copyTo(texture(rng, side, 12, 15, rng.normal(colour, 30)), inside, image)
         left, top, width, height = cv2.boundingRect(inside)
         boxes.append((left, top, left + width, top + height))
     return image, np.array(boxes, float), labels
@@ -106,7 +106,7 @@ class Scene:
         rng = np.random.default_rng(seed)
         self.size = size
         extent, unit = np.array(size[::-1], float), min(size)
-        backdrop = _texture(rng, 2 * max(size), 14, 26)
+        backdrop = texture(rng, 2 * max(size), 14, 26)
         self._background = _Layer(backdrop, extent / 2, rng.normal(0, 0.012 * unit, 2), 0.1 * extent, 0.9 * extent)
         self._objects: list[_Layer] = []
         for cell in rng.permutation(MAX_OBJECTS)[: rng.integers(objects[0], objects[1] + 1)]:

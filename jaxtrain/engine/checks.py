@@ -24,6 +24,8 @@ _BOUNDS = {
     **dict.fromkeys(("plateau.factor", "schedule.onecycle.peak", "schedule.gamma", "ema.decay"), (0, 1)),
     **dict.fromkeys(("early_stop.patience", "early_stop.min_delta", "checkpoint.evaluations_from"), (0, inf)),
     "early_stop.grace": (0, inf),
+    **{f"weighting.{key}": (0, inf) for key in ("lr", "alpha", "limit")},
+    "weighting.temperature": (1e-6, inf),
     "ema.periodic.copy_every": (1, inf),
     "loss_scale.floor": (0, inf),
     "loss_scale.replays": (-1, inf),
@@ -62,7 +64,8 @@ _BOUNDS = {
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
-    *("stop_at", "follows", "parallel", "accumulate", "*_every", "checkpoint.*", "test.*", "model.pretrained"),
+    *("stop_at", "follows", "parallel", "accumulate", "checkpoint.*", "test.*", "model.pretrained"),
+    *("log_every", "eval_every", "picture_every", "debug_every"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),

@@ -18,7 +18,7 @@ def make_loader(task: Task, config: ConfigDict) -> Loader:
 def in_steps(task: Task, config: ConfigDict) -> ConfigDict:
     """A copy with all its durations in steps. If any is in epochs, this opens the data to count it."""
     epochs = {key: config[other] for key, other in IN_EPOCHS.items() if config[other]}
-    if not (epochs or config.schedule.per_epoch):
+    if not (epochs or config.schedule.per_epoch or config.weighting.name != "none"):
         return config
     epoch = config.steps_per_epoch or make_loader(task, config).steps_per_epoch
     steps = {key: max(1, math.ceil(count * epoch - 1e-9)) for key, count in epochs.items()}

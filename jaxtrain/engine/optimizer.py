@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config import load_function, with_overrides
 from jaxtrain.engine import transforms
 from jaxtrain.engine.schedules import cycled_momentum, make_schedule
-from jaxtrain.engine.task import LossFunction, Objective, Params, Sam
+from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms
 from jaxtrain.errors import require_choice
 from jaxtrain.trees import matches
 
@@ -106,6 +106,7 @@ def make_objective(
     trains: Collection[str] = ("*",),
     repeats: int = 1,
     every: int = 1,
+    terms: Terms | None = None,
 ) -> Objective:
     """The objective that trains the matching parameters, except `optimizer.frozen`, as the config says.
 
@@ -128,4 +129,5 @@ def make_objective(
         sam=Sam(settings.sam, clipped, settings.sam_running_statistics) if settings.sam else None,
         repeats=repeats,
         every=every,
+        terms=terms or Terms(),
     )

@@ -1,6 +1,6 @@
 """Everything on the devices that the next step depends on."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.ema import make_ema
 from jaxtrain.engine.precision import LossScale, LossScaler
 from jaxtrain.engine.task import Objective, Task, Variables
+from jaxtrain.engine.weighting import Balance, Weighting, make_weightings
 from jaxtrain.errors import UsageError
 from jaxtrain.trees import named_leaves
 
@@ -21,6 +22,7 @@ class ObjectiveState(NamedTuple):
     loss_scale: LossScale
     updates: Array  # Applied updates, which drive rates. The other attempts were skipped.
     skipped_in_a_row: Array
+    balance: Balance | None = None
 
 
 class TrainState(NamedTuple):
@@ -44,11 +46,15 @@ class Plan:
     accumulate: int = 1
     scaler: LossScaler = field(default_factory=LossScaler)
     ema: optax.GradientTransformation | None = None
+    weightings: dict[str, Weighting] = field(default_factory=dict)  # By objective.
 
     @classmethod
     def from_config(cls, task: Task, config: ConfigDict) -> Self:
-        scaler = LossScaler.from_config(config)
-        return cls(dict(task.objectives), config.seed, config.accumulate, scaler, make_ema(config))
+        scaler, weightings = LossScaler.from_config(config), make_weightings(config, task.objectives)
+        weighted = {name: replace(x.objective, loss=x.loss) for name, x in weightings.items()}
+        return cls(
+            {**task.objectives, **weighted}, config.seed, config.accumulate, scaler, make_ema(config), weightings
+        )
 
 
 def trained_parameters(objective: Objective, variables: Variables) -> dict[str, Array]:
@@ -63,7 +69,8 @@ def init_state(plan: Plan, variables: Variables) -> TrainState:
         if frozen and not params:  # A network may have no parameters at all.
             raise UsageError(f"The {name!r} objective has nothing to train. Check optimizer.frozen.")
         optimizer = plan.objectives[name].optimizer.init(params)
-        objectives[name] = ObjectiveState(optimizer, plan.scaler.init(), *jnp.zeros(2, jnp.int32))
+        balance = plan.weightings[name].init() if name in plan.weightings else None
+        objectives[name] = ObjectiveState(optimizer, plan.scaler.init(), jnp.int32(0), jnp.int32(0), balance)
     return TrainState(jnp.int32(0), variables, objectives, plan.ema.init(variables) if plan.ema else None)
 
 

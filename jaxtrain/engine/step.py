@@ -91,9 +91,13 @@ def _update(plan: Plan, name: str, state: TrainState, batch: Batch, context: Con
     params, mutable, optimizer = lax.cond(finite, applied, lambda *old: old, params, mutable, own.optimizer)
     variables = state.variables | mutable | {"params": with_leaves(state.variables["params"], params)}
     streak = jnp.where(finite, 0, own.skipped_in_a_row + 1)
-    after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak)
+    balance, metrics = None, loss.metrics
+    if own.balance:
+        balance, metrics = plan.weightings[name].update(own.balance, metrics, state.step)
+    balance = select(finite, balance, own.balance)
+    after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak, balance)
     state = state._replace(variables=variables, objectives=state.objectives | {name: after})
-    return state, {**loss.metrics, "loss": as_metric(loss.value)}, scale
+    return state, {**metrics, "loss": as_metric(loss.value)}, scale
 
 
 def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, axis: str | None) -> Context:
@@ -104,7 +108,9 @@ def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, a
     roots = random_keys(plan.seed)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(roots["examples"], numbers)
     ema = state.ema.average if plan.ema else None
-    return Context(state.step, keys, jax.random.fold_in(roots["steps"], state.step), ema, phase, axis)
+    weights = {name: own.balance.values for name, own in state.objectives.items() if own.balance}
+    shared_key = jax.random.fold_in(roots["steps"], state.step)
+    return Context(state.step, keys, shared_key, ema, phase, axis, loss_weights=weights)
 
 
 def _except_for(names: list[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:

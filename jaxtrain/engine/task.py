@@ -35,6 +35,7 @@ class Context:
     phase: Hashable = struct.field(pytree_node=False, default=None)
     axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
     loss_scale: Array | float = 1.0  # The objective's, for a loss that takes a gradient of its own in fp16.
+    loss_weights: Mapping[str, Array] = struct.field(default_factory=dict)  # By objective; `weighting` applies them.
     repeat: int = struct.field(pytree_node=False, default=0)  # Which of the objective's updates in this step, from 0.
 
     def drawing_for(self, purpose: str) -> Self:
@@ -69,6 +70,15 @@ class Sam(NamedTuple):
     running_statistics: bool = False  # Whether BatchNorm uses them in the second pass.
 
 
+class Terms(NamedTuple):
+    """The parts of a loss that the `weighting` settings may weigh anew."""
+
+    names: Sequence[str] = ()  # The metrics that report them, unweighted.
+    shared: str = ""  # A parameter that all of them depend on, for GradNorm.
+    # For a network with several stages: what follows the names of each one's terms, and its factor. The first leads.
+    stages: Mapping[str, float] = {"": 1.0}
+
+
 @dataclass(frozen=True)
 class Objective:
     """A loss, the parameters it trains and how. Parameters are named by their dotted path inside `params`."""
@@ -84,6 +94,7 @@ class Objective:
     sam: Sam | None = None
     repeats: int = 1  # Updates in a row, on the same batch.
     every: int = 1  # It takes part in the first step, and then in one of so many.
+    terms: Terms = field(default_factory=Terms)
 
     def attempts(self, steps: Any) -> Any:
         """At an update, within the first so many steps."""
@@ -139,8 +150,10 @@ class Task:
     summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)
-    # Patterns of the tensors that start anew if a run's first weights have them in another shape.
-    class_tensors: Collection[str] = ()
+    # Patterns of the tensors that a run's first weights may lack, have in another shape, or have in excess.
+    replaceable_tensors: Collection[str] = ()
+    # Renames, drops or reshapes the tensors of other programs' files.
+    adapt_tensors: Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]] = dict
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
     preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
     predict: Callable[[Variables, Request], None] | None = None

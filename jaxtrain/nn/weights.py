@@ -1,5 +1,6 @@
 """Flax variables as tensors with PyTorch's names and layouts, and the files that hold them."""
 
+import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from jaxtrain.errors import UsageError, some
 from jaxtrain.nn.pth import PYTORCH_SUFFIXES, read_pth
 from jaxtrain.trees import matches, named_leaves, with_leaves
 
+log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
 
 _TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
@@ -63,20 +65,24 @@ def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, op
 
 
 def misfits(template: Any, tensors: Mapping[str, np.ndarray], patterns: Collection[str]) -> list[str]:
-    """The variables whose tensors match the patterns and have another size."""
+    """The variables whose tensors match the patterns and are missing or of another size."""
     keys = {name: (torch_name(name), leaf.size) for name, leaf in named_leaves(template).items()}
     return [
         name
         for name, (key, size) in keys.items()
-        if matches(key, patterns) and key in tensors and tensors[key].size != size
+        if matches(key, patterns) and (key not in tensors or tensors[key].size != size)
     ]
 
 
-def refuse_extra_tensors(template: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
-    """Tensors that the model has no place for mean that the file is of a larger model."""
+def refuse_extra_tensors(
+    template: Any, tensors: Mapping[str, np.ndarray], origin: str, allowed: Collection[str] = ()
+) -> None:
+    """Tensors that the model has no place for mean that the file is of a larger model, unless a pattern allows them."""
     known = {torch_name(name) for name in named_leaves(template)}
     extra = [name for name in tensors if name not in known and not name.endswith("num_batches_tracked")]
-    _refuse(origin, {"Tensors that the model does not have": extra})
+    _refuse(origin, {"Tensors that the model does not have": [name for name in extra if not matches(name, allowed)]})
+    if extra:
+        log.warning("The model has no use for these: %s.", ", ".join(extra))
 
 
 def _refuse(origin: str, problems: Mapping[str, list[str]]) -> None:

@@ -10,7 +10,16 @@ _FILES = (
     *("annotations/instances_{}2017.json", "annotations/instances_{}.json", "annotations/{}.json"),
     *("annotations/image_info_{}2017.json", "{}/_annotations.coco.json"),
 )
-_IMAGES = ("{}2017", "images/{}2017", "images/{}", "WIDER_{}/images", "CrowdHuman_{}/Images", "{}", "images", ".")
+_IMAGES: tuple[str, ...] = (
+    "{}2017",
+    "images/{}2017",
+    "images/{}",
+    "WIDER_{}/images",
+    "CrowdHuman_{}/Images",
+    "{}",
+    "images",
+)
+_IMAGES += ("v1.0-trainval", "v1.0-test", "v1.0-mini", ".")
 LAYOUT = "annotations/instances_{0}.json with the images in {0}/"
 
 
@@ -19,8 +28,12 @@ def locate(root: Path, split: str) -> Path | None:
 
 
 def read(root: Path, split: str, file: Path) -> Listing:
+    return parse(root, split, file, read_json(file))
+
+
+def parse(root: Path, split: str, file: Path, content: Any) -> Listing:
     folders = [path for form in _IMAGES if (path := root / form.format(split.removesuffix("-dev"))).is_dir()]
-    content, where = read_json(file), str(file)
+    where = str(file)
     try:
         categories = {int(entry["id"]): str(entry["name"]) for entry in content["categories"]}
         images: dict[Any, Annotated] = {}

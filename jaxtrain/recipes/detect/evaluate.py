@@ -9,6 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.data.boxes.precision import pycocotools
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore
@@ -27,7 +28,7 @@ class Evaluator:
         if all(box.ignored for image in images for box in image.boxes):
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no boxes.")
         self._images = [image.with_size() for image in images]
-        metrics.pycocotools("coco")  # A missing extra shows before training.
+        pycocotools("coco")  # A missing extra shows before training.
 
     def __call__(self, variables: Variables) -> Evaluation:
         own = ((place, self._images[place].read()) for place in processes.share(range(len(self._images))))

@@ -1,33 +1,14 @@
 """Average precision: COCO's, by pycocotools, and that of VOC 2007. A box's category is its class's place."""
 
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from io import StringIO
-from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.boxes.precision import average_precision, pycocotools
 from jaxtrain.data.boxes.records import Annotated, rectangles
-from jaxtrain.errors import import_extra
 from jaxtrain.recipes.detect.inference import Detections
 
-COCO_METRICS = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large")
 VOC_METRIC = "VOC_AP"
-
-
-def pycocotools(module: str) -> Any:
-    return import_extra(f"pycocotools.{module}", "detect", "Scoring boxes")
-
-
-def _as_coco(images: int, classes: int, annotations: list[dict]) -> Any:
-    coco = pycocotools("coco").COCO()
-    coco.dataset = {
-        "images": [{"id": id} for id in range(images)],
-        "categories": [{"id": id} for id in range(classes)],
-        "annotations": [entry | {"id": id} for id, entry in enumerate(annotations, 1)],  # It takes 0 for unmatched.
-    }
-    coco.createIndex()
-    return coco
 
 
 def coco_scores(truths: Sequence[Annotated], found: Sequence[Detections], classes: int) -> tuple[dict, list]:
@@ -43,16 +24,7 @@ def coco_scores(truths: Sequence[Annotated], found: Sequence[Detections], classe
             predicted.append(
                 {"image_id": id, "category_id": label, "bbox": bbox, "area": bbox[2] * bbox[3], "score": score}
             )
-    with redirect_stdout(StringIO()):
-        judge = pycocotools("cocoeval").COCOeval(
-            *(_as_coco(len(truths), classes, x) for x in (true, predicted)), "bbox"
-        )
-        judge.evaluate()
-        judge.accumulate()
-        judge.summarize()
-    per_class = judge.eval["precision"][..., 0, -1].mean((0, 1)).tolist()
-    scores = {name: float(value) for name, value in zip(COCO_METRICS, judge.stats, strict=False) if value >= 0}
-    return scores, [value if value >= 0 else None for value in per_class]
+    return average_precision(len(truths), classes, true, predicted)
 
 
 def voc_score(truths: Sequence[Annotated], found: Sequence[Detections]) -> float:

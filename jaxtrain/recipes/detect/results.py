@@ -1,6 +1,5 @@
 """Detections as COCO's results format has them."""
 
-import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.records import Annotated, coco_box, read_json, rectangles
+from jaxtrain.data.boxes.records import Annotated, coco_box, rectangles
+from jaxtrain.data.boxes.results import entries, require_known, write
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import write_atomically
 from jaxtrain.recipes.detect.inference import Detections
 
 FILE = "detections.json"
@@ -25,7 +24,7 @@ def as_results(data: ConfigDict, image_id: int | str, found: Detections, **more:
 
 
 def write_results(folder: Path, results: Iterable[dict[str, Any]]) -> None:
-    write_atomically(folder / FILE, ("[" + ",\n".join(map(json.dumps, results)) + "]\n").encode())
+    write(folder / FILE, results)
 
 
 def read_results(data: ConfigDict, path: Path, images: Sequence[Annotated]) -> list[Detections]:
@@ -33,15 +32,11 @@ def read_results(data: ConfigDict, path: Path, images: Sequence[Annotated]) -> l
     path, places = path / FILE if path.is_dir() else path, {id: place for place, id in enumerate(data.class_ids)}
     rows: dict[int | str, list] = {image.id: [] for image in images}
     ids = {image.name: image.id for image in images}
-    if not isinstance(results := read_json(path), list):
-        raise UsageError(f"{path} must hold a list of detections.")
-    for number, result in enumerate(results):
-        where = f"{path}, detection {number}"
+    for where, result in entries(path):
         try:
             named = "file_name" in result
-            for key, known in (("file_name", ids) if named else ("image_id", rows), ("category_id", places)):
-                if result[key] not in known:
-                    raise UsageError(f"{where}: data.split={data.split} has no {key} {result[key]!r}.")
+            known: dict[str, Any] = {"file_name": ids} if named else {"image_id": rows}
+            require_known(where, result, data.split, **known, category_id=places)
             box = coco_box(where, result["bbox"], places[result["category_id"]])
             rows[ids[result["file_name"]] if named else result["image_id"]].append(
                 (*box.corners, float(result["score"]), box.category)

@@ -18,7 +18,7 @@ from jaxtrain.recipes.detect.assignment import assign
 from jaxtrain.recipes.detect.boxes import anchors_of, decoded
 from jaxtrain.recipes.detect.model import FreeYolo, Outputs, pretrained_backbone
 from jaxtrain.weights import Weights
-from tests.support import noise, reference
+from tests.support import noise, original_tensors, reference
 
 MODELS, SIMOTA = reference("detect/models.npz"), reference("detect/simota_loss.npz")
 ANCHORS = anchors_of((128, 128))
@@ -29,15 +29,8 @@ def shapes_of(size, classes):
     return jax.eval_shape(FreeYolo(size, classes).init, jax.random.key(0), np.zeros((1, 32, 32, 3)))
 
 
-def original_tensors(size):
-    def tensor(key, shape):
-        z = noise(key, shape)
-        if len(shape) > 1:
-            return 1.3 * z / np.sqrt(z[0].size)
-        return 1 + 0.1 * abs(z) if key.endswith("running_var") else key.endswith("weight") + 0.1 * z
-
-    keys = zip(MODELS[f"{size}_keys"].tolist(), MODELS[f"{size}_shapes"], strict=True)
-    return {key: tensor(key, shape[shape > 0]).astype(np.float32) for key, shape in keys}
+def tensors_of(size):
+    return original_tensors(MODELS[f"{size}_keys"], MODELS[f"{size}_shapes"])
 
 
 def outputs_of(values):
@@ -49,7 +42,7 @@ def outputs_of(values):
 )
 def test_the_networks_in_both_batch_norm_modes(size, count):
     assert sum(x.size for x in jax.tree.leaves(shapes_of(size, 80)["params"])) == count
-    model, variables = FreeYolo(size, 3), from_torch(shapes_of(size, 3), original_tensors(size), size)
+    model, variables = FreeYolo(size, 3), from_torch(shapes_of(size, 3), tensors_of(size), size)
     images = MODELS["image"].transpose(0, 2, 3, 1)[..., ::-1]  # The original was given BGR.
     running = jax.jit(model.apply)(variables, images)
     live, mutable = jax.jit(partial(model.apply, mutable=["batch_stats"]))(variables, images)
@@ -67,7 +60,7 @@ def test_the_loss_and_gradients_of_a_whole_network():
         jaxtrain.load_config("detect:tiny", {"precision": "fp32"}),
     )
     config.data.update(size=128, classes=["a", "b", "c"])
-    variables = from_torch(shapes_of("tiny", 3), original_tensors("tiny"), "tiny")
+    variables = from_torch(shapes_of("tiny", 3), tensors_of("tiny"), "tiny")
     batch = {
         "image": (128 + 50 * noise("image", (4, 128, 128, 3))).clip(0, 255).astype(np.uint8),
         "boxes": SIMOTA["gt_boxes"],
@@ -84,7 +77,7 @@ def test_the_loss_and_gradients_of_a_whole_network():
 
 
 def test_the_originals_checkpoint_loads_whole_and_as_a_backbone(tmp_path):
-    torch, tensors, shapes = pytest.importorskip("torch"), original_tensors("nano"), shapes_of("nano", 3)
+    torch, tensors, shapes = pytest.importorskip("torch"), tensors_of("nano"), shapes_of("nano", 3)
     state = {key: torch.tensor(x) for key, x in tensors.items()} | {
         "backbone.conv1.1.num_batches_tracked": torch.tensor(1)
     }

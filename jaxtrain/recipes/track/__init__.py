@@ -1,0 +1,1 @@
+"""Tracking objects as points: CenterTrack, with history attention, CenterFusion and PAD-Net."""

@@ -1,0 +1,88 @@
+"""Finding a split in whichever layout the data has, and matching it to a model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.errors import NothingToScore, UsageError
+from jaxtrain.recipes.track.heads import loss_weights
+from jaxtrain.recipes.track.layouts import coco, crowdhuman, generated, kitti, mot
+from jaxtrain.recipes.track.layouts.records import HALVES, Dataset
+
+_LAYOUTS: tuple[Any, ...] = (mot, kitti, crowdhuman, coco)
+_NEEDS = {"hps": "joints", "hm_hp": "joints", "dep": "depth", "dim": "size", "rot": "alpha", "amodel_offset": "centre"}
+_NEEDS |= {"nuscenes_att": "attribute", "velocity": "velocity"}
+
+
+def result_format(dataset: Dataset) -> Any:
+    """The module that writes and reads the data set's results."""
+    return {"mot": mot, "kitti": kitti, "kitti_object": kitti}.get(dataset.layout, coco)
+
+
+def _locate(root: Path, split: str) -> tuple[Any, Path] | None:
+    return next(((layout, found) for layout in _LAYOUTS if (found := layout.locate(root, split))), None)
+
+
+def list_split(config: ConfigDict, training: bool) -> Dataset:
+    """Data with no `val` of its own is cut in half, so that by default what is evaluated was not trained on."""
+    if not config.data.root:
+        return generated.read(config, "train" if training else config.data.split)
+    if not (root := Path(config.data.root).expanduser()).is_dir():
+        raise UsageError(f"There is no folder {root}.")
+    halved = not _locate(root, "val") and _locate(root, HALVES[1])
+    if training:
+        split = config.data.train_split or (HALVES[0] if halved else "train")
+    else:
+        split = HALVES[1] if halved and config.data.split == "val" else config.data.split
+    if not (located := _locate(root, split)):
+        expected = "; ".join(layout.LAYOUT.format(split) for layout in _LAYOUTS)
+        raise NothingToScore(f"{root} has no split {split!r}. It would be, in {expected}.")
+    dataset = located[0].read(config, root, split, located[1], training)
+    if not (videos := [video for video in dataset.videos if video.frames]):
+        raise NothingToScore(f"The split {split!r} of {root} has no frames.")
+    return dataset._replace(videos=videos[: config.data.limit or None])
+
+
+def with_classes(dataset: Dataset, classes: list[str]) -> Dataset:
+    """Its labels become places among the model's classes: by name, unless both have only one."""
+    known, names = [name.lower() for name in classes], [name.lower() for name in dataset.categories.values()]
+    if len(names) == len(known) == 1 or names == known:
+        return dataset._replace(labels=range(len(names)))
+    if strange := [name for name in names if name not in known]:
+        raise UsageError(f"{dataset.origin} has the class {strange[0]!r}, which is not in data.classes={classes}.")
+    places = np.array([*map(known.index, names), -1])
+    videos = [
+        video._replace(
+            frames=[x._replace(objects=x.objects.having(label=places[x.objects["label"]])) for x in video.frames]
+        )
+        for video in dataset.videos
+    ]
+    return dataset._replace(videos=videos, labels=places[:-1].tolist())
+
+
+def require_sensors(config: ConfigDict, dataset: Dataset) -> None:
+    frames = dataset.frames
+    assumed = config.data.focal_length and not (config.model.radar.enabled or dataset.layout.startswith("kitti"))
+    if "ddd" in config.model.heads and not assumed and (bare := next((x for x in frames if x.calib is None), None)):
+        raise UsageError(f"The ddd heads need the camera's calibration, and {dataset.origin} has none for {bare}.")
+    if config.model.radar.enabled and (bare := next((x for x in frames if x.radar is None), None)):
+        raise UsageError(f"model.radar.enabled needs radar points, and {dataset.origin} has no radar_pc for {bare}.")
+
+
+def require_labels(config: ConfigDict, dataset: Dataset) -> None:
+    """Refuses a head that would have nothing to learn from."""
+    require_sensors(config, dataset)
+    tables, heads = [frame.objects for frame in dataset.frames], loss_weights(config)
+    if all(objects["ignored"].all() for objects in tables):
+        raise UsageError(f"{dataset.origin} has no objects to train on.")
+    for head, column in _NEEDS.items():
+        if head in heads and not any(_has(objects.get(column, np.zeros(0)), column) for objects in tables):
+            raise UsageError(f"{dataset.origin} has no {column} labels for the {head} head. Change model.heads.")
+    if "tracking" in heads and dataset.has_videos and all((objects["id"] < 0).all() for objects in tables):
+        raise UsageError(f"{dataset.origin} has no track ids for the tracking head. Change model.heads.")
+
+
+def _has(values: np.ndarray, column: str) -> bool:
+    return bool(values.any() if column in ("joints", "attribute") else np.isfinite(values).any())
