@@ -52,6 +52,5 @@ for height, width, channels, features in SHAPES:
         runs = [make(inputs, backward) for make in (ours, torchvisions)[: 1 + bool(find_spec("torchvision"))]]
         own, *other = np.array([[seconds(run) for run in runs] for _ in range(1 + REPEATS)][1:]).T
         ratio = f"; {spread(other[0] / own)} times torchvision's speed" if other else ""
-        print(
-            f"{height}x{width}, {channels} to {features}, {'both ways' if backward else 'forward'}: {spread(own)} s{ratio}"
-        )
+        case = f"{height}x{width}, {channels} to {features}, {'both ways' if backward else 'forward'}"
+        print(f"{case}: {spread(own)} s{ratio}")

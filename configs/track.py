@@ -62,7 +62,7 @@ def defaults() -> ConfigDict:
         limit=0,  # Use only the first so many videos or images of each split; 0: all.
         drop_last=True,
         threads=8,
-        generated=dict(train=300, test=16, frames=12, size=[96, 128]),  # Videos, used while `root` is empty.
+        generated=dict(train=300, test=16, frames=12, size=[48, 64]),  # Videos, used while `root` is empty.
     )
     config.augment = dict(
         random_crop=True,  # Otherwise the middle is jittered by `shift` and `scale`, as the previous frame's crop is.
@@ -114,9 +114,9 @@ ON_A_CPU = {
     "epochs": 0.0,
     "eval_epochs": 0.0,
     "checkpoint.epochs": 0.0,
-    "batch_size": 4,
+    "batch_size": 8,
     "optimizer.name": "adamw",
-    "optimizer.lr": 5e-3,
+    "optimizer.lr": 1e-2,
     "schedule.name": "cosine",
     "schedule.per_epoch": False,
     "schedule.warmup_ratio": 0.05,
@@ -126,17 +126,27 @@ ON_A_CPU = {
     "data.drop_last": False,
     "data.threads": 2,
     "augment.random_crop": False,
-    "augment.shift": 0.03,
+    "augment.shift": 0.01,
     "augment.scale": 0.05,
+    "augment.colour": 0.1,
     "augment.same_crop": True,
+    "augment.prior.lost": 0.7,  # A short run would otherwise learn to copy the heat map, and not to look.
 }
 UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")}
-ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [320, 576], "batch_size": 2}
+ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [288, 512], "batch_size": 2}
+GENERATED = ON_A_CPU | {"steps": 800, "data.max_objects": 16, "model.history.slots": 8}
 RECIPES: dict[str, dict] = {
-    "quick": ON_A_CPU | {"steps": 900, "data.size": [96, 128], "data.max_objects": 16, "model.history.slots": 8},
+    "quick": GENERATED | {"data.size": [48, 64]},
+    # Cuboids, for 3D. The pillars are wide enough to cover a cell of so small a grid.
+    "street": GENERATED
+    | {"data.size": [64, 96], "data.generated": dict(train=1000, test=50, frames=2, size=[64, 96])}
+    | {"model.heads": ["ddd"], "test.metric": "depth_error", "augment.scale": 0.0}
+    | {"model.radar.max_distance": 30.0, "model.radar.pillar": [1.5, 0.8, 0.8]},
     "small": ON_REAL_FRAMES | {"steps": 5000, "eval_every": 1000},
     # Whether a model can learn a few frames by heart, which checks the data and says nothing of accuracy.
-    "fit": ON_REAL_FRAMES | UNAUGMENTED | {"steps": 1000, "data.train_split": "train", "data.split": "train"},
+    "fit": ON_REAL_FRAMES
+    | UNAUGMENTED
+    | {"steps": 600, "data.train_split": "train", "data.split": "train", "data.min_visibility": 0.0},
     "mot17": PEDESTRIANS | classes(["pedestrian"], "MOTA") | {"data.max_objects": 256, "augment.same_crop": True},
     "crowdhuman": PEDESTRIANS | classes(["pedestrian"], "AP") | STILLS | LONG | BATCH_64,
     "kitti": classes(["Pedestrian", "Car", "Cyclist"], "MOTA")
@@ -158,7 +168,7 @@ RECIPES: dict[str, dict] = {
     # A check of seconds that everything runs.
     "smoke": ON_A_CPU
     | UNAUGMENTED
-    | {"steps": 30, "optimizer.lr": 1e-2, "model.shared_bn": True, "model.node": "dcn", "model.head_width": 8}
+    | {"steps": 30, "batch_size": 4, "model.shared_bn": True, "model.node": "dcn", "model.head_width": 8}
     | {"model.widths": [4, 8, 8, 8], "model.depths": [1, 1], "model.history.slots": 4, "test.top_k": 8}
     | {"data.size": [32, 48], "data.max_objects": 4, "data.generated": dict(train=2, test=2, frames=3, size=[32, 48])},
 }
@@ -176,8 +186,9 @@ PRESETS = (*RECIPES, *HEADS, "history", "padnet", *WEIGHTINGS, "grouped")
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     kinds = dict(recipe=RECIPES, task=("ddd", "pose"), variant=VARIANTS, weighting=WEIGHTINGS, grouping=["grouped"])
-    recipe, task, variant, weighting, grouped = choose_presets(preset, **kinds)  # type: ignore[arg-type]
-    config.update_from_flattened_dict(RECIPES[recipe or "quick"] | VARIANTS.get(variant, {}))
+    recipe, task, variant, weighting, grouped = choose_presets(preset, **kinds)
+    recipe = recipe or ("street" if task == "ddd" or variant == "fusion" else "quick")
+    config.update_from_flattened_dict(RECIPES[recipe] | VARIANTS.get(variant, {}))
     config.model.heads = list(dict.fromkeys(config.model.heads + HEADS.get(task, []) + HEADS.get(variant, [])))
     config.weighting.name = weighting or "none"
     if grouped:

@@ -50,7 +50,7 @@ class Weights:
     ) -> tuple[Variables, str]:
         """Variables of the given shapes, and words that say which weights they are.
 
-        If a `replaceable` tensor is missing or of another size, it is left out, and the others come by their dotted names.
+        A `replaceable` tensor that is missing or of another size is left out, and the others come by dotted name.
         """
         tensors, origin = self._read()
         tensors = adapt(tensors)

@@ -33,7 +33,7 @@ class Balance(NamedTuple):
     optimizer: optax.OptState
     reference: Array  # The losses that progress is measured against: the last epoch's, or GradNorm's first.
     total: Array  # Of this epoch's losses, as is the next.
-    count: Array
+    updates: Array
     epoch: Array  # Finished ones.
 
 
@@ -55,20 +55,17 @@ class Weighting:
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
         """Stands in for the objective's own."""
 
-        def by_group(shared: dict[str, Array]) -> tuple[Array, tuple[Array, Loss]]:
+        def by_group(shared: dict[str, Array]) -> tuple[Any, Any]:
             loss = self.objective.loss(variables | {"params": with_leaves(variables["params"], shared)}, batch, context)
             losses = jnp.array([self._sums(loss.metrics, suffix) for suffix in self.objective.terms.stages])
             return losses[0], (losses, loss)
 
-        if self.settings.name == "gradnorm":
-            _, pull, (losses, loss) = jax.vjp(by_group, self._shared(variables), has_aux=True)
-            [[gradients]] = map(
-                dict.values, lax.map(lax.stop_gradient(pull), context.loss_scale * jnp.eye(losses.shape[1]))
-            )
-            carried = {_LOSSES: losses, _GRADIENTS: lax.collapse(gradients, 1) / context.loss_scale}
-        else:
-            losses, loss = by_group({})[1]
-            carried = {_LOSSES: losses}
+        gradnorm = self.settings.name == "gradnorm"
+        _, pull, (losses, loss) = jax.vjp(by_group, self._shared(variables) if gradnorm else {}, has_aux=True)
+        carried = {_LOSSES: losses}
+        if gradnorm:
+            pulled = lax.map(lax.stop_gradient(pull), context.loss_scale * jnp.eye(len(self.groups)))
+            carried[_GRADIENTS] = lax.collapse(jax.tree.leaves(pulled)[0], 1) / context.loss_scale
         totals = self.totals(context.loss_weights[self.name], losses)
         metrics = {**loss.metrics, **{name: Average(x, jnp.int32(1)) for name, x in carried.items()}}
         if len(stages := self.objective.terms.stages) > 1:
@@ -93,7 +90,7 @@ class Weighting:
             balance = self._stepped(balance, gradient)
         elif self.settings.name == "gradnorm":
             balance = self._equalised(balance, losses[0], jnp.linalg.norm(metrics[_GRADIENTS].compute(), axis=1))
-        balance = balance._replace(total=balance.total + losses[0], count=balance.count + 1)
+        balance = balance._replace(total=balance.total + losses[0], updates=balance.updates + 1)
         ends_epoch = (step + 1) / self.steps_per_epoch + 1e-6 >= balance.epoch + 1
         return select(ends_epoch, self._after_epoch(balance), balance), reported
 
@@ -105,13 +102,13 @@ class Weighting:
         return balance._replace(values=values / values.mean(), reference=initial)
 
     def _after_epoch(self, balance: Balance) -> Balance:
-        fresh, means = self.init(), balance.total / balance.count
+        fresh, means = self.init(), balance.total / balance.updates
         if self.settings.name == "dwa":
             weights = len(means) * jax.nn.softmax(_ratios(means, balance.reference) / self.settings.temperature)
             balance = balance._replace(values=weights, reference=means)
         elif self.settings.name == "gradnorm":
             balance = balance._replace(optimizer=fresh.optimizer)
-        return balance._replace(total=fresh.total, count=fresh.count, epoch=balance.epoch + 1)
+        return balance._replace(total=fresh.total, updates=fresh.updates, epoch=balance.epoch + 1)
 
     def _stepped(self, balance: Balance, gradient: Array) -> Balance:
         change, optimizer = self._optimizer.update(gradient, balance.optimizer)
@@ -120,7 +117,7 @@ class Weighting:
     def _weights(self, values: Array) -> Array:
         return jnp.exp(-2 * values) / 2 if self.settings.name == "uncertainty" else values
 
-    def _sums(self, metrics: Mapping[str, Any], suffix: str) -> list[Array]:
+    def _sums(self, metrics: Mapping[str, Any], suffix: str) -> list[Any]:
         for name in (name for group in self.groups for name in group):
             require_choice("term in weighting.groups", name + suffix, metrics)
         return [sum(as_metric(metrics[name + suffix]).compute() for name in group) for group in self.groups]  # type: ignore[union-attr]

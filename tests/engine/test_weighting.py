@@ -44,7 +44,9 @@ def start(name, balance=None, **overrides):
     plan = jaxtrain.Plan.from_config(make_task(settings), settings)
     state = jaxtrain.init_state(plan, make_task(settings).init(None))
     own = state.objectives["fit"]
-    return stepper(plan), state._replace(objectives={"fit": own._replace(balance=own.balance._replace(**balance or {}))})
+    return stepper(plan), state._replace(
+        objectives={"fit": own._replace(balance=own.balance._replace(**balance or {}))}
+    )
 
 
 def values(state):
@@ -73,7 +75,9 @@ def test_gradnorm_has_the_originals_total_and_gradient(accumulate):
 
     norms, ratios = abs(VALUES["gradnorm_grad_w"]), VALUES["task_losses"] / VALUES["initial_losses"]
     close(gradnorm_gradient(weights, norms, ratios, 1.5), VALUES["gradnorm_grad_w"])
-    close(abs(weights * norms - (weights * norms).mean() * (ratios / ratios.mean()) ** 1.5).sum(), VALUES["gradnorm_loss"])
+    close(
+        abs(weights * norms - (weights * norms).mean() * (ratios / ratios.mean()) ** 1.5).sum(), VALUES["gradnorm_loss"]
+    )
 
 
 @pytest.mark.parametrize(("limit", "moves"), [(0.0, False), (1e6, True)])

@@ -27,7 +27,7 @@ def _as_coco(images: int, classes: int, annotations: list[dict]) -> Any:
 def average_precision(
     images: int, classes: int, true: list[dict], found: list[dict], kind: str = "bbox"
 ) -> tuple[dict[str, float], list[float | None]]:
-    """The scores for which there are objects, and each class's AP or None. Ids count from 0; `kind` may be keypoints."""
+    """The scores for which there are objects, and each class's AP or None. Ids count from 0. Or of `keypoints`."""
     with redirect_stdout(StringIO()):
         judge = pycocotools("cocoeval").COCOeval(*(_as_coco(images, classes, x) for x in (true, found)), kind)
         judge.evaluate()

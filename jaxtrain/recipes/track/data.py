@@ -70,7 +70,7 @@ class Examples:
         frame, source = frames[place], frames[place].read()
         view = self._view(source.shape, rng)
         seen, calib = self._seen(frame, source, view, rng), camera_of(frame, source, data)
-        example = {"image": seen.image, "crop": seen.crop, "scale": view.scale, "calib": calib}
+        example: dict[str, Any] = {"image": seen.image, "crop": seen.crop, "scale": view.scale, "calib": calib}
         earlier: dict[int, np.ndarray] = {}
         if "tracking" in self._config.model.heads:
             draws = range(self._config.model.history.frames or 1)
@@ -132,7 +132,8 @@ class Examples:
         augment, other = self._config.augment, max(place - 1, 0)
         if self._training:
             ends = (frames[place].number - augment.frame_gap, frames[place].number + augment.frame_gap + 1)
-            other = int(rng.integers(*(bisect_left(frames, end, key=lambda frame: frame.number) for end in ends)))
+            first, past = (bisect_left(frames, end, key=lambda frame: frame.number) for end in ends)
+            other = int(rng.integers(first, past))
             view = view if augment.same_crop and other != place else self._jittered(view, rng)
         return self._seen(frames[other], source if other == place else frames[other].read(), view, rng)
 

@@ -22,7 +22,8 @@ _NEAREST, _TOP_VIEW_METRES = 0.1, 64
 def _line(canvas: np.ndarray, ends: np.ndarray, colour: Sequence[int], arrow: bool = False) -> None:
     if np.all(abs(ends) < 2**15):  # A wild estimate, or NaN, would overflow.
         draw, thickness = cv2.arrowedLine if arrow else cv2.line, 1 + max(canvas.shape) // 1000
-        draw(canvas, *ends.round().astype(int).tolist(), colour, thickness, cv2.LINE_AA)
+        start, end = ends.round().astype(int).tolist()
+        draw(canvas, start, end, colour, thickness, cv2.LINE_AA)
 
 
 def _dots(canvas: np.ndarray, points: np.ndarray, colour: Sequence[int]) -> None:

@@ -62,9 +62,9 @@ class Evaluator:
         given = ["loss", *(metrics.TRACK_METRICS if self._tracking else COCO_METRICS[:3])]
         given += ["pose_AP"] * ("hps" in self._heads and "joints" in self._true[0])
         given += ["depth_error"] * ("dep" in self._heads and "depth" in self._true[0])
-        if config.test.metric not in given:
+        if (metric := config.test.metric) not in given:
             raise UsageError(
-                f"test.metric={config.test.metric} does not fit {self._dataset.origin}. Choose from: {', '.join(given)}."
+                f"test.metric={metric} does not fit {self._dataset.origin}. Choose from: {', '.join(given)}."
             )
         metrics.trackeval() if self._tracking else pycocotools("coco")  # A missing extra shows before training.
         self._losses = _validation_losses(config, self._dataset) if config.test.metric == "loss" else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,8 @@ def tracking_loss(config: ConfigDict, variables: Variables, batch: Batch, contex
 
 
 def weighted(config: ConfigDict, stages: list[Outputs], batch: Batch, axis: str | None = None) -> Loss:
-    weights, factors, metrics, total = loss_weights(config), terms_of(config).stages, {}, jnp.zeros(())
+    weights, factors, total = loss_weights(config), terms_of(config).stages, jnp.zeros(())
+    metrics: dict[str, Any] = {}
     for (suffix, factor), outputs in zip(factors.items(), stages[::-1], strict=True):
         terms = loss_terms(outputs, batch, weights, config.loss.rot_over_all_slots, axis)
         own = sum(weights[head] * term for head, term in terms.items())

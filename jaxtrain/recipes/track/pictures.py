@@ -3,6 +3,7 @@
 from typing import Any
 
 import cv2
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -71,10 +72,10 @@ def of_example(
     """The batch's first example: its targets on the left and, with weights, the network's answers on the right."""
     example, size, blend = {name: x[0] for name, x in batch.items()}, _cell_size(config), config.test.blend
     image, zoom = cv2.resize(example["image"], size[::-1]), size[1] / config.data.size[1]
-    sides = [(decode.of_targets(example), example)]
+    sides: list[tuple[Objects, Any]] = [(decode.of_targets(example), example)]
     if follower and variables:
         found, maps = follower.look(variables, example)
-        sides.append((_sure(config, found), {name: np.asarray(x) for name, x in maps.items()}))
+        sides.append((_sure(config, found), jax.device_get(maps)))
 
     crop, calib, rows, solids = example["crop"].astype(float), example["calib"], [], []
     for objects, maps in sides:

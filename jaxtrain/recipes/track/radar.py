@@ -1,6 +1,7 @@
 """CenterFusion's radar features: pillars, and their association with objects. Channels are z, vx and vz."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def pillars(
 ) -> np.ndarray:
     """(H, W, 3): each point as a cuboid of that size would appear, the nearest on top."""
 
-    def on_grid(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def on_grid(places: np.ndarray) -> tuple[np.ndarray, Any]:
         cells = moved(projected(places, calib), to_grid)
         return cells, ((cells > 0) & (cells < grid[::-1])).all(-1)
 
@@ -80,5 +81,5 @@ def matched_to_outputs(config: ConfigDict, outputs: Outputs, inputs: Mapping[str
     values, middles = outputs.at(cells), jnp.stack(jnp.divmod(cells, heat.shape[2])[::-1], -1) + 0.5
     boxes = jnp.concatenate([middles + sign * values["wh"].clip(0) / 2 for sign in (-1, 1)], -1)
     margins = jax.vmap(depth_margins)(boxes, values["dim"], observation_angles(values["rot"]), inputs["calib"])
-    reach = config.model.radar.max_distance
-    return jax.vmap(lambda *x: matched(*x, reach))(inputs["pc_dep"], boxes, metres(values["dep"][..., 0]), margins)
+    each = jax.vmap(partial(matched, reach=config.model.radar.max_distance))
+    return each(inputs["pc_dep"], boxes, metres(values["dep"][..., 0]), margins)

@@ -143,7 +143,8 @@ def _joint_targets(
     for row, (box, radius) in enumerate(zip(real["box"], _radii_of(real), strict=True)):
         _region(heat, box)[..., visibility[row] == 0] = 1
         for joint in np.flatnonzero(known[row]):
-            splat(heat[..., joint], *own_cells[row, joint], radius)
+            x, y = own_cells[row, joint]
+            splat(heat[..., joint], x, y, radius)
     rows = {
         "hps": (known[..., None] * (places - cells[:, None])).reshape(-1, 2 * JOINTS),
         "hps_mask": known.repeat(2, 1),

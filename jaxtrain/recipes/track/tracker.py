@@ -39,7 +39,7 @@ class Tracker:
         self._last_id = 0
 
     def step(self, found: Objects, public: np.ndarray | None = None) -> Objects:
-        """Of detections, the best first, those that are tracked. With `public` centres (N, 2), only those start tracks."""
+        """Of detections, the best first, those that are tracked. Given `public` centres (N, 2), tracks start there."""
         tracks, earlier, areas = self._tracks, found["point"] + found.get("tracking", 0), found.sides.prod(1)
         costs = _squared_distances(earlier, tracks["point"])
         barred = (costs > np.minimum(areas[:, None], tracks.sides.prod(1))) | (

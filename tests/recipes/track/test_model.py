@@ -34,7 +34,9 @@ def test_dla34_gives_the_originals_outputs(mode, tolerance):
     variables = from_torch(shapes_of("track:mot17"), tensors, "")
     assert to_torch(variables).keys() == tensors.keys()
     frames = (rng.standard_normal((2, 3, 64, 96)).transpose(0, 2, 3, 1) for _ in range(2))
-    inputs = dict(zip(("image", "pre_img"), (255 * (x * model.DEVIATION + model.MEAN)[..., ::-1] for x in frames), strict=True))
+    inputs = dict(
+        zip(("image", "pre_img"), (255 * (x * model.DEVIATION + model.MEAN)[..., ::-1] for x in frames), strict=True)
+    )
     inputs["pre_hm"] = rng.uniform(0, 1, (2, 1, 64, 96)).transpose(0, 2, 3, 1)
 
     @jax.jit
@@ -44,7 +46,9 @@ def test_dla34_gives_the_originals_outputs(mode, tolerance):
         return outputs.maps | outputs.at(np.tile(np.arange(16 * 24), (2, 1)))
 
     for head, x in everywhere(variables, inputs).items():
-        np.testing.assert_allclose(x.reshape(2, 16, 24, -1).transpose(0, 3, 1, 2), DLA[f"{mode}_{head}"], atol=tolerance)
+        np.testing.assert_allclose(
+            x.reshape(2, 16, 24, -1).transpose(0, 3, 1, 2), DLA[f"{mode}_{head}"], atol=tolerance
+        )
 
 
 def test_history_attention_matches_and_passes_over_padding():
@@ -69,7 +73,10 @@ def loaded(spec, file, overrides=None, starting=True):
 
 
 def test_the_originals_checkpoint_loads_with_its_classifier_and_a_forks_roots(tmp_path):
-    torch, tensors = pytest.importorskip("torch", reason="needs the `torch` extra"), named_noise(shapes_of("track:smoke"))
+    torch, tensors = (
+        pytest.importorskip("torch", reason="needs the `torch` extra"),
+        named_noise(shapes_of("track:smoke")),
+    )
     roots = {name: name.replace("base.", "backbone.").replace("dla_up.", "neck.dla_up.") for name in tensors}
     state = {f"module.{roots[name]}": torch.tensor(x) for name, x in tensors.items()}
     torch.save({"epoch": 70, "state_dict": state | {"module.base.fc.bias": torch.zeros(9)}}, tmp_path / "a.pth")
@@ -83,7 +90,9 @@ def test_fine_tuning_names_what_does_not_fit_and_other_modes_refuse_it(tmp_path,
     for name in ("hm.2.weight", "tracking.0.weight", "base.pre_hm_layer.0.weight", "dep_sec.6.bias", "ltrb.0.weight"):
         assert name in caplog.text
     assert "params.hm.0.kernel" in variables
-    np.testing.assert_equal(variables["params.velocity.0.kernel"][:, :, :8], tensors["velocity.0.weight"].transpose(2, 3, 1, 0))
+    np.testing.assert_equal(
+        variables["params.velocity.0.kernel"][:, :, :8], tensors["velocity.0.weight"].transpose(2, 3, 1, 0)
+    )
     with pytest.raises(jaxtrain.UsageError, match="does not fit the model"):
         loaded("track:smoke", file, starting=False)
 
@@ -92,7 +101,9 @@ def test_an_imagenet_backbone_leaves_the_further_stems_alone(tmp_path):
     shapes, file = shapes_of("track:smoke"), tmp_path / "dla.safetensors"
     own = {name[5:]: x for name, x in named_noise(shapes).items() if name.startswith("base.") and ".pre_" not in name}
     safetensors.numpy.save_file(own, file)
-    np.testing.assert_equal(to_torch(model.pretrained_backbone(str(file), shapes)), {f"base.{k}": x for k, x in own.items()})
+    np.testing.assert_equal(
+        to_torch(model.pretrained_backbone(str(file), shapes)), {f"base.{k}": x for k, x in own.items()}
+    )
 
 
 @pytest.mark.parametrize("node", ["conv", "dcn", "gcn"])

@@ -45,7 +45,7 @@ def _boxes(classes: list[str], video: str, frame: Frame, objects: Objects) -> It
 
 def _best(boxes: list[dict[str, Any]], distance: float) -> list[dict[str, Any]]:
     """Without those that lie, seen from above, within that distance of a better one of their class."""
-    kept, places = [], defaultdict(list)
+    kept, places = [], defaultdict[str, list](list)
     for box in sorted(boxes, key=lambda box: -box["detection_score"]):
         others, place = places[box["detection_name"]], box["translation"][:2]
         if not (distance and others and np.linalg.norm(np.subtract(others, place), axis=1).min() < distance):
