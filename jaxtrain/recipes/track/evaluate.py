@@ -1,6 +1,6 @@
 """Scoring a model, or saved results, on the held-out split."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,17 +37,14 @@ def is_tracking(config: ConfigDict, dataset: Dataset) -> bool:
     return dataset.has_videos and ("tracking" in config.model.heads or dataset.layout in ("mot", "kitti"))
 
 
-def run_on(config: ConfigDict, follower: Follower, variables: Variables, dataset: Dataset) -> Results:
-    """Each process takes its share of the videos, and all get all the results."""
-    tracking, variables, own = is_tracking(config, dataset), jax.device_put(variables), []
-    for place in tqdm(processes.share(range(len(dataset.videos))), leave=False, disable=None, delay=2):
+def run_on(config: ConfigDict, follower: Follower, variables: Variables, dataset: Dataset, places: Sequence[int]) -> Results:
+    """On the videos at those places."""
+    tracking, variables, results = is_tracking(config, dataset), jax.device_put(variables), []
+    for place in tqdm(places, leave=False, disable=None, delay=2):
         frames = ((frame, frame.read()) for frame in dataset.videos[place].frames)
         found = (objects for _, _, objects in follower(variables, frames, tracking))
-        own.append((place, [objects.only(np.isin(objects["label"], dataset.labels)) for objects in found]))
-    if jax.process_count() == 1:
-        return [found for _, found in own]
-    gathered = processes.gather_in_order([(place, [x.as_json() for x in found]) for place, found in own])
-    return [list(map(Objects.from_json, found)) for found in gathered]
+        results.append([objects.only(np.isin(objects["label"], dataset.labels)) for objects in found])
+    return results
 
 
 class Evaluator:
@@ -70,7 +67,11 @@ class Evaluator:
         self._losses = _validation_losses(config, self._dataset) if config.test.metric == "loss" else None
 
     def __call__(self, variables: Variables) -> Evaluation:
-        results = run_on(self._config, self._follower, variables, self._dataset)
+        places = processes.share(range(len(self._dataset.videos)))
+        results = run_on(self._config, self._follower, variables, self._dataset, places)
+        if jax.process_count() > 1:
+            own = [(place, [x.as_json() for x in found]) for place, found in zip(places, results, strict=True)]
+            results = [list(map(Objects.from_json, found)) for found in processes.gather_in_order(own)]
         scores, cases = self._scores(results)
         scores |= self._losses(variables) if self._losses else {}
         return Evaluation(

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from jaxtrain.data.boxes import results as coco_results
 from jaxtrain.data.images import IMAGE_SUFFIXES, read_frame, write_picture
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.engine import processes
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track import pictures
@@ -31,17 +30,19 @@ def predict(config: ConfigDict, follower: Follower, variables: Variables, reques
     if request.mask:
         raise UsageError("--mask has no use in this recipe.")
     if request.input:
-        return _in_footage(config, follower, variables, request.input, request.output)
+        _in_footage(config, follower, variables, request.input, request.output)
+    else:
+        _in_split(config, follower, variables, request.output)
+
+
+def _in_split(config: ConfigDict, follower: Follower, variables: Variables, output: Path) -> None:
     dataset = held_out(config)
-    results = run_on(config, follower, variables, dataset)
-    if not processes.is_first():
-        return None
-    result_format(dataset).write_results(config, request.output, dataset, results)
+    results = run_on(config, follower, variables, dataset, range(len(dataset.videos)))
+    result_format(dataset).write_results(config, output, dataset, results)
     if dataset.layout == "nuscenes" and "location" in results[0][0]:
-        nuscenes.write_submission(config, request.output, dataset, results)
+        nuscenes.write_submission(config, output, dataset, results)
     for name, picture in pictures.sheets(config, dataset, results).items():
-        write_picture(request.output / "pictures" / f"{name}.jpg", picture)
-    return None
+        write_picture(output / "pictures" / f"{name}.jpg", picture)
 
 
 def _in_footage(config: ConfigDict, follower: Follower, variables: Variables, source: Path, output: Path) -> None:
