@@ -38,6 +38,7 @@ def defaults() -> ConfigDict:
             enabled=False,
             max_distance=60.0,  # In metres, like the pillars' height, width and length.
             pillar=[1.5, 0.2, 0.2],
+            depth_unit=60.0,  # The network sees a point's depth divided by this.
             widen=False,  # Give the heads of loaded weights that never saw radar inputs for it.
         ),
         padnet=dict(
@@ -60,6 +61,7 @@ def defaults() -> ConfigDict:
         min_visibility=0.25,  # Of MOT's objects, to be trained on.
         focal_length=1200.0,  # In pixels, where there is no calibration; 0: assume none.
         limit=0,  # Use only the first so many videos or images of each split; 0: all.
+        share=1.0,  # Train on a fixed random share of the frames.
         drop_last=True,
         threads=8,
         generated=dict(train=300, test=16, frames=12, size=[48, 64]),  # Videos, used while `root` is empty.
@@ -83,7 +85,7 @@ def defaults() -> ConfigDict:
         prior_threshold=0.0,  # or to appear in the next heat map.
         detection_threshold=0.0,  # The score that it needs where nothing is tracked.
         matching="greedy",  # Or hungarian.
-        max_age=0,  # A lost track may be found again for so many frames.
+        max_age=0,  # A track ends when it has been lost in so many frames in a row, or at once.
         public=False,  # Start tracks only at MOT's det/det.txt.
         flip=False,
         nms_distance=0.0,  # In metres: of nuScenes' boxes that are closer, only the best is kept.
@@ -133,20 +135,23 @@ ON_A_CPU = {
     "augment.prior.lost": 0.7,  # A short run would otherwise learn to copy the heat map, and not to look.
 }
 UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")}
-ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [288, 512], "batch_size": 2}
-GENERATED = ON_A_CPU | {"steps": 800, "data.max_objects": 16, "model.history.slots": 8}
+ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [288, 512], "batch_size": 2, "optimizer.lr": 5e-3}
+ON_REAL_FRAMES |= {"model.widths": [4, 16, 32, 64, 128], "model.head_width": 48, "optimizer.betas": [0.9, 0.99]}
+ON_REAL_FRAMES |= {"loss.hm": 3.0, "loss.wh": 0.1, "test.threshold": 0.3, "test.prior_threshold": 0.0}
+GENERATED = ON_A_CPU | {"steps": 800, "steps_per_epoch": 50.0, "data.max_objects": 16, "model.history.slots": 8}
 RECIPES: dict[str, dict] = {
     "quick": GENERATED | {"data.size": [48, 64]},
-    # Cuboids, for 3D. The pillars are wide enough to cover a cell of so small a grid.
+    # Cuboids, for 3D. The pillars are wide enough to cover a cell of so small a grid, and the radar's depth is
+    # large enough beside the camera's features for a short run to notice it.
     "street": GENERATED
     | {"data.size": [64, 96], "data.generated": dict(train=1000, test=50, frames=2, size=[64, 96])}
     | {"model.heads": ["ddd"], "test.metric": "depth_error", "augment.scale": 0.0}
-    | {"model.radar.max_distance": 30.0, "model.radar.pillar": [1.5, 0.8, 0.8]},
+    | {"model.radar.depth_unit": 2.0, "model.radar.pillar": [1.5, 0.8, 0.8]},
     "small": ON_REAL_FRAMES | {"steps": 5000, "eval_every": 1000},
     # Whether a model can learn a few frames by heart, which checks the data and says nothing of accuracy.
     "fit": ON_REAL_FRAMES
     | UNAUGMENTED
-    | {"steps": 600, "data.train_split": "train", "data.split": "train", "data.min_visibility": 0.0},
+    | {"steps": 1100, "data.train_split": "train", "data.split": "train", "data.min_visibility": 0.0},
     "mot17": PEDESTRIANS | classes(["pedestrian"], "MOTA") | {"data.max_objects": 256, "augment.same_crop": True},
     "crowdhuman": PEDESTRIANS | classes(["pedestrian"], "AP") | STILLS | LONG | BATCH_64,
     "kitti": classes(["Pedestrian", "Car", "Cyclist"], "MOTA")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,7 +37,8 @@ def train(
     config: ConfigDict, workdir: str | Path, weights: str | Path | Weights | None = None, hooks: Sequence[Hook] = ()
 ) -> TrainState:
     """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given."""
-    workdir, (task, config) = as_path(workdir), completed(config)
+    workdir, chosen = as_path(workdir), Weights(as_path(weights)) if isinstance(weights, str | Path) else weights
+    task, config = completed(config, partial(_model_settings, workdir, chosen))
     if (resolved := in_steps(task, config)) is not config:
         task = make_task(resolved)
     if weights is None and task.frozen and not processes.gather(saved_checkpoints(workdir))[0]:
@@ -48,8 +50,7 @@ def train(
         return run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
 
     def initial_variables() -> Variables:
-        if weights is not None:
-            chosen = weights if isinstance(weights, Weights) else Weights(as_path(weights))
+        if chosen:
             loaded, _ = _load(task, chosen, task.replaceable_tensors)
             return loaded if "params" in loaded else drawn_except(loaded)
         if config.follows:
@@ -68,6 +69,12 @@ def train(
         Workspace(workdir, config) as space,
     ):
         return engine.train(task, resolved, space, initial_variables, hooks)
+
+
+def _model_settings(workdir: Path, weights: Weights | None) -> dict[str, Any]:
+    """Of the run that is resumed, or else of the weights, so that `model.pretrained` need no longer exist."""
+    origin = Weights(workdir) if saved_checkpoints(workdir) else weights
+    return {key: value for key, value in (origin.settings() if origin else {}).items() if key.startswith("model.")}
 
 
 def _train_frozen_networks(task: Task, workdir: Path) -> None:

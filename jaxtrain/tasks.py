@@ -11,19 +11,27 @@ from ml_collections import ConfigDict
 from jaxtrain.config import load_function, with_overrides
 from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.task import Evaluation, Task, Variables
+from jaxtrain.errors import UsageError
 
 
 def make_task(config: ConfigDict) -> Task:
     """Checks the config and builds the task that it names. This reads no data."""
     check_settings(config)
+    task = _built(config)
+    if (split := task.metric.rpartition("/")[0]) and split not in config.data.more_splits:
+        raise UsageError(
+            f"The best model is chosen by {task.metric}, but data.more_splits={config.data.more_splits} lacks {split}."
+        )
+    if config.data.more_splits and task.evaluator:
+        task = replace(task, evaluator=partial(_with_more_splits, config, task))
+    return task
+
+
+def _built(config: ConfigDict) -> Task:
     task = load_function("task", config.task)(config)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
-    if task.frozen:
-        task = replace(task, init=partial(_with_frozen_networks, task))
-    if config.data.more_splits and task.evaluator:
-        task = replace(task, evaluator=partial(_with_more_splits, config, task.evaluator))
-    return task
+    return replace(task, init=partial(_with_frozen_networks, task)) if task.frozen else task
 
 
 def completed(config: ConfigDict, known: Callable[[], Mapping[str, Any]] = dict) -> tuple[Task, ConfigDict]:
@@ -40,18 +48,19 @@ def _with_frozen_networks(task: Task, key: Array) -> Variables:
     return task.init(key) | {"frozen": {name: make_task(x.config).init(key) for name, x in task.frozen.items()}}
 
 
-def _with_more_splits(config: ConfigDict, evaluator: Callable) -> Callable[[Variables], Evaluation]:
-    """The further splits' scores and pictures are named `SPLIT/NAME`."""
-    first, others = evaluator(), {}
-    for split in config.data.more_splits:
-        task = make_task(with_overrides(config, {"data.split": split, "data.more_splits": []}))
-        others[split] = task.evaluator()  # type: ignore[misc]
+def _with_more_splits(config: ConfigDict, task: Task) -> Callable[[Variables], Evaluation]:
+    """The further splits' scores and pictures are named `SPLIT/NAME`. `SPLIT/gap` is the metric less the first's."""
+    tasks = [task, *(_built(with_overrides(config, {"data.split": split})) for split in config.data.more_splits)]
+    first, *others = (own.evaluator() for own in tasks if own.evaluator)
+    deciding, _, metric = task.metric.rpartition("/")
 
     def evaluate(variables: Variables) -> Evaluation:
         result = first(variables)
-        for split, other in others.items():
+        for split, other in zip(config.data.more_splits, others, strict=True):
             more = other(variables)
             result.scores.update({f"{split}/{name}": value for name, value in more.scores.items()})
+            result.scores[f"{split}/gap"] = more.scores[metric] - result.scores[metric]
+            result = replace(result, baseline=more.baseline) if split == deciding else result
             result.pictures.update({f"{split}/{name}": picture for name, picture in more.pictures.items()})
         return result
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import cv2
@@ -24,8 +24,13 @@ _REPLACEMENTS = 20
 class Source(Protocol):
     """Training data with random access.
 
-    With a method `name(entry)`, messages call entries by their names. One that changes during a run has a method
-    `at(position)`, which gives the source for the batch of that number.
+    It may also have:
+
+    name(entry)         what messages call an entry
+    at(position)        the source for the batch of that number, if it changes during a run
+    for_batch(entries)  the source for the batch of those entries, whose shapes may depend on them
+    by_size             all entries, in an order that makes neighbours alike; each batch is then a run of them
+    rows                how many rows of a batch an entry fills; its arrays then have that first axis
     """
 
     def __len__(self) -> int:
@@ -77,43 +82,71 @@ class Loader:
 
     @property
     def steps_per_epoch(self) -> float:
-        return self._epoch_size / self.batch_size
+        return self._epoch_size / self._batch_entries
+
+    @cached_property
+    def _batch_entries(self) -> int:
+        return self.batch_size // getattr(self.source, "rows", 1)
 
     @cached_property
     def _epoch_size(self) -> int:
         size = len(self.source)
-        if self.drop_last and size < self.batch_size:
+        if hasattr(self.source, "by_size"):
+            return size + -size % self._batch_entries
+        if self.drop_last and size < self._batch_entries:
             raise UsageError(
                 f"data.drop_last=True leaves nothing of {size} examples with batch_size={self.batch_size}. Change one."
             )
-        return size - size % self.batch_size * self.drop_last
+        return size - size % self._batch_entries * self.drop_last
 
     @cached_property
     def source(self) -> Source:
         return self.open_source()
 
     @cached_property
-    def _entries(self) -> grain.MapDataset:
-        return grain.MapDataset.range(len(self.source)).shuffle(self.seed).repeat()
+    def _shuffled(self) -> grain.MapDataset:
+        """Entries or, where the source has an order, batches."""
+        count = self._epoch_size // self._batch_entries if hasattr(self.source, "by_size") else len(self.source)
+        return grain.MapDataset.range(count).shuffle(self.seed).repeat()
 
-    def _example(self, number: int) -> Loaded:
+    def _entry(self, number: int) -> int:
+        if hasattr(self.source, "by_size"):
+            batch, place = divmod(number, self._batch_entries)
+            first = min(self._shuffled[batch] * self._batch_entries, len(self.source) - self._batch_entries)
+            return int(self.source.by_size[(first + place) % len(self.source)])
         epoch, position = divmod(number, self._epoch_size)
-        entry = self._entries[epoch * len(self.source) + position]
+        return self._shuffled[epoch * len(self.source) + position]
+
+    def _source_at(self, position: int) -> tuple[Any, Sequence[int]]:
+        """With the entries that may replace an unreadable one."""
+        source = self.source.at(position) if hasattr(self.source, "at") else self.source
+        if not hasattr(source, "for_batch"):
+            return source, range(len(source))
+        entries = [self._entry(position * self._batch_entries + place) for place in range(self._batch_entries)]
+        return source.for_batch(entries), entries
+
+    @cached_property
+    def _recent_source_at(self) -> Callable[[int], tuple[Any, Sequence[int]]]:
+        return lru_cache(8)(self._source_at)
+
+    def _example(self, row_number: int) -> Loaded:
+        number, row = divmod(row_number, getattr(self.source, "rows", 1))
+        entry, (source, others) = self._entry(number), self._recent_source_at(number // self._batch_entries)
         rng, problems = np.random.default_rng([self.seed, number]), list[str]()
-        source = self.source.at(number // self.batch_size) if hasattr(self.source, "at") else self.source
+        own = slice(row, row + 1) if hasattr(self.source, "rows") else None
         while len(problems) < _REPLACEMENTS:
             try:
-                arrays = jax.tree.map(lambda x: np.asarray(x)[None], source.example(entry, rng))
+                arrays = jax.tree.map(lambda x: np.asarray(x)[own], source.example(entry, rng))
                 return Loaded(arrays, [entry], problems[:1])
             except UsageError as error:
                 problems.append(str(error))
-                entry = int(rng.integers(len(self.source)))
+                entry = others[int(rng.integers(len(others)))]
         raise UsageError(f"{_REPLACEMENTS} examples in a row were unreadable. The first: {problems[0]}")
 
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
         """Endless batches from the one at position `first`, or of each only one of `parts` equal slices."""
         cv2.setNumThreads(0)  # The loader's threads already use the cores.
-        size, _ = self.batch_size // parts, self._entries  # Opened now, so that the threads do not each open it.
+        size, _ = self.batch_size // parts, self._shuffled  # Opened now, so that the threads do not each open it.
         reader = replace(self) if self.workers else self  # A copy holds no open source, so it can be sent.
         examples = grain.MapDataset.range(sys.maxsize - 1).map(
             lambda i: reader._example((first + i // size) * self.batch_size + part * size + i % size)

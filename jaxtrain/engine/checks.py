@@ -69,7 +69,7 @@ _HARMLESS = (
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
-    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "*.weights"),
+    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "*.weights", "data.store"),
 )
 
 
@@ -134,7 +134,7 @@ def check_resume(folder: RunFolder, config: ConfigDict) -> None:
     length = "epochs" if saved["epochs"] else "steps"
     longer = given[length] > saved[length]
     if refused := [key for key in changed if not (key == length and longer)]:
-        changes = "; ".join(f"{key} is {given[key]!r} but was {saved[key]!r}" for key in refused)
+        changes = "; ".join(f"{key} is {given[key]!r:.200} but was {saved[key]!r:.200}" for key in refused)
         raise UsageError(
             f"{folder.path} holds a run with other settings: {changes}. "
             f"Resume it with --workdir={folder.path} alone, or start a new run in another --workdir."

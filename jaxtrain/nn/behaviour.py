@@ -20,7 +20,7 @@ def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:
             if isinstance(module, Dropout):
                 return args[0]
             if isinstance(module, BatchNorm):
-                return call(*args, statistics="running")
+                return call(*args, **kwargs | {"statistics": "running"})
         return call(*args, **kwargs)
 
     return nn.intercept_methods(intercept)

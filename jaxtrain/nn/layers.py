@@ -29,11 +29,13 @@ class Linear(nn.Module):
 
     features: int
     kernel_init: Initializer = nn.initializers.xavier_uniform()
+    bias_init: Initializer | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        return matmul(x, kernel.astype(x.dtype)) + fan_in_bias(self, kernel).astype(x.dtype)
+        bias = self.param("bias", self.bias_init, (self.features,)) if self.bias_init else fan_in_bias(self, kernel)
+        return matmul(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
 
 
 class Conv(nn.Module):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -22,8 +22,8 @@ def _scale_and_bias(module: nn.Module, channels: int) -> tuple[Array, Array]:
 
 
 @partial(jax.checkpoint, prevent_cse=False)  # Keeps only x and the statistics for the backward pass.
-def _normalised(x: Array, mean: Array, variance: Array, scale: Array, bias: Array) -> Array:
-    return ((x - mean) * (lax.rsqrt(variance + EPSILON) * scale) + bias).astype(x.dtype)
+def _normalised(x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: float = EPSILON) -> Array:
+    return ((x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias).astype(x.dtype)
 
 
 @partial(jax.checkpoint, prevent_cse=False)
@@ -40,11 +40,13 @@ def instance_norm(x: Array) -> Array:
 class LayerNorm(nn.Module):
     """Normalises the last axis of (..., C)."""
 
+    epsilon: float = EPSILON
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale, bias = _scale_and_bias(self, x.shape[-1])
         mean = x.mean(-1, jnp.float32, keepdims=True)
-        return _normalised(x, mean, _squared_deviation(x, mean).mean(-1, keepdims=True), scale, bias)
+        return _normalised(x, mean, _squared_deviation(x, mean).mean(-1, keepdims=True), scale, bias, self.epsilon)
 
 
 class GroupNorm(nn.Module):
@@ -71,7 +73,7 @@ class BatchNorm(nn.Module):
 
     Frozen, its scale, bias and statistics are all in the `constants` collection. Otherwise it uses the batch's
     statistics, over all devices of `axis`, wherever the `batch_stats` collection is mutable, unless it is told
-    which `statistics` to use.
+    which `statistics` to use. A `mask` (B, H, 1, 1) keeps padding out of the batch's.
     """
 
     frozen: bool = True
@@ -80,7 +82,7 @@ class BatchNorm(nn.Module):
     momentum: float = 0.1  # PyTorch's: the share of the new value.
 
     @nn.compact
-    def __call__(self, x: Array, statistics: Statistics | None = None) -> Array:
+    def __call__(self, x: Array, statistics: Statistics | None = None, mask: Array | None = None) -> Array:
         def stored(name: str, value: float) -> nn.Variable:
             collection = "constants" if self.frozen else "batch_stats"
             return self.variable(collection, name, jnp.full, x.shape[-1:], value, jnp.float32)
@@ -93,14 +95,17 @@ class BatchNorm(nn.Module):
             scale, bias = _scale_and_bias(self, x.shape[-1])
             learning = self.is_mutable_collection("batch_stats") and not (statistics or self.is_initializing())
             if learning or statistics == "batch":
-                mean = self._batch_mean(wide)
-                var = self._batch_mean((wide - mean) ** 2)
+                mean = self._batch_mean(wide, mask)
+                var = self._batch_mean((wide - mean) ** 2, mask)
             if learning:
-                count = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
-                for variable, value in zip(kept, (mean, var * count / max(count - 1, 1)), strict=True):
+                count: Any = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
+                count = count if mask is None else count * self._batch_mean(mask.astype(jnp.float32))
+                for variable, value in zip(kept, (mean, var * count / jnp.maximum(count - 1, 1)), strict=True):
                     variable.value += self.momentum * (value - variable.value)
         gain = scale * lax.rsqrt(var + self.epsilon)
         return (wide * gain + (bias - mean * gain)).astype(x.dtype)
 
-    def _batch_mean(self, x: Array) -> Array:
+    def _batch_mean(self, x: Array, mask: Array | None = None) -> Array:
+        if mask is not None:
+            return self._batch_mean(x * mask) / jnp.maximum(self._batch_mean(mask.astype(x.dtype)), 1e-12)
         return lax.pmean(x.mean((0, 1, 2)), self.axis) if self.axis else x.mean((0, 1, 2))

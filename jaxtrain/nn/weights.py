@@ -1,7 +1,7 @@
 """Flax variables as tensors with PyTorch's names and layouts, and the files that hold them."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -114,10 +114,17 @@ def read_pretrained(source: str, key: str = "model.pretrained", advice: str = _W
     """The tensors of a file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`, that a setting asks for."""
     if Path(source).exists() or source.endswith((".safetensors", *PYTORCH_SUFFIXES)):
         return read_tensors(Path(source))
+    return read_tensors(from_hub(source, ["model.safetensors"], key, advice))
+
+
+def from_hub(source: str, names: Sequence[str], key: str, advice: str) -> Path:
+    """The first of those files that a Hugging Face model has, in the local cache."""
     import huggingface_hub  # Slow to import, and most commands never need it.
 
     try:
-        return read_tensors(Path(huggingface_hub.hf_hub_download(source, "model.safetensors")))
+        return Path(huggingface_hub.hf_hub_download(source, names[0]))
     except (OSError, ValueError) as error:
+        if names[1:]:
+            return from_hub(source, names[1:], key, advice)
         reason = str(error).splitlines()[0]
         raise UsageError(f"Cannot get {key}={source!r} from the Hugging Face hub ({reason}). {advice}") from error

@@ -38,6 +38,8 @@ class Evaluate(Hook):
             return
         evaluation = _reported(run, self._evaluate, "eval")
         log.info("Step %d: %s", run.step, describe(evaluation))
+        if evaluation.cases and processes.is_first():
+            write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
         if math.isfinite(value) and (run.best_value is None or sign * value > sign * run.best_value):
             run.best_value, run.best_step = value, run.step

@@ -1,6 +1,5 @@
-"""Training examples, and the count of the boxes that do not fit into them."""
+"""Training examples."""
 
-import logging
 from copy import copy
 from functools import lru_cache
 from typing import Any, Self
@@ -11,13 +10,10 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
 from jaxtrain.data.boxes.records import Annotated
-from jaxtrain.engine import processes
-from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.detect import augment
 from jaxtrain.recipes.detect.augment import Sample
 
-log = logging.getLogger(__name__)
 _CACHED_BYTES = 2**29
 
 
@@ -100,26 +96,3 @@ class Examples:
         image = cv2.resize(image, (self._side,) * 2) if stretched else augment.fitted(image, self._side)
         labels = np.array([box.category for box in record.boxes], np.int32)
         return Sample(image, boxes[wanted] * np.tile(image.shape[1::-1], 2) / record.extent, labels[wanted])
-
-
-class CountDropped(Hook):
-    """Reports how many boxes were past `data.max_boxes` since the run began."""
-
-    def __init__(self) -> None:
-        self._total = self._pending = 0
-
-    def after_step(self, run: Run) -> None:
-        self._pending += int(run.batch["dropped"].sum())
-        if not run.due(run.config.log_every):
-            return
-        new, self._pending = sum(processes.gather(self._pending)), 0
-        if new and not self._total:
-            log.warning("%d boxes were left out so far, past data.max_boxes=%d.", new, run.config.data.max_boxes)
-        self._total += new
-        run.scalars["data/dropped_boxes"] = self._total
-
-    def state(self) -> Any:
-        return [self._total, self._pending]
-
-    def restore(self, state: Any) -> None:
-        self._total, self._pending = state[0], state[1] if processes.is_first() else 0

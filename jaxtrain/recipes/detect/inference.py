@@ -1,7 +1,6 @@
 """From images of any size to the objects in them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import cv2
@@ -13,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.boxes.records import rectangles
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import batches_by, filled
 from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.detect.augment import fitted, padded
 from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
@@ -72,7 +71,8 @@ class Detector:
     ) -> Iterator[tuple[Key, Detections]]:
         """Of RGB uint8 images (H, W, 3), each with a key. Only those of one shape keep their order."""
         test, variables = self._test, jax.device_put(variables)
-        for batch in ahead(self._batches(images)):
+        prepared = ((key, image.shape[:2], letterboxed(image, test.size, test.square)) for key, image in images)
+        for batch in ahead(batches_by(prepared, lambda item: item[2].shape, test.batch_size)):
             keys, sizes, inputs = zip(*batch, strict=True)
             outputs = self._forward(variables, filled(np.stack(inputs), test.batch_size))
             results = zip(*jax.device_get(outputs), strict=True)
@@ -80,12 +80,3 @@ class Detector:
                 found = suppressed(Detections(*result), test.threshold, test.nms)
                 boxes = (found.boxes.astype(float) * max(size) / test.size).clip(0, np.tile(size[::-1], 2))
                 yield key, found._replace(boxes=boxes)
-
-    def _batches(self, images: Iterable[tuple[Key, np.ndarray]]) -> Iterator[Sequence[tuple[Key, tuple, np.ndarray]]]:
-        waiting = defaultdict[tuple, list](list)
-        for key, image in images:
-            prepared = letterboxed(image, self._test.size, self._test.square)
-            waiting[prepared.shape].append((key, image.shape[:2], prepared))
-            if len(waiting[prepared.shape]) == self._test.batch_size:
-                yield waiting.pop(prepared.shape)
-        yield from waiting.values()

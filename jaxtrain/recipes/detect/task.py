@@ -9,12 +9,13 @@ from jaxtrain.config import require_bounds, with_whole_numbers
 from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
 from jaxtrain.data.boxes.listing import FORMATS
 from jaxtrain.data.boxes.precision import COCO_METRICS
+from jaxtrain.engine.hooks.tally import Tally
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.detect import losses, metrics, model
 from jaxtrain.recipes.detect.boxes import STRIDES
-from jaxtrain.recipes.detect.data import CountDropped, Examples, training_categories
+from jaxtrain.recipes.detect.data import Examples, training_categories
 from jaxtrain.recipes.detect.evaluate import Evaluator
 from jaxtrain.recipes.detect.pictures import training_batch
 from jaxtrain.recipes.detect.predict import predict
@@ -53,7 +54,13 @@ def make_task(config: ConfigDict) -> Task:
         source=partial(Examples, config),
         evaluator=partial(Evaluator, config),
         metric=config.test.metric,
-        hooks=lambda: [CountDropped()],
+        hooks=lambda: [
+            Tally(
+                "dropped",
+                "data/dropped_boxes",
+                f"boxes were left out so far, past data.max_boxes={config.data.max_boxes}",
+            )
+        ],
         pictures=lambda variables, batch: training_batch(config, batch),
         preview=partial(training_batch, config),
         predict=partial(predict, config),

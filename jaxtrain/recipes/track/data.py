@@ -1,6 +1,7 @@
 """Training examples."""
 
 import logging
+import math
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
@@ -52,6 +53,9 @@ class Examples:
         self._config, self._training, self._heads = config, training, loss_weights(config)
         self._takes = blank_inputs(config, STRIDE, STRIDE).keys()
         self._entries = [(video.frames, place) for video in dataset.videos for place in range(len(video.frames))]
+        if training and config.data.share < 1:
+            kept = np.random.default_rng(0).permutation(len(self))[: math.ceil(config.data.share * len(self))]
+            self._entries = [self._entries[entry] for entry in sorted(kept)]
         most = max((~frames[place].objects["ignored"]).sum() for frames, place in self._entries)
         if training and most > config.data.max_objects:
             log.warning(
@@ -91,7 +95,7 @@ class Examples:
             painted = radar_pillars(self._config, frame, source, crop / STRIDE)
             painted[..., 1] *= -1 if view.mirrored else 1
             margins = radar.depth_margins(real["box"], real["size"], real["alpha"], calib)
-            matched = radar.matched(painted, real["box"], real["depth"], margins, self._config.model.radar.max_distance)
+            matched = radar.matched(painted, real["box"], real["depth"], margins, self._config.model.radar.depth_unit)
             example |= {"pc_dep": painted, "pc_hm": matched}
         return {name: np.float32(x) if np.result_type(x) == np.float64 else x for name, x in example.items()}
 

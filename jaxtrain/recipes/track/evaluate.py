@@ -1,7 +1,6 @@
 """Scoring a model, or saved results, on the held-out split."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.boxes.precision import COCO_METRICS, pycocotools
+from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
@@ -37,7 +36,9 @@ def is_tracking(config: ConfigDict, dataset: Dataset) -> bool:
     return dataset.has_videos and ("tracking" in config.model.heads or dataset.layout in ("mot", "kitti"))
 
 
-def run_on(config: ConfigDict, follower: Follower, variables: Variables, dataset: Dataset, places: Sequence[int]) -> Results:
+def run_on(
+    config: ConfigDict, follower: Follower, variables: Variables, dataset: Dataset, places: Sequence[int]
+) -> Results:
     """On the videos at those places."""
     tracking, variables, results = is_tracking(config, dataset), jax.device_put(variables), []
     for place in tqdm(places, leave=False, disable=None, delay=2):
@@ -58,12 +59,13 @@ class Evaluator:
         self._tracking, self._heads = is_tracking(config, self._dataset), loss_weights(config)
         given = ["loss", *(metrics.TRACK_METRICS if self._tracking else COCO_METRICS[:3])]
         given += ["pose_AP"] * ("hps" in self._heads and "joints" in self._true[0])
-        given += ["depth_error"] * ("dep" in self._heads and "depth" in self._true[0])
+        given += ["depth_error"] * (self._heads.keys() >= {"dep", "dim", "rot"} and "depth" in self._true[0])
         if (metric := config.test.metric) not in given:
             raise UsageError(
                 f"test.metric={metric} does not fit {self._dataset.origin}. Choose from: {', '.join(given)}."
             )
-        metrics.trackeval() if self._tracking else pycocotools("coco")  # A missing extra shows before training.
+        self._require_ids(self._true, self._dataset.origin)
+        self._baseline = self._trivial_score()  # Now, so that a missing extra shows before training.
         self._losses = _validation_losses(config, self._dataset) if config.test.metric == "loss" else None
 
     def __call__(self, variables: Variables) -> Evaluation:
@@ -79,8 +81,14 @@ class Evaluator:
         )
 
     def score_files(self, path: Path) -> Evaluation:
-        scores, cases = self._scores(result_format(self._dataset).read_results(self._config, path, self._dataset))
+        results = result_format(self._dataset).read_results(self._config, path, self._dataset)
+        self._require_ids([objects for video in results for objects in video], path)
+        scores, cases = self._scores(results)
         return Evaluation(scores, self._baseline, cases=cases)
+
+    def _require_ids(self, tables: list[Objects], origin: object) -> None:
+        if self._tracking and len(ids := np.concatenate([objects["id"] for objects in tables])) and (ids < 0).all():
+            raise UsageError(f"{origin} has no track ids, so tracks cannot be scored.")
 
     def _scores(self, results: Results) -> tuple[dict[str, float], metrics.Cases]:
         found, classes = [objects for video in results for objects in video], self._config.data.classes
@@ -97,8 +105,7 @@ class Evaluator:
             )
         return scores, cases
 
-    @cached_property
-    def _baseline(self) -> float | None:
+    def _trivial_score(self) -> float | None:
         if (metric := self._config.test.metric) == "depth_error":
             median = np.nanmedian(np.concatenate([objects["depth"] for objects in self._true]))
             return metrics.depth_scores(self._true, [x.having(depth=np.full(x.count, median)) for x in self._true])[

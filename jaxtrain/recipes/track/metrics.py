@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.data.boxes.precision import average_precision, pycocotools
 from jaxtrain.data.boxes.records import rectangles
-from jaxtrain.errors import import_extra
+from jaxtrain.errors import NothingToScore, import_extra
 from jaxtrain.recipes.track.layouts import kitti
 from jaxtrain.recipes.track.layouts.records import Dataset, Results, write_rows
 from jaxtrain.recipes.track.objects import Objects
@@ -25,10 +25,13 @@ def trackeval() -> Any:
 
 
 def _write(path: Path, frames: Iterable[Iterable[Sequence[Any]]], first: int, separator: str) -> None:
-    """trackeval needs frames without gaps, and takes memory in proportion to the largest id."""
+    """trackeval needs frames without gaps, and takes memory in proportion to the largest id. -1 is none."""
     ids, rows = dict[Any, int](), []
     for number, own in enumerate(frames, first):
-        rows += [(number, ids.setdefault(id, len(ids)), *rest) for id, *rest in own]
+        rows += [
+            (number, ids.setdefault(id if isinstance(id, tuple) or id >= 0 else object(), len(ids)), *rest)
+            for id, *rest in own
+        ]
     write_rows(path, rows, separator)
 
 
@@ -47,10 +50,11 @@ def _sequences(dataset: Dataset, results: Results, folder: Path) -> Iterator[tup
     tracks, datasets = folder / "ours" / "data" / "0.txt", trackeval().datasets
     for video, found in zip(dataset.videos, results, strict=True):
         if dataset.layout == "kitti":
-            # An ignored region has no id.
-            true = [[(x[0] if x[0] >= 0 else object(), *x[1:]) for x in frame.rows] for frame in video.frames]
-            _write(folder / "label_02" / "0.txt", true, 0, " ")
-            rows = [[((x[0], x[1]), *x[1:]) for x in kitti.result_rows(dataset, objects)] for objects in found]
+            _write(folder / "label_02" / "0.txt", (frame.rows for frame in video.frames), 0, " ")
+            rows = [
+                [((x[0], x[1]) if x[0] >= 0 else x[0], *x[1:]) for x in kitti.result_rows(dataset, objects)]
+                for objects in found
+            ]
             _write(tracks, rows, 0, " ")
             write_rows(folder / "evaluate_tracking.seqmap.training", [(0, "empty", 0, len(found))], " ")
             judge = datasets.Kitti2DBox(
@@ -89,6 +93,8 @@ def track_scores(dataset: Dataset, results: Results) -> tuple[dict[str, float], 
             for video, name, data in _sequences(dataset, results, Path(scratch))
             if data["num_gt_dets"] or data["num_tracker_dets"]
         ]
+    if not rated:
+        raise NothingToScore(f"{dataset.origin} has no objects that its benchmark scores.")
     scores, classes = combined([x[2] for x in rated]), dict.fromkeys(x[1] for x in rated)
     for name in classes if len(dataset.labels) > 1 else ():
         scores[f"MOTA_{name}"] = combined([x[2] for x in rated if x[1] == name])["MOTA"]

@@ -90,6 +90,7 @@ def of_example(
     if "location" in solids[0]:
         pictures["from_above"] = top_view(solids[0], solids[-1].only(slice(None if solids[1:] else 0)))
     if "pc_dep" in example:
-        depths = example["pc_dep"][..., :1] / config.model.radar.max_distance, example["pc_hm"][..., :1]
+        radar = config.model.radar
+        depths = np.stack([example["pc_dep"], radar.depth_unit * example["pc_hm"]])[..., :1] / radar.max_distance
         pictures["radar"] = grid([with_heat(image, (x > 0) * (1 - 0.7 * x), blend) for x in depths], 2)
     return pictures

@@ -51,7 +51,7 @@ def depth_margins(boxes: Any, sizes: Any, alphas: Any, calib: Any) -> Any:
     return 0.75 * (abs(sizes[:, 2] * xp.sin(yaws)) + abs(sizes[:, 1] * xp.cos(yaws)))
 
 
-def matched(painted: Any, boxes: Any, depths: Any, margins: Any, reach: float) -> Any:
+def matched(painted: Any, boxes: Any, depths: Any, margins: Any, unit: float) -> Any:
     """(H, W, 3): in the middle of each box (N, 4), the nearest pillar in its frustum. Later boxes lie on top.
 
     It takes NumPy's arrays in the loader, and JAX's in the model.
@@ -67,7 +67,7 @@ def matched(painted: Any, boxes: Any, depths: Any, margins: Any, reach: float) -
     values = painted.reshape(-1, 3)
     candidates = within(xp.floor(boxes[:, :2]), xp.ceil(boxes[:, 2:])) & (values[:, 0] > 0)
     candidates &= abs(values[:, 0] - depths[:, None]) < margins[:, None]
-    nearest = values[xp.where(candidates, values[:, 0], np.inf).argmin(1)] / np.array([reach, 1, 1], np.float32)
+    nearest = values[xp.where(candidates, values[:, 0], np.inf).argmin(1)] / np.array([unit, 1, 1], np.float32)
     middles, radii = (boxes[:, :2] + boxes[:, 2:]) / 2, _PAINTED * (boxes[:, 2:] - boxes[:, :2])
     covers = within(xp.trunc(middles - radii), xp.trunc(middles + radii) + np.array([1, 0]))
     owners = ((covers & candidates.any(1)[:, None]) * np.arange(1, len(boxes) + 1)[:, None]).max(0, initial=0)
@@ -81,5 +81,5 @@ def matched_to_outputs(config: ConfigDict, outputs: Outputs, inputs: Mapping[str
     values, middles = outputs.at(cells), jnp.stack(jnp.divmod(cells, heat.shape[2])[::-1], -1) + 0.5
     boxes = jnp.concatenate([middles + sign * values["wh"].clip(0) / 2 for sign in (-1, 1)], -1)
     margins = jax.vmap(depth_margins)(boxes, values["dim"], observation_angles(values["rot"]), inputs["calib"])
-    each = jax.vmap(partial(matched, reach=config.model.radar.max_distance))
+    each = jax.vmap(partial(matched, unit=config.model.radar.depth_unit))
     return each(inputs["pc_dep"], boxes, metres(values["dep"][..., 0]), margins)

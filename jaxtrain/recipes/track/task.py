@@ -27,11 +27,14 @@ _BOUNDS = {
     **dict.fromkeys(("model.widths", "model.head_width", "model.history.slots", "test.top_k"), (1, 4096)),
     **dict.fromkeys(("data.limit", "data.focal_length", "test.max_age", "test.nms_distance"), (0, inf)),
     **dict.fromkeys(("augment.frame_gap", "model.history.frames", "model.padnet.first_stage_weight"), (0, inf)),
-    **dict.fromkeys(("model.radar.max_distance", "model.radar.pillar", "loss.hm"), (1e-6, inf)),
+    **dict.fromkeys(
+        ("model.radar.max_distance", "model.radar.depth_unit", "model.radar.pillar", "loss.hm"), (1e-6, inf)
+    ),
     **dict.fromkeys(("data.size", "data.generated.size"), (32, 4096)),
     "model.depths": (1, 4),
     "data.max_objects": (1, 10_000),
     "data.min_visibility": (0, 1),
+    "data.share": (1e-9, 1),
     "augment.scale": (0, 0.9),
     "augment.rotation": (0, 90),
 }

@@ -30,7 +30,7 @@ MATCHINGS = {"greedy": _greedy, "hungarian": _hungarian}
 
 
 class Tracker:
-    """For one video. A track that finds no detection waits where it is, unreported, for up to `max_age` frames."""
+    """For one video. A track that finds no detection waits where it is, unreported, until its `max_age`-th miss."""
 
     def __init__(self, new_threshold: float, matching: str = "greedy", max_age: int = 0):
         self._new_threshold, self._match, self._max_age = new_threshold, MATCHINGS[matching], max_age

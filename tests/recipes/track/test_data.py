@@ -205,6 +205,24 @@ def test_mistakes_cost_what_mota_says(tmp_path):
     assert [scores[name] for name in ("misses", "id_switches", "false_positives", "MOTA")] == [1, 2, 0, 0.25]
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("1,1,10,10,20,30", "has the frames 1, which data.split lacks"),
+        ("7,-1,1,1,5,5\n7,-1,9,9,5,5", "has no track ids"),
+    ],
+)
+def test_results_that_would_score_wrongly_are_refused(tmp_path, rows, message):
+    layouts.write(tmp_path / "out" / "walk.txt", rows)
+    with pytest.raises(jaxtrain.UsageError, match=message):
+        opened(layouts.mot(tmp_path))[0].score(tmp_path / "out")
+
+
+def test_labels_without_an_id_may_repeat(tmp_path):
+    root = layouts.mot(tmp_path, layouts.MOT_ROWS + "7,-1,60,5,9,9,0,7,1\n7,-1,80,5,9,9,0,7,1\n")
+    assert exported(opened(root)[1], tmp_path / "out")["MOTA"] == 1
+
+
 def test_kittis_targets_decode_back_to_its_labels():
     """The decoder adds the offset to the box's middle, and the target is from its cell: up to 4 pixels off."""
     for root in (real_data("kitti"), real_data("kitti") / "object"):

@@ -16,7 +16,7 @@ from jaxtrain.recipes.track.heads import JOINTS
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Results, Video
 from jaxtrain.recipes.track.objects import Objects
 
-LAYOUT = "COCO: " + coco.LAYOUT
+LAYOUT = f"COCO: {coco.LAYOUT}; nuScenes: annotations/{{0}}.json or annotations_3sweeps/{{0}}.json"
 FILE = "results.json"
 # Each optional column's key in an annotation or a result, and its shape.
 _KEYS = {"joints": ("keypoints", (JOINTS, 3)), "depth": ("depth", ()), "size": ("dim", (3,)), "alpha": ("alpha", ())}
@@ -79,7 +79,8 @@ def read(config: ConfigDict, root: Path, split: str, file: Path, training: bool)
     listing, rows = coco.parse(root, split, file, content), defaultdict(list)
     for number, entry in enumerate(content.get("annotations", [])):
         with _entry(f"{file}, annotations[{number}]"):
-            rows[entry["image_id"]].append(_values(entry) | {"number": number})
+            wanted = entry if "pose" in config.model.heads else entry | {"keypoints": None}
+            rows[entry["image_id"]].append(_values(wanted) | {"number": number})
     names = {name for own in rows.values() for row in own for name in row} - {"number", "score"}
     places, videos = {id: place for place, id in enumerate(listing.categories)}, defaultdict(list)
     for number, (image, entry) in enumerate(zip(listing.images, content["images"], strict=True)):
@@ -110,7 +111,15 @@ def as_results(data: ConfigDict, image_id: int | str, objects: Objects) -> Itera
 
 def write_results(config: ConfigDict, folder: Path, dataset: Dataset, found: Results) -> None:
     frames = zip(dataset.frames, (objects for video in found for objects in video), strict=True)
-    results.write(folder / FILE, (x for frame, objects in frames for x in as_results(config.data, frame.id, objects)))
+    entries = [entry for frame, objects in frames for entry in as_results(config.data, frame.id, objects)]
+    results.write(folder / FILE, entries)
+    if poses := [entry | {"score": entry["pose_score"]} for entry in entries if "pose_score" in entry]:
+        results.write(folder / "keypoints.json", poses)
+
+
+def _box_round(keypoints: Sequence[float]) -> list[float]:
+    points = np.reshape(keypoints, (-1, 3))[:, :2]
+    return [*points.min(0), *np.ptp(points, 0)]
 
 
 def read_results(config: ConfigDict, path: Path, dataset: Dataset) -> Results:
@@ -119,7 +128,11 @@ def read_results(config: ConfigDict, path: Path, dataset: Dataset) -> Results:
     for number, (where, entry) in enumerate(results.entries(path)):
         with _entry(where):
             results.require_known(where, entry, config.data.split, image_id=rows, category_id=places)
-            box = coco_box(where, entry["bbox"], places[entry["category_id"]])
+            box = coco_box(
+                where,
+                entry["bbox"] if "bbox" in entry else _box_round(entry["keypoints"]),
+                places[entry["category_id"]],
+            )
             rows[entry["image_id"]].append(
                 _values(entry) | {"number": number, "box": box, "score": float(entry["score"])}
             )

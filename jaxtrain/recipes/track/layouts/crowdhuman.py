@@ -1,11 +1,11 @@
 """CrowdHuman's layout. Its boxes are the whole bodies'."""
 
-import json
 from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.records import coco_box, read_text, require_image
+from jaxtrain.data.boxes.records import coco_box, require_image
+from jaxtrain.data.json_lines import read_lines
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.layouts.mot import CATEGORIES
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Video
@@ -22,12 +22,8 @@ def read(config: ConfigDict, root: Path, split: str, file: Path, training: bool)
     """An image's id is its place in the file, from 1."""
     own = root / f"CrowdHuman_{split}" / "Images"
     folder, videos = own if own.is_dir() else root / "Images", list[Video]()
-    for number, line in enumerate(read_text(file).splitlines(), 1):
-        if not line.strip():
-            continue
-        where = f"{file}, line {number}"
+    for where, entry in read_lines(file):
         try:
-            entry = json.loads(line)
             image = require_image(where, folder / f"{entry['ID']}.jpg")
             boxes = [coco_box(where, box["fbox"], 0).corners for box in entry["gtboxes"]]
             crowds = [box["tag"] != "person" or box.get("extra", {}).get("ignore") == 1 for box in entry["gtboxes"]]

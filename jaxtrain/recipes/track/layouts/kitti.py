@@ -20,6 +20,7 @@ from jaxtrain.recipes.track.layouts.records import (
     half,
     numbered_images,
     read_rows,
+    result_file,
     write_rows,
 )
 from jaxtrain.recipes.track.objects import Objects
@@ -44,7 +45,7 @@ def read(config: ConfigDict, root: Path, split: str, images: Path, training: boo
     def beside(name: str) -> Path:
         """The folder that goes with these images."""
         archive = images.parents[1].name.replace("image_2", name.replace("02", "2"))
-        own = [images.with_name(name), root / archive / images.parent.name / name]
+        own = [images.with_name(name), root / archive / images.parent.name / name, root / name]
         return next((folder for folder in own if folder.is_dir()), own[0])
 
     stills, videos = images.name == "image_2", []
@@ -134,9 +135,9 @@ def write_results(config: ConfigDict, folder: Path, dataset: Dataset, results: R
 def read_results(config: ConfigDict, folder: Path, dataset: Dataset) -> Results:
     results = list[list[Objects]]()
     for video in dataset.videos:
-        path, numbers = folder / f"{video.name}.txt", [frame.number for frame in video.frames]
+        path, numbers = result_file(folder, video), [frame.number for frame in video.frames]
         if dataset.layout == "kitti":
-            frames = list(by_frame(read_rows(path, _TRACK_COLUMNS), numbers, lambda row: row.cells[2]).values())
+            frames = list(by_frame(read_rows(path, _TRACK_COLUMNS), numbers, lambda row: row.cells[2], True).values())
         else:
             frames = [list(read_rows(path, _OBJECT_COLUMNS))]
         results.append([])

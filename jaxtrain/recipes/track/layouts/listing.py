@@ -1,5 +1,6 @@
 """Finding a split in whichever layout the data has, and matching it to a model."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxtrain.recipes.track.heads import loss_weights
 from jaxtrain.recipes.track.layouts import coco, crowdhuman, generated, kitti, mot
 from jaxtrain.recipes.track.layouts.records import HALVES, Dataset
 
+log = logging.getLogger(__name__)
 _LAYOUTS: tuple[Any, ...] = (mot, kitti, crowdhuman, coco)
 _NEEDS = {"hps": "joints", "hm_hp": "joints", "dep": "depth", "dim": "size", "rot": "alpha", "amodel_offset": "centre"}
 _NEEDS |= {"nuscenes_att": "attribute", "velocity": "velocity"}
@@ -36,6 +38,8 @@ def list_split(config: ConfigDict, training: bool) -> Dataset:
         split = config.data.train_split or (HALVES[0] if halved else "train")
     else:
         split = HALVES[1] if halved and config.data.split == "val" else config.data.split
+        if split == HALVES[1] and config.data.train_split == "train":
+            log.warning("%s is a part of data.train_split=train, so its scores say nothing of accuracy.", split)
     if not (located := _locate(root, split)):
         expected = "; ".join(layout.LAYOUT.format(split) for layout in _LAYOUTS)
         raise NothingToScore(f"{root} has no split {split!r}. It would be, in {expected}.")

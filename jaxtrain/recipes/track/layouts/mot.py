@@ -1,5 +1,6 @@
 """MOTChallenge's layout, which DanceTrack and others have too."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,10 +20,12 @@ from jaxtrain.recipes.track.layouts.records import (
     half,
     numbered_images,
     read_rows,
+    result_file,
     write_rows,
 )
 from jaxtrain.recipes.track.objects import Objects
 
+log = logging.getLogger(__name__)
 LAYOUT = "MOT: {0}/SEQUENCE/img1/ and gt/gt.txt"
 CATEGORIES = {1: "pedestrian"}
 _COLUMNS = range(6, 11)
@@ -48,8 +51,12 @@ def read(config: ConfigDict, root: Path, split: str, folder: Path, training: boo
         if not labels.exists() and any(folder.glob("*/gt/gt.txt")):
             raise UsageError(f"{labels} is missing, though other sequences of {folder} have theirs.")
         rows = by_frame(read_rows(labels, _COLUMNS) if labels.exists() else iter(()), [x for x, _ in images])
+        if 0 in rows and not rows[0] and any(rows.values()):
+            raise UsageError(f"{images[0][1]} is frame 0, but {labels} seems to count from 1. Number both alike.")
         frames = [_frame(number, file, rows[number], config.data.min_visibility) for number, file in images]
         videos.append(Video(sequence.name, _with_public(frames, sequence / "det" / "det.txt") if public else frames))
+    if others := {row[-1] for video in videos for frame in video.frames for row in frame.rows if row[-2]} - {1}:
+        log.warning("%s has objects of the classes %s. Only class 1 is learned and scored.", folder, sorted(others))
     return Dataset("mot", str(folder), CATEGORIES, videos)
 
 
@@ -90,7 +97,8 @@ def write_results(config: ConfigDict, folder: Path, dataset: Dataset, results: R
 def read_results(config: ConfigDict, folder: Path, dataset: Dataset) -> Results:
     [label], results = dataset.labels, []
     for video in dataset.videos:
-        frames = by_frame(read_rows(folder / f"{video.name}.txt", _COLUMNS), [x.number for x in video.frames]).values()
+        rows, numbers = read_rows(result_file(folder, video), _COLUMNS), [frame.number for frame in video.frames]
+        frames = by_frame(rows, numbers, results=True).values()
         tables = (([row.box(2, sides=True) for row in rows], [row.whole(1) for row in rows]) for rows in frames)
         results.append([Objects.labelled(boxes, label, ids, score=np.ones(len(ids))) for boxes, ids in tables])
     return results

@@ -1,5 +1,6 @@
 """What every layout is read into, and the rows of text that several of them have."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 from jaxtrain.data.boxes.listing import image_ids
 from jaxtrain.data.boxes.records import checked_box, read_text
 from jaxtrain.data.images import list_images, read_frame
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, some
 from jaxtrain.paths import write_atomically
 from jaxtrain.recipes.track.objects import Objects
 
+log = logging.getLogger(__name__)
 HALVES = ("train_half", "val_half")
 
 
@@ -106,18 +108,29 @@ def write_rows(path: Path, rows: Sequence[Sequence[Any]], separator: str) -> Non
 
 
 def by_frame(
-    rows: Iterator[Row], numbers: Sequence[int], kind: Callable[[Row], Any] = lambda row: 0
+    rows: Iterator[Row], numbers: Sequence[int], kind: Callable[[Row], Any] = lambda row: 0, results: bool = False
 ) -> dict[int, list[Row]]:
     """Rows that start with a frame's number and an id, for each of the frames. An id is there once, or is negative."""
     frames: dict[int, list[Row]] = {number: [] for number in numbers}
-    taken = set()
+    taken, row = set(), None
     for row in rows:
         key = row.whole(0), row.whole(1), kind(row)
         if key in taken and key[1] >= 0:
             raise UsageError(f"{row.where}: an earlier line has the id {key[1]} in frame {key[0]} too.")
         taken.add(key)
         frames.get(key[0], []).append(row)
+    if results and row and (outside := sorted({key[0] for key in taken} - frames.keys())):
+        problem = f"{row.where.rpartition(',')[0]} has the frames {some(map(str, outside))}, which data.split lacks."
+        if not any(frames.values()):
+            raise UsageError(f"{problem} Frames keep their numbers in a half too; here they start at {numbers[0]}.")
+        log.warning("%s They are not scored.", problem)
     return frames
+
+
+def result_file(folder: Path, video: Video) -> Path:
+    if not (file := folder / f"{video.name}.txt").is_file():
+        raise UsageError(f"--input must be a folder with a file for each video, and there is no {file}.")
+    return file
 
 
 def numbered_images(folder: Path) -> dict[int, Path]:

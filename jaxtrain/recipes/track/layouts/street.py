@@ -20,19 +20,19 @@ _FACES = {
     (1, 5, 7, 3): 0.65,
     (2, 3, 7, 6): 0.8,
 }  # Their shades.
-_RETURNS, _CLUTTER, _MISS_CHANCE, _NOISE = 4, 4, 0.2, 0.1
+_RETURNS, _CLUTTER, _MISS_CHANCE, _NOISE = 4, 2, 0.1, 0.1
 
 
 class Street:
-    """The cuboids' sizes and the camera's height vary, so that an image alone leaves depth uncertain."""
+    """The cuboids' sizes and the ground's height under each vary, so that an image alone leaves depth uncertain."""
 
     def __init__(self, seed: Sequence[int], size: Sequence[int]):
         rng, count = np.random.default_rng(seed), 3
         self._seed, self._size, self._calib = seed, size, assumed_camera(size, 1.2 * size[1])
         self._backdrop = texture(rng, max(size), 8, 15, rng.uniform(20, 70, 3))[: size[0], : size[1]]
         depths, lanes = rng.uniform(12, 24, count), np.array([-0.26, 0, 0.26]) + rng.uniform(-0.04, 0.04, count)
-        self._starts = np.column_stack([lanes * depths, np.full(count, rng.uniform(1.5, 3)), depths])
-        self._sizes, self._yaws = rng.uniform(0.8, 1.2, (count, 1)) * _SIZE, rng.uniform(-np.pi, np.pi, count)
+        self._starts = np.column_stack([lanes * depths, rng.uniform(1, 3.5, count), depths])
+        self._sizes, self._yaws = rng.uniform(0.7, 1.3, (count, 1)) * _SIZE, rng.uniform(-np.pi, np.pi, count)
         speeds = rng.uniform(1, 2, (count, 1)) * (rng.random((count, 1)) < 0.7)
         self._velocities = speeds * np.column_stack([np.cos(self._yaws), np.zeros(count), -np.sin(self._yaws)])
         self._colours = rng.uniform(150, 255, (count, 3))
@@ -57,8 +57,7 @@ class Street:
         rng = np.random.default_rng([*self._seed, 1 + time])
         true = np.hstack([locations, self._velocities[:, ::2]])[rng.random(len(locations)) > _MISS_CHANCE]
         returns = rng.normal(true.repeat(_RETURNS, 0), [0.4, 0, _NOISE, _NOISE, _NOISE])
-        ground = locations[0, 1]
-        return np.vstack([returns, rng.uniform([-8, ground, 10, 0, 0], [8, ground, 30, 0, 0], (_CLUTTER, 5))])
+        return np.vstack([returns, rng.uniform([-8, 1, 10, 0, 0], [8, 3.5, 30, 0, 0], (_CLUTTER, 5))])
 
     def frame(self, time: int) -> Frame:
         locations, corners = self._corners(time)

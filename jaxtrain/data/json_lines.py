@@ -1,0 +1,35 @@
+"""Files with one JSON object on each line."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxtrain.errors import UsageError
+from jaxtrain.paths import write_atomically
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, with the words that name its line in a message. Blank lines are passed over."""
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    yield (where := f"{path}, line {number}"), _parsed(where, line)
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
+
+
+def _parsed(where: str, line: str) -> dict[str, Any]:
+    try:
+        entry = json.loads(line.rstrip())
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{where} is not JSON: {error.msg}, at column {error.colno}.") from error
+    if not isinstance(entry, dict):
+        raise UsageError(f"{where} must hold one object, in braces.")
+    return entry
+
+
+def write_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+    text = "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
+    write_atomically(path, text.encode(errors="backslashreplace"))

@@ -1,0 +1,1 @@
+"""Extractive question answering over many passages: the reader of R2-D2."""

@@ -1,0 +1,42 @@
+"""Answering a file of questions, or a split."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+from tqdm import tqdm
+
+from jaxtrain.data.json_lines import write_lines
+from jaxtrain.engine.run_folder import write_json
+from jaxtrain.engine.task import Request, Variables
+from jaxtrain.errors import UsageError
+from jaxtrain.recipes.reader.corpus import read_file
+from jaxtrain.recipes.reader.data import list_split
+from jaxtrain.recipes.reader.evaluate import FILE
+from jaxtrain.recipes.reader.inference import Answer, Extractor
+
+_SPANS = "answers.jsonl"
+
+
+def _described(answer: Answer) -> dict[str, Any]:
+    start, end = answer.row.characters(answer.start, answer.end)
+    return {
+        "text": answer.text,
+        "score": round(answer.score, 5),
+        "passage": answer.row.passage.id,
+        "start": start,
+        "end": end,
+    }
+
+
+def predict(config: ConfigDict, extractor: Extractor, variables: Variables, request: Request) -> None:
+    if request.mask:
+        raise UsageError("--mask has no use in this recipe.")
+    if request.input and request.input.resolve() in [(request.output / name).resolve() for name in (FILE, _SPANS)]:
+        raise UsageError(f"--output={request.output} would overwrite {request.input}. Choose another folder.")
+    corpus = read_file(config.data, request.input) if request.input else list_split(config.data, config.data.split)
+    readings = tqdm(extractor(variables, corpus, corpus.questions), total=len(corpus.questions), unit="question")
+    lines: list[dict[str, Any]] = [
+        {"id": x.question.id, "question": x.question.text, "spans": list(map(_described, x.best))} for x in readings
+    ]
+    write_lines(request.output / _SPANS, lines)
+    write_json(request.output / FILE, {line["id"]: line["spans"][0]["text"] if line["spans"] else "" for line in lines})
