@@ -19,6 +19,7 @@ def base_config() -> ConfigDict:
             task="",  # `module:function` or `file.py:function`, which takes the config and returns a Task.
             extend=[],  # Such functions from the task and the config to a changed task.
             follows="",  # The `--config` of the stage whose weights this one is meant to start from.
+            leave_out=[],  # Patterns of the tensors, such as `fc.*`, that a new run does not take from `--weights`.
             seed=0,
             steps=1000,
             epochs=0.0,

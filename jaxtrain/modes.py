@@ -1,14 +1,17 @@
 """What the command line can do with a config: train, eval, predict, score, export, pack and preview."""
 
+import json
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
+from jaxtrain.config import flatten
 from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine import devices, processes
@@ -21,12 +24,12 @@ from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
 from jaxtrain.engine.task import Evaluation, Frozen, Pictures, Request, Task, Variables
 from jaxtrain.engine.workspace import Workspace
-from jaxtrain.errors import UsageError
-from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.errors import UsageError, some
+from jaxtrain.nn.weights import Tensors, serialise, to_torch
 from jaxtrain.paths import as_path, write_atomically
 from jaxtrain.runtime import releasing_compiler_memory, run_once
 from jaxtrain.tasks import completed, make_task
-from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.trees import matches, named_leaves, with_leaves
 from jaxtrain.weights import Weights, saved_checkpoints
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,10 @@ def train(
 
     def initial_variables() -> Variables:
         if chosen:
-            loaded, _ = _load(task, chosen, task.replaceable_tensors)
+            if changed := _trained_otherwise(task, config, chosen):
+                log.warning("%s To draw layers anew, name them in leave_out.", changed)
+            partly = replace(task, adapt_tensors=lambda x: _without(config.leave_out, task.adapt_tensors(x)))
+            loaded, _ = _load(partly, chosen, [*task.replaceable_tensors, *config.leave_out])
             return loaded if "params" in loaded else drawn_except(loaded)
         if config.follows:
             log.warning(
@@ -77,6 +83,31 @@ def _model_settings(workdir: Path, weights: Weights | None) -> dict[str, Any]:
     return {key: value for key, value in (origin.settings() if origin else {}).items() if key.startswith("model.")}
 
 
+def _without(patterns: Sequence[str], tensors: Tensors) -> Tensors:
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in tensors):
+            raise UsageError(f"leave_out has {pattern!r}, which matches none of the tensors: {some(tensors)}.")
+    return {name: x for name, x in tensors.items() if not matches(name, patterns)}
+
+
+def _trained_otherwise(task: Task, config: ConfigDict, weights: Weights) -> str:
+    """A sentence with the settings that the weights depend on, if this config has others."""
+    saved = weights.settings() if task.weights_depend_on else {}
+    given = flatten(json.loads(strict_json(config.to_dict())))
+    changed = [
+        key for key in given if matches(key, task.weights_depend_on) and saved.get(key, given[key]) != given[key]
+    ]
+    differences = "; ".join(f"{key}={saved[key]}, not {given[key]}" for key in changed)
+    return differences and f"{weights.path} was trained with {differences}."
+
+
+def _for_weights(config: ConfigDict, weights: Weights) -> tuple[Task, ConfigDict]:
+    task, config = completed(config, weights.settings)
+    if changed := _trained_otherwise(task, config, weights):
+        raise UsageError(f"{changed} Its results would be wrong, so give the same values.")
+    return task, config
+
+
 def _train_frozen_networks(task: Task, workdir: Path) -> None:
     """Those whose weights were not given. Each is a run of its own, which resumes like any other."""
     for name, network in task.frozen.items():
@@ -100,7 +131,7 @@ def _frozen_variables(name: str, network: Frozen, workdir: Path) -> Variables:
 
 
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
-    task, config = completed(config, weights.settings)
+    task, config = _for_weights(config, weights)
     evaluator = _supported(task.evaluator, "eval")()
     variables, origin = _load(task, weights)
     with explained_exhaustion(task, config):
@@ -113,14 +144,15 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
 
 
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
-    task, config = completed(config, weights.settings)
+    task, config = _for_weights(config, weights)
     with explained_exhaustion(task, config):
         _supported(task.predict, "predict")(_load(task, weights)[0], request)
     log.info("Wrote %s.", request.output)
 
 
 def score(config: ConfigDict, predictions: Path, output: Path | None) -> None:
-    task, config = completed(config)
+    if (task := make_task(config)).score_needs_from_data:
+        task, config = completed(config)
     evaluation = _supported(task.score, "score")(predictions)
     _report(evaluation, output, {"predictions": str(predictions), "config": config.to_dict()})
 
@@ -128,7 +160,7 @@ def score(config: ConfigDict, predictions: Path, output: Path | None) -> None:
 def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     if output.suffix != ".safetensors":
         raise UsageError(f"--output={output} must name a .safetensors file.")
-    task, config = completed(config, weights.settings)
+    task, config = _for_weights(config, weights)
     variables, origin = _load(task, weights)
     metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
     metadata |= {"weights": origin, "config": strict_json(config.to_dict())}

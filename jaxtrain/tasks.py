@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config import load_function, with_overrides
 from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.task import Evaluation, Task, Variables
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import NothingToScore, UsageError
 
 
 def make_task(config: ConfigDict) -> Task:
@@ -51,7 +51,10 @@ def _with_frozen_networks(task: Task, key: Array) -> Variables:
 def _with_more_splits(config: ConfigDict, task: Task) -> Callable[[Variables], Evaluation]:
     """The further splits' scores and pictures are named `SPLIT/NAME`. `SPLIT/gap` is the metric less the first's."""
     tasks = [task, *(_built(with_overrides(config, {"data.split": split})) for split in config.data.more_splits)]
-    first, *others = (own.evaluator() for own in tasks if own.evaluator)
+    try:
+        first, *others = (own.evaluator() for own in tasks if own.evaluator)
+    except NothingToScore as reason:  # Training would otherwise go on with no evaluation at all.
+        raise UsageError(f"data.more_splits={config.data.more_splits} needs labels in each split. {reason}") from reason
     deciding, _, metric = task.metric.rpartition("/")
 
     def evaluate(variables: Variables) -> Evaluation:

@@ -84,9 +84,13 @@ class Loader:
     def steps_per_epoch(self) -> float:
         return self._epoch_size / self._batch_entries
 
+    @property
+    def entry_rows(self) -> int:
+        return getattr(self.source, "rows", 1)
+
     @cached_property
     def _batch_entries(self) -> int:
-        return self.batch_size // getattr(self.source, "rows", 1)
+        return self.batch_size // self.entry_rows
 
     @cached_property
     def _epoch_size(self) -> int:
@@ -130,7 +134,7 @@ class Loader:
         return lru_cache(8)(self._source_at)
 
     def _example(self, row_number: int) -> Loaded:
-        number, row = divmod(row_number, getattr(self.source, "rows", 1))
+        number, row = divmod(row_number, self.entry_rows)
         entry, (source, others) = self._entry(number), self._recent_source_at(number // self._batch_entries)
         rng, problems = np.random.default_rng([self.seed, number]), list[str]()
         own = slice(row, row + 1) if hasattr(self.source, "rows") else None

@@ -64,7 +64,7 @@ _BOUNDS = {
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
-    *("stop_at", "follows", "parallel", "accumulate", "checkpoint.*", "test.*", "model.pretrained"),
+    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "test.*", "model.pretrained"),
     *("log_every", "eval_every", "picture_every", "debug_every"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),

@@ -28,6 +28,7 @@ class Run:
     step: int  # Finished steps.
     stop_at: int  # A hook may lower this to end the run.
     steps_per_epoch: float = 1.0
+    part_size: int = 1  # The rows of a micro-batch, or as many more as hold whole entries of the source.
     best_step: int | None = None  # Its checkpoint is kept.
     best_value: float | None = None
     rollbacks: list[list[int]] = field(default_factory=list)  # From which step and to which.

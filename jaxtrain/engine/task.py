@@ -146,6 +146,8 @@ class Task:
     prepare: Callable[[Variables], Variables] = dict  # Completes a new run's variables on the host; may read data.
     # Keys that the data decides if they are empty, such as the names of classes. Runs and exports keep their values.
     from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    # Patterns of the keys that give the weights their meaning, and whose change no tensor's shape need betray.
+    weights_depend_on: Collection[str] = ()
     hooks: Callable[[], Sequence["Hook"]] = tuple
     summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
@@ -158,5 +160,6 @@ class Task:
     preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
     predict: Callable[[Variables, Request], None] | None = None
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
+    score_needs_from_data: bool = True
     pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.
     memory_settings: Collection[str] = ()  # The recipe's own keys to lower, or to switch on, when memory runs out.

@@ -1,6 +1,7 @@
 """Setting up a run, new or resumed, handing it to the loop, and rolling it back if it diverges."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -75,6 +76,7 @@ class _Trainer:
             if progress:
                 restore_progress(run, hooks, progress)
             run.steps_per_epoch = config.steps_per_epoch or epoch
+            run.part_size = math.lcm(config.batch_size // (self._mesh.size * config.accumulate), loader.entry_rows)
             batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
             try:
                 with closing(batches):
@@ -109,13 +111,12 @@ class _Trainer:
     def _diagnosis(self, run: Run, loader: Loader, diverging: Diverging) -> str:
         def examine() -> str:
             log.warning("Training has diverged. Looking for the cause, which compiles once more.")
-            step, config = diverging.first_step - 1, self._config
+            step = diverging.first_step - 1
             with closing(loader.batches(run.position(step))) as batches:
                 loaded = next(batches)
             state = devices.on_one_device(run.state)._replace(step=jax.numpy.int32(step))
-            size = config.batch_size // (self._mesh.size * config.accumulate)
             found = diagnose(
-                self._plan, diverging.objective, state, self._task.phase(step), loaded, loader.source, size
+                self._plan, diverging.objective, state, self._task.phase(step), loaded, loader.source, run.part_size
             )
             write_json(run.folder.path / "diagnosis.json", found)
             write_picture(run.folder.path / "gradient_flow.png", gradient_flow(found["gradients"]))

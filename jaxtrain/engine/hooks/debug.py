@@ -33,8 +33,7 @@ class Debug(Hook):
         if not run.on_period(run.config.debug_every):
             return
         with run.aside():
-            size = run.config.batch_size // (jax.device_count() * run.config.accumulate)
-            state, part = on_one_device(run.state), jax.tree.map(lambda x: x[:size], run.batch)
+            state, part = on_one_device(run.state), jax.tree.map(lambda x: x[: run.part_size], run.batch)
             found = self._gradients(state, part, run.task.phase(run.step - 1))
             sizes = {name: gradient_sizes(gradients) for name, gradients in found.items()}
             statistics = {"batch": ranges(run.batch), "batch_stats": ranges(state.variables.get("batch_stats", {}))}

@@ -1,5 +1,6 @@
 """Questions and their passages: from R2-D2's JSON lines and SQLite store, or from SQuAD's JSON."""
 
+import logging
 import math
 import re
 import sqlite3
@@ -14,7 +15,9 @@ from jaxtrain.data.boxes.records import read_json
 from jaxtrain.data.json_lines import read_lines
 from jaxtrain.errors import NothingToScore, UsageError, some
 
+log = logging.getLogger(__name__)
 WHOLE = "all"
+_OWN_KEY = re.compile(b'"question"|"predicted_indices"')
 _ALIASES = {"val": {"val", "dev", "valid", "validation"}}
 
 
@@ -54,7 +57,7 @@ def _is_squad(path: Path) -> bool:
 def _question_files(root: Path) -> list[Path]:
     def lists_questions(path: Path) -> bool:
         with path.open("rb") as file:
-            return path.suffix == ".jsonl" or b'"question"' in file.read(4096) or _is_squad(path)
+            return path.suffix == ".jsonl" or bool(_OWN_KEY.search(file.read(4096))) or _is_squad(path)
 
     if not root.exists():
         raise UsageError(f"There is no file or folder {root}.")
@@ -62,28 +65,34 @@ def _question_files(root: Path) -> list[Path]:
     return files if root.is_file() else list(filter(lists_questions, files))
 
 
-def _named(files: Sequence[Path], split: str) -> Path | None:
+def _named(files: Sequence[Path], split: str) -> list[Path]:
     names = _ALIASES.get(split, {split})
-    found = [x for x in files if x.stem == split] or [x for x in files if names & {*re.split("[^a-z]", x.stem.lower())}]
-    if len(found) > 1:
-        raise UsageError(f"{some(map(str, found))} could each be the split {split!r}. Name one by its stem.")
-    return found[0] if found else None
+    exact = [x for x in files if x.stem == split] or [x for x in files if x.stem in names]
+    return exact or [x for x in files if names & {*re.split("[^a-z]", x.stem.lower())}]
+
+
+def _cut(data: ConfigDict, path: Path, split: str) -> Corpus:
+    corpus = read_file(data, path)
+    topics = list(dict.fromkeys(question.topic for question in corpus.questions))
+    last = set(topics[len(topics) - math.ceil(data.val_share * len(topics)) :])
+    own = [x for x in corpus.questions if (x.topic in last) == (split == "val")]
+    log.info("By data.val_share, %r is %d of the %d questions in %s.", split, len(own), len(corpus.questions), path)
+    return corpus._replace(questions=own)
 
 
 def list_split(data: ConfigDict, split: str) -> Corpus:
     """Where one file is all there is to train on, its last topics are `val`, the others `train`, and both `all`."""
     files = _question_files(root := Path(data.root).expanduser())
     training, held_out = _named(files, data.train_split), _named(files, "val")
-    only = None if held_out not in (None, training) else training or (files[0] if len(files) == 1 else None)
-    if only and split in (data.train_split, "val"):
-        corpus = read_file(data, only)
-        topics = list(dict.fromkeys(question.topic for question in corpus.questions))
-        last = set(topics[len(topics) - math.ceil(data.val_share * len(topics)) :])
-        corpus = corpus._replace(questions=[x for x in corpus.questions if (x.topic in last) == (split == "val")])
-    elif file := _named(files, split) or (split == WHOLE and (only or held_out)):
-        corpus = read_file(data, file)
-    else:
+    only = [] if held_out not in ([], training) else training or files * (len(files) == 1)
+    shared = bool(only) and split in (data.train_split, "val")
+    found = only if shared else _named(files, split) or (only or held_out) * (split == WHOLE)
+    if not found:
         raise NothingToScore(f"{root} has no file of questions with {split!r} in its name, ending in .jsonl or .json.")
+    if len(found) > 1:
+        raise UsageError(f"{some(map(str, found))} could each be the split {split!r}. Name one by its stem.")
+    is_cut = shared and split != WHOLE and "val" in (split, data.split, *data.more_splits)
+    corpus = _cut(data, found[0], split) if is_cut else read_file(data, found[0])
     if not corpus.questions:
         raise NothingToScore(f"The split {split!r} of {root} has no questions.")
     return corpus

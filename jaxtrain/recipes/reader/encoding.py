@@ -64,25 +64,30 @@ class Encoder:
                 f"The tokenizer must put one special token at either end of a pair, not as in {pair.tokens}."
             )
         self._start, self._between, self._separator = pair.ids[:1], pair.ids[2:-2], pair.ids[-1:]
+        self._unknown = self._tokenizer.token_to_id(getattr(self._tokenizer.model, "unk_token", None) or "")
 
     def _tokens(self, text: str) -> Any:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def _for_matching(self, text: str, tokens: Any) -> list[int | str]:
+        """Unknown words share one id, so they are told apart by their spelling."""
+        each = zip(tokens.ids, tokens.offsets, strict=True)
+        return [text[first:past].lower() if id == self._unknown else id for id, (first, past) in each]
 
     def rows(self, corpus: Corpus, question: Question, training: bool) -> list[Row]:
         """With a space before passages and answers, a word has the same tokens at their start as anywhere else."""
         asked, titled, rows, passages = self._tokens(question.text).ids, self._data.titles, [], []
         room, ids = self._limit - 2 - len(self._between) - titled, question.passage_ids(self._data.passages, training)
         for passage in map(corpus.passage, ids):
-            tokens = self._tokens(f" {passage.text}")
+            tokens = self._tokens(text := f" {passage.text}")
             *title, own, words = truncated([*[self._tokens(passage.title).ids] * titled, tokens.ids, asked], room)
             second = [token for part in (words, *title) for token in part + self._separator]
             offsets = [(max(first - 1, 0), max(past - 1, 0)) for first, past in tokens.offsets[: len(own)]]
             rows.append(Row(passage, self._start + own + self._between + second, len(own) + 2, offsets, []))
-            passages.append(own)
+            passages.append(self._for_matching(text, tokens)[: len(own)])
         gold = ids.index(question.gold) if question.gold in ids else None
-        spans = answer_spans(
-            passages, [self._tokens(f" {answer.strip()}").ids for answer in question.answers if answer.strip()], gold
-        )
+        answers = [f" {answer.strip()}" for answer in question.answers if answer.strip()]
+        spans = answer_spans(passages, [self._for_matching(x, self._tokens(x)) for x in answers], gold)
         return [row._replace(spans=spans[place], gold=place == gold) for place, row in enumerate(rows)]
 
     def shape_of(self, rows: Sequence[Row]) -> tuple[int, int]:

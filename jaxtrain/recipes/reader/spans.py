@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 Span = tuple[int, int]
-Tokens = Sequence[int]
+Tokens = Sequence[int | str]
 
 
 def occurrences(passage: Tokens, answer: Tokens) -> list[Span]:

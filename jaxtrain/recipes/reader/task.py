@@ -55,6 +55,7 @@ def make_task(config: ConfigDict) -> Task:
         ],
         predict=partial(predict, config, extractor),
         score=lambda path: Evaluator(config, extractor).score_file(path),
+        score_needs_from_data=False,
         memory_settings=("model.rematerialise", "data.passages", "data.max_length", "test.batch_size"),
     )
 

@@ -21,11 +21,12 @@ def speech_extra(module: str) -> Any:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     soundfile = speech_extra("soundfile")
-    if not path.is_file():
-        raise UsageError(f"There is no audio file {path}.")
     try:
-        with soundfile.SoundFile(path) as file:
+        # By descriptor, so that the content alone decides the format.
+        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             yield file
+    except (OSError, ValueError) as error:
+        raise UsageError(f"There is no audio file {path} to read: {error}") from error
     except soundfile.LibsndfileError as error:
         raise UsageError(f"Cannot read {path} as audio: {error.error_string}") from error
 

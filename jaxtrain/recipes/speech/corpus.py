@@ -48,7 +48,12 @@ class Utterance(NamedTuple):
     seconds: float
 
     def read(self, rate: int) -> np.ndarray:
-        return audio.read_audio(self.source, rate) if isinstance(self.source, Path) else self.source.sound(rate)
+        if isinstance(self.source, Tones):
+            return self.source.sound(rate)
+        try:
+            return audio.read_audio(self.source, rate)
+        except UsageError as error:
+            raise UsageError(f"{self.where}: {error}") from error
 
 
 def list_split(data: ConfigDict, split: str) -> list[Utterance]:
@@ -66,6 +71,10 @@ def list_split(data: ConfigDict, split: str) -> list[Utterance]:
     if long := next((x for x in utterances if x.seconds > data.max_seconds), None):
         raise UsageError(f"{long.where}: it lasts {long.seconds:.1f} s, and data.max_seconds is {data.max_seconds}.")
     return utterances
+
+
+def unit_of(utterances: list[Utterance]) -> str:
+    return "character" if isinstance(next((x.text for x in utterances if x.text), ""), str) else "label"
 
 
 def name_and_text(where: str, entry: Mapping[str, Any]) -> tuple[str, Text]:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mode
+from typing import Self
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.config import with_overrides
 from jaxtrain.data.json_lines import read_lines
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.engine import processes
@@ -15,7 +17,7 @@ from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import losses
 from jaxtrain.recipes.speech.audio import speech_extra
-from jaxtrain.recipes.speech.corpus import Text, list_split, name_and_text
+from jaxtrain.recipes.speech.corpus import Text, list_split, name_and_text, unit_of
 from jaxtrain.recipes.speech.data import require_unit
 from jaxtrain.recipes.speech.inference import Listener
 
@@ -47,6 +49,12 @@ class Evaluator:
         usual = mode(map(tuple, self._truths))
         usual_text: Text = "".join(usual) if config.data.unit == "character" else list(usual)
         self._baseline = self._scores([usual_text] * len(self._truths)).get(config.test.metric.rpartition("/")[2])
+
+    def checked(self) -> Self:
+        """A file that is damaged past its header would otherwise end the run at its first evaluation."""
+        for utterance in self._utterances:
+            utterance.read(self._config.features.rate)
+        return self
 
     def __call__(self, variables: Variables) -> Evaluation:
         places, rate = processes.share(range(len(self._utterances))), self._config.features.rate
@@ -92,3 +100,9 @@ class Evaluator:
             for x, text in zip(self._utterances, heard, strict=True)
         ]
         return Evaluation(self._scores(heard), self._baseline, cases=cases)
+
+
+def score_file(config: ConfigDict, path: Path) -> Evaluation:
+    unit = config.data.unit or unit_of(list_split(config.data, config.data.split))
+    config = with_overrides(config, {"data.unit": unit})
+    return Evaluator(config, Listener(config)).score_file(path)

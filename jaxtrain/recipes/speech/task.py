@@ -12,9 +12,9 @@ from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.recurrent import CELLS
 from jaxtrain.recipes.speech import features, model
-from jaxtrain.recipes.speech.corpus import list_split
+from jaxtrain.recipes.speech.corpus import list_split, unit_of
 from jaxtrain.recipes.speech.data import Examples, with_statistics
-from jaxtrain.recipes.speech.evaluate import Evaluator
+from jaxtrain.recipes.speech.evaluate import Evaluator, score_file
 from jaxtrain.recipes.speech.inference import Listener
 from jaxtrain.recipes.speech.losses import speech_loss
 from jaxtrain.recipes.speech.pictures import training_batch
@@ -44,21 +44,19 @@ _CHOICES |= {"loss.reduction": ("mean", "sum"), "data.unit": ("", "character", "
 
 def make_task(config: ConfigDict) -> Task:
     _check(config)
-    texts, listener = (
-        cache(lambda: [x.text for x in list_split(config.data, config.data.train_split)]),
-        Listener(config),
-    )
+    training, listener = cache(partial(list_split, config.data, config.data.train_split)), Listener(config)
     return Task(
         from_data={
-            "data.vocabulary": lambda: sorted({label for text in texts() for label in text}),
-            "data.unit": lambda: "character" if isinstance(next(filter(None, texts()), ""), str) else "label",
+            "data.vocabulary": lambda: sorted({label for x in training() for label in x.text}),
+            "data.unit": lambda: unit_of(training()),
         },
+        weights_depend_on=("features.*", "data.vocabulary", "model.blank", "model.start_and_end", "model.conv.*"),
         init=partial(model.random_variables, config),
         prepare=partial(with_statistics, config),
         replaceable_tensors=("fc.*",),
         objectives={"ctc": make_objective(config, partial(speech_loss, config))},
         source=partial(Examples, config),
-        evaluator=partial(Evaluator, config, listener),
+        evaluator=lambda: Evaluator(config, listener).checked(),
         metric=config.test.metric,
         higher_is_better=False,
         hooks=lambda: [
@@ -67,7 +65,8 @@ def make_task(config: ConfigDict) -> Task:
         pictures=lambda variables, batch: training_batch(listener, batch, variables),
         preview=partial(training_batch, listener),
         predict=partial(predict, config, listener),
-        score=lambda path: Evaluator(config, listener).score_file(path),
+        score=partial(score_file, config),
+        score_needs_from_data=False,
         memory_settings=("model.rnn.width", "test.batch_size"),
     )
 

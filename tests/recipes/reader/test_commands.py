@@ -14,7 +14,8 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.engine.train import variable_shapes
 from jaxtrain.recipes.reader import pretrained
-from jaxtrain.recipes.reader.corpus import list_split
+from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question, list_split
+from jaxtrain.recipes.reader.encoding import Encoder
 from jaxtrain.tasks import completed
 from tests.support import named_noise, read_rows, real_data
 
@@ -81,6 +82,39 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         list_split(data_of(retrieved(tmp_path, LINES + line)), "train")
 
 
+def test_which_file_is_which_split(tmp_path):
+    def sizes(*splits, **settings):
+        data = data_of(tmp_path)
+        data.update(settings)
+        return [len(list_split(data, split).questions) for split in splits]
+
+    (retrieved(tmp_path) / "dev_hard.jsonl").write_text(LINES.splitlines()[0])
+    assert sizes("train", "dev_hard") == [3, 1]
+    with pytest.raises(jaxtrain.UsageError, match="could each be the split 'val'"):
+        sizes("val")
+    (tmp_path / "dev_hard.jsonl").rename(tmp_path / "test.jsonl")
+    (tmp_path / "nq-open_dev.jsonl").unlink()
+    assert sizes("train", "val", "all") == [2, 1, 3]
+    assert sizes("train", split="test") == [3]
+    (tmp_path / "nq-open_train.jsonl").unlink()
+    assert sizes("all", train_split="all") == [1]
+
+
+def test_scoring_needs_neither_training_data_nor_an_encoder(tmp_path, capsys):
+    (retrieved(tmp_path) / "nq-open_train.jsonl").unlink()
+    (tmp_path / "predictions.json").write_text('{"1": "a red hat", "2": "", "3": ""}')
+    flags = [f"--config.data.root={tmp_path}", f"--input={tmp_path}", "--config.model.pretrained=/nowhere"]
+    assert main(["--mode=score", "--config=reader:published", *flags]) == 0
+    assert "exact_match 0.3333" in capsys.readouterr().out
+
+
+def test_unknown_words_match_only_their_own_spelling(tmp_path):
+    _, config = completed(jaxtrain.load_config("reader:smoke", {"data.root": str(retrieved(tmp_path))}))
+    corpus = Corpus([], lambda id: Passage(id, "", "Ismail Gizouli met Hoesung Lee."), "squad")
+    [row] = Encoder(config).rows(corpus, Question("", "1", "Who?", ["hoesung Lee"], None, [0]), training=True)
+    assert [row.text(*span) for span in row.spans] == ["Hoesung Lee"]
+
+
 def test_a_missing_store_is_not_created(tmp_path):
     data = data_of(retrieved(tmp_path))
     data.store = str(tmp_path / "other.db")
@@ -126,7 +160,7 @@ def run(tmp_path_factory):
         f"--config.data.root={root}",
         f"--config.model.pretrained={encoder}",
     ]
-    assert main([*command, "--config.stop_at=2"]) == 0
+    assert main([*command, "--config.stop_at=2", "--config.debug_every=2"]) == 0  # Two devices share each question.
     shutil.rmtree(encoder)
     assert main(command) == 0
     return workdir

@@ -9,6 +9,7 @@ import soundfile
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.engine.epochs import make_loader
+from jaxtrain.nn.weights import read_tensors, to_torch
 from jaxtrain.recipes.speech.audio import read_audio
 from jaxtrain.recipes.speech.corpus import list_split
 from jaxtrain.tasks import completed
@@ -64,6 +65,7 @@ def test_manifests_as_people_save_them(tmp_path):
         ("{audio: 1}", " is not JSON"),
         ('{"audio": "audio/0.wav", "text": 7}', ' needs "audio"'),
         ('{"audio": "gone.wav", "text": []}', ": There is no audio file"),
+        ('{"audio": "%s", "text": []}' % ("a" * 300), ": There is no audio file"),
         ('{"audio": "dev.json", "text": []}', ": Cannot read .* as audio"),
         ('{"audio": "audio/0.wav", "text": "ah b"}', ": the text is a string"),
     ],
@@ -96,7 +98,33 @@ def test_a_best_model_by_an_unlisted_split_is_refused(tmp_path, capsys):
     assert "data.more_splits=[] lacks noisy" in capsys.readouterr().err
 
 
-def test_training_on_phonemes_and_transcribing_from_the_export_alone(tmp_path):
+def test_a_line_in_another_encoding_is_named(tmp_path):
+    with (manifests(tmp_path) / "train.jsonl").open("a", encoding="latin-1") as file:
+        file.write('{"audio": "é.wav", "text": []}')
+    with pytest.raises(jaxtrain.UsageError, match="line 6 is not UTF-8 text, at column 12"):
+        opened(tmp_path)
+
+
+def test_a_named_split_that_is_missing_or_damaged_is_refused_before_training(tmp_path, capsys):
+    root = manifests(tmp_path / "data")
+    flags = ["--config=speech:smoke", f"--config.data.root={root}", "--config.data.more_splits=clean"]
+    assert main([*flags, f"--workdir={tmp_path / 'run'}"]) == 2
+    assert "no utterances of the split 'clean'" in capsys.readouterr().err
+    soundfile.write(cut := root / "cut.flac", tone(5), 8000)
+    cut.write_bytes(cut.read_bytes()[:3000])
+    (root / "clean.jsonl").write_text('{"audio": "cut.flac", "text": ["b"]}')
+    assert main([*flags, f"--workdir={tmp_path / 'run'}"]) == 2
+    assert "clean.jsonl, line 1: Cannot read" in capsys.readouterr().err
+
+
+def test_scoring_needs_no_training_data(tmp_path, capsys):
+    (manifests(tmp_path) / "train.jsonl").unlink()
+    flags = [f"--config.data.root={tmp_path}", f"--input={tmp_path / 'dev.json'}"]
+    assert main(["--mode=score", "--config=speech", *flags]) == 0
+    assert "CER 0.0000" in capsys.readouterr().out
+
+
+def test_training_on_phonemes_and_transcribing_from_the_export_alone(tmp_path, capsys):
     root, run, export = manifests(tmp_path / "data"), tmp_path / "run", tmp_path / "a.safetensors"
     flags = [f"--config.data.root={root}", "--config.data.more_splits=noisy", "--config.test.metric=noisy/CER"]
     model = ["--config=speech:smoke", "--config.model.blank=first", "--config.model.start_and_end=true"]
@@ -120,3 +148,17 @@ def test_training_on_phonemes_and_transcribing_from_the_export_alone(tmp_path):
     assert transcripts[0] == [x | {"cost": pytest.approx(x["cost"], abs=1e-3)} for x in transcripts[1]]
     assert main(["--mode=score", f"--workdir={run}", f"--input={tmp_path}", f"--output={tmp_path / 'a.json'}"]) == 0
     assert json.loads((tmp_path / "a.json").read_text())["CER"] == last["eval/CER"]
+
+    assert main(["--mode=predict", *model, "--config.model.blank=last", *predicting]) == 2
+    assert "trained with model.blank=first, not last" in capsys.readouterr().err
+
+    settings = {"data.root": str(root), "model.blank": "first", "model.start_and_end": True, "eval_every": -1}
+    settings |= {"steps": 1, "optimizer.lr": 1e-9, "leave_out": ["fc.*"]}
+    before = read_tensors(export)
+    after = to_torch(
+        jaxtrain.train(jaxtrain.load_config("speech:smoke", settings), tmp_path / "next", export).variables
+    )
+    changed = {name for name, x in before.items() if not np.allclose(x, after[name], atol=1e-6)}
+    assert {name for name in changed if not name.startswith("conv.1.")} == {"fc.fc.weight", "fc.fc.bias"}
+    assert main([*model, f"--workdir={tmp_path / 'typo'}", f"--weights={export}", "--config.leave_out=fx.*"]) == 2
+    assert "'fx.*', which matches none" in capsys.readouterr().err
