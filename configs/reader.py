@@ -54,7 +54,7 @@ SHORT = {"eval_every": 0, "log_every": 20, "checkpoint.evaluations_from": 0, "te
 FRESH = SHORT | {"model.pretrained": "", "data.passages": 4, "data.least_length": 32}
 RECIPES: dict[str, dict] = {
     "quick": FRESH
-    | {"steps": 1500, "batch_size": 32, "optimizer.lr": 1e-3, "loss.auxiliary": True, "model.dropout": False},
+    | {"steps": 1500, "batch_size": 32, "optimizer.lr": 2e-3, "loss.auxiliary": True, "model.dropout": False},
     # Ours: a small encoder on SQuAD's own paragraphs, for a CPU.
     "small": SHORT
     | {"model.pretrained": "sentence-transformers/all-MiniLM-L6-v2", "steps": 480, "optimizer.lr": 1e-4}

@@ -7,13 +7,13 @@ from ml_collections import ConfigDict
 
 from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question
 
-_ANIMALS = ("ant", "bear", "crow", "deer", "eel", "fox", "goat", "hare", "ibis", "jay", "lynx", "mole")
+_ANIMALS = ("ant", "bear", "crow", "deer", "eel", "fox")
 _COLOURS = ("red", "green", "blue", "white", "black", "yellow")
 # A statement, the question that it answers, and what may follow a colour in it.
 _FACTS = (
-    ("It lives in a {}.", "Where does the {} live?", ("house", "cave", "tower", "tree")),
-    ("It eats a {}.", "What does the {} eat?", ("apple", "berry", "root", "leaf")),
-    ("It wears a {}.", "What does the {} wear?", ("hat", "coat", "scarf", "boot")),
+    ("The {} lives in a {}.", "Where does the {} live?", ("house", "cave", "tower", "tree")),
+    ("The {} eats a {}.", "What does the {} eat?", ("apple", "berry", "root", "leaf")),
+    ("The {} wears a {}.", "What does the {} wear?", ("hat", "coat", "scarf", "boot")),
 )
 
 
@@ -25,7 +25,7 @@ def list_split(data: ConfigDict, split: str) -> Corpus:
         asked, fact, first = rng.integers(count), rng.integers(len(_FACTS)), len(passages)
         for place, animal in enumerate(rng.choice(_ANIMALS, count, replace=False).tolist()):
             things = [f"{rng.choice(_COLOURS)} {rng.choice(choices)}" for _, _, choices in _FACTS]
-            statements = [_FACTS[own][0].format(things[own]) for own in rng.permutation(len(_FACTS))]
+            statements = [_FACTS[own][0].format(animal, things[own]) for own in rng.permutation(len(_FACTS))]
             passages.append(Passage(first + place, animal, " ".join(statements)))
             if place == asked:
                 own = f"{split}{number}", f"{split}{number}", _FACTS[fact][1].format(animal)

@@ -1,6 +1,7 @@
 """Utterances: from manifests, from the Free Spoken Digit Dataset, or generated."""
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -89,6 +90,7 @@ def read_manifest(path: Path) -> list[Utterance]:
     utterances = []
     for where, entry in read_lines(path):
         name, text = name_and_text(where, entry)
+        text = " ".join(unicodedata.normalize("NFC", text).split()) if isinstance(text, str) else text
         try:
             utterances.append(
                 Utterance(where, name, file := path.parent / name.replace("\\", "/"), text, audio.seconds(file))

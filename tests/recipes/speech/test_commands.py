@@ -98,6 +98,11 @@ def test_a_best_model_by_an_unlisted_split_is_refused(tmp_path, capsys):
     assert "data.more_splits=[] lacks noisy" in capsys.readouterr().err
 
 
+def test_spaces_and_accents_have_one_spelling(tmp_path):
+    (manifests(tmp_path) / "train.jsonl").write_text(json.dumps({"audio": "audio/0.wav", "text": " e\u0301\xa0 a\n"}))
+    assert list_split(opened(tmp_path)[1].data, "train")[0].text == "é a"
+
+
 def test_a_line_in_another_encoding_is_named(tmp_path):
     with (manifests(tmp_path) / "train.jsonl").open("a", encoding="latin-1") as file:
         file.write('{"audio": "é.wav", "text": []}')

@@ -73,6 +73,7 @@ def test_rows_as_people_save_them(tmp_path, saved):
         (layouts.mot, "3,1,10,10", "found 4 columns"),
         (layouts.mot, "3,1,10,ten,5,5,1,1,1", "column 4 must be a finite number, not 'ten'"),
         (layouts.mot, "3;1;10,5;10;5;5;1;1;1", "column 3 must be a finite number, not '10,5'"),
+        (layouts.mot, '3,1,"1,686",10,5,5,1,1,1', "column 3 must be a finite number, not '1,686'"),
         (layouts.mot, "3,1.5,10,10,5,5,1,1,1", "column 2 must be a whole number"),
         (layouts.mot, "3,1,10,10,-5,5,1,1,1", "the box is -5 wide"),
         (layouts.mot, "3,1,10,10,5,5,1,14,1", "MOT has no class 14"),

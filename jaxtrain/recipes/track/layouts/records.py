@@ -1,5 +1,6 @@
 """What every layout is read into, and the rows of text that several of them have."""
 
+import csv
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,7 +92,9 @@ class Row(NamedTuple):
 def read_rows(path: Path, columns: Sequence[int] | None = None) -> Iterator[Row]:
     """The lines that are not blank, each with one of those numbers of columns."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        cells = [cell.strip(' \t"') for cell in line.split(next((x for x in ";\t," if x in line.strip()), None))]
+        separator = next((x for x in ";\t," if x in line.strip()), None)
+        cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator)) if separator else line.split()
+        cells = [cell.strip(' \t"') for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells and columns and len(cells) not in columns:
