@@ -33,6 +33,7 @@ def defaults() -> ConfigDict:
             frames=0,  # Attend from the objects of so many earlier frames.
             slots=100,  # The most objects of each.
             frozen=False,  # No gradient flows through their features.
+            forget=0.5,  # The chance that some or all of an example's objects are made new; the original's is 0.
         ),
         radar=dict(
             enabled=False,
@@ -201,4 +202,8 @@ def get_config(preset: str = "") -> ConfigDict:
         config.weighting.groups = ["+".join(f"loss_{head}" for head in heads) for heads in present]
     if (recipe, variant) == ("mot17", "history"):
         config.update_from_flattened_dict({"test.metric": "loss", "eval_epochs": 1.0})
+    if (recipe, variant) == ("quick", "history"):
+        # Given the prior heat map, so short a run copies it into that of the old objects, and false tracks never end.
+        config.update_from_flattened_dict({"model.prior": False, "steps": 1500})
+        config.model.history.update(frames=1, forget=0.8)
     return config.lock()

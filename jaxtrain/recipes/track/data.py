@@ -78,7 +78,8 @@ class Examples:
         earlier: dict[int, np.ndarray] = {}
         if "tracking" in self._config.model.heads:
             draws = range(self._config.model.history.frames or 1)
-            inputs, earlier = self._past([self._previous(frames, place, source, view, rng) for _ in draws], rng)
+            past = [self._previous(frames, place, source, view, rng) for _ in draws]
+            inputs, earlier = self._past(self._partly_forgotten(past, rng), rng)
             example |= {name: x for name, x in inputs.items() if name in self._takes}
 
         grid, objects = [side // STRIDE for side in data.size], seen.objects.mapped(np.eye(2, 3) / STRIDE)
@@ -140,6 +141,15 @@ class Examples:
             other = int(rng.integers(first, past))
             view = view if augment.same_crop and other != place else self._jittered(view, rng)
         return self._seen(frames[other], source if other == place else frames[other].read(), view, rng)
+
+    def _partly_forgotten(self, past: list[_Seen], rng: np.random.Generator) -> list[_Seen]:
+        """Labelled objects are hardly ever new, so history attention would not learn to start a track."""
+        history = self._config.model.history
+        if not (self._training and history.frames and rng.random() < history.forget):
+            return past
+        ids = np.unique(np.concatenate([seen.objects["id"] for seen in past]))
+        kept = ids[rng.random(len(ids)) < rng.uniform(-1, 1)]  # Half of the time none, as in a video's first frame.
+        return [seen._replace(objects=seen.objects.only(np.isin(seen.objects["id"], kept))) for seen in past]
 
     def _past(self, past: list[_Seen], rng: np.random.Generator) -> tuple[dict[str, np.ndarray], dict[int, np.ndarray]]:
         """The inputs that tell of earlier frames, and the centres that the last one's tracks have on the grid."""

@@ -16,6 +16,7 @@ from jaxtrain.engine.task import Variables
 from jaxtrain.nn import weights
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.dla import Dla
+from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.track import radar
@@ -81,7 +82,9 @@ class CenterTrack(nn.Module):
         if "history_features" in inputs:
             return inputs["history_features"].astype(self._dtype)
         images, centres = (lax.collapse(inputs[f"history_{name}"], 0, 2) for name in ("images", "centres"))
-        features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
+        # With one stem of three, this pass has other statistics, which would spoil the main pass's running ones.
+        with normalising_by("batch" if self.is_mutable_collection("batch_stats") else "running"):
+            features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
         return lax.stop_gradient(features) if self.config.model.history.frozen else features
 
     @property

@@ -35,6 +35,7 @@ _BOUNDS = {
     "data.max_objects": (1, 10_000),
     "data.min_visibility": (0, 1),
     "data.share": (1e-9, 1),
+    "model.history.forget": (0, 1),
     "augment.scale": (0, 0.9),
     "augment.rotation": (0, 90),
 }

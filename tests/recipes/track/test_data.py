@@ -140,8 +140,17 @@ def test_a_mirror_turns_the_radar_and_the_velocity_with_the_image(tmp_path):
     assert not example(root, {"augment.flip": 1.0, "model.heads": ["ddd", "velocity"]})["velocity_mask"].any()
 
 
+@pytest.mark.parametrize("forget", [0.0, 1.0])
+def test_history_learns_from_first_frames_too(forget):
+    source = opened("", {"model.history.forget": forget}, "smoke,history")[0].source()
+    examples = [source.example(1, np.random.default_rng(seed)) for seed in range(10)]
+    first = [x for x in examples if not x["history_mask"].any()]
+    assert bool(first) == bool(forget)
+    assert all(x["hm_new_mask"].any() and not (x["hm_old_mask"].any() or x["pre_hm"].any()) for x in first)
+
+
 def test_history_tells_old_objects_from_new_and_ignores_regions_in_both(tmp_path):
-    settings = WHOLE | {"data.size": [64, 96], "model.history.frames": 1}
+    settings = WHOLE | {"data.size": [64, 96], "model.history.frames": 1, "model.history.forget": 0.0}
     source = opened(layouts.mot(tmp_path), settings, "smoke,history")[0].source()
     examples = [source.example(1, np.random.default_rng(seed)) for seed in range(12)]
     assert {(x["hm_old_mask"][0], x["hm_new_mask"][0], x["history_mask"].any()) for x in examples} == {

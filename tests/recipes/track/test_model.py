@@ -66,6 +66,21 @@ def test_history_reads_the_nearest_cell_inside_the_map():
     assert jax.jit(features_at)(np.arange(12).reshape(1, 3, 4, 1), centres).ravel().tolist() == [8, 0, 11]
 
 
+def test_earlier_frames_leave_the_running_statistics_alone():
+    config = jaxtrain.load_config("track:smoke,history", {"model.node": "conv", "model.history.frames": 1})
+    shapes, rng = jax.eval_shape(partial(model.random_variables, config), jax.random.key(0)), np.random.default_rng(0)
+    variables, inputs = jax.tree.map(
+        lambda x: rng.random(x.shape, np.float32), (shapes, model.blank_inputs(config, 16, 16))
+    )
+    updated = jax.jit(lambda x: model.CenterTrack(config).apply(variables, x, mutable="batch_stats")[1])
+    plain, earlier, current = (
+        named_leaves(jax.device_get(updated(inputs | {name: 255 * inputs[name] for name in names})))
+        for names in ([], ["history_images"], ["image"])
+    )
+    np.testing.assert_equal(earlier, plain)
+    assert not all(np.array_equal(current[name], x) for name, x in plain.items())
+
+
 def loaded(spec, file, overrides=None, starting=True):
     task = jaxtrain.make_task(jaxtrain.load_config(spec, overrides))
     replaceable = task.replaceable_tensors if starting else ()
