@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -17,10 +18,12 @@ from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Dropout, Linear
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.nn.recurrent import Recurrent
+from jaxtrain.nn.wide_conv import wide_conv
 from jaxtrain.recipes.speech.features import bins
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 
 CONV_KEYS = ("channels", "frames", "bins", "frame_strides", "bin_strides", "bin_padding")
+_Conv = partial(nn.Conv, kernel_init=TORCH_DEFAULT, conv_general_dilated=wide_conv)
 
 
 class Timing(NamedTuple):
@@ -64,7 +67,7 @@ class Recogniser(nn.Module):
         layers = zip(*(model.conv[key] for key in CONV_KEYS), strict=True)
         for layer, (channels, frames, size, stride, bin_stride, padding) in enumerate(layers):
             shape = channels, (frames, size), (stride, bin_stride), (0, padding)
-            x = nn.Conv(*shape, dtype=x.dtype, kernel_init=TORCH_DEFAULT, name=f"conv.{spacing * layer}")(x)
+            x = _Conv(*shape, dtype=x.dtype, name=f"conv.{spacing * layer}")(x)
             lengths = jnp.maximum((lengths - frames) // stride + 1, 0)
             if model.conv.batch_norm:
                 inside = (jnp.arange(x.shape[1]) < lengths[:, None])[..., None, None]
