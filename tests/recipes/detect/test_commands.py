@@ -13,6 +13,7 @@ from pycocotools.cocoeval import COCOeval
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.data.boxes.records import Annotated, Box
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile, VideoWriter
@@ -45,7 +46,7 @@ def test_exported_boxes_score_as_with_pycocotools_on_the_real_file(tmp_path, spr
     for stage in (judge.evaluate, judge.accumulate, judge.summarize):
         stage()
     scores = scored(root, tmp_path)
-    assert [scores[name] for name in metrics.COCO_METRICS] == pytest.approx(judge.stats[:6])
+    assert [scores[name] for name in COCO_METRICS] == pytest.approx(judge.stats[:6])
     assert 0.1 < scores["AP"] < 0.9 if spread else scores["AP"] == pytest.approx(1)
 
 
@@ -95,7 +96,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
     assert main([*flags, f"--workdir={run}"]) == 0
     sizes = [row["train/size"] for row in read_rows(run)]
     assert sorted(traced) == [32, 64] and np.count_nonzero(np.diff(sizes)) > 1
-    assert "these start anew: cls_preds.0.bias, cls_preds.0.weight, cls_preds.1.bias" in caplog.text
+    assert "they start anew: cls_preds.0.bias, cls_preds.0.weight, cls_preds.1.bias" in caplog.text
     assert read_rows(run)[-1]["data/dropped_boxes"] == 16 and "past data.max_boxes=1" in caplog.text
     assert main(["--mode=export", f"--workdir={run}", f"--output={tmp_path}/tuned.safetensors"]) == 0
     name = "neck.cv1.convs.0.weight"
