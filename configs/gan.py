@@ -91,6 +91,7 @@ RECIPES: dict[str, dict] = {
         "steps": 40,
         "optimizer.lr": 3e-3,
         "schedule.warmup_ratio": 0.15,  # Adam's first steps at that rate would multiply rounding errors fiftyfold each.
+        "schedule.warmup_start": 0.02,
         "batch_size": 4,
         "model.latent_size": 8,
         "model.widest": 16,
