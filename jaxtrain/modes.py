@@ -1,6 +1,5 @@
 """What the command line can do with a config: train, eval, predict, score, export, pack and preview."""
 
-import json
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -92,12 +91,9 @@ def _without(patterns: Sequence[str], tensors: Tensors) -> Tensors:
 
 def _trained_otherwise(task: Task, config: ConfigDict, weights: Weights) -> str:
     """A sentence with the settings that the weights depend on, if this config has others."""
-    saved = weights.settings() if task.weights_depend_on else {}
-    given = flatten(json.loads(strict_json(config.to_dict())))
-    changed = [
-        key for key in given if matches(key, task.weights_depend_on) and saved.get(key, given[key]) != given[key]
-    ]
-    differences = "; ".join(f"{key}={saved[key]}, not {given[key]}" for key in changed)
+    given = {key: value for key, value in flatten(config).items() if matches(key, task.weights_depend_on)}
+    saved = weights.settings() if given else {}
+    differences = "; ".join(f"{key}={saved[key]}, not {x}" for key, x in given.items() if saved.get(key, x) != x)
     return differences and f"{weights.path} was trained with {differences}."
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from scipy.fft import next_fast_len
 
-_WIDE, _DEEP = 16, 32  # With fewer columns or input channels, the transforms cost more than they save.
+_WIDE, _DEEP = 16, 32  # The saving grows with the columns, and the input channels share the transforms' cost.
 
 
 def wide_conv(x: Array, kernel: Array, strides: Sequence[int], padding: Sequence[Any], **options: Any) -> Array:
@@ -29,7 +29,7 @@ def _by_spectra(x: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
     rows, taps = jnp.fft.rfft(x, size, axis=2).transpose(2, 1, 0, 3), jnp.fft.rfft(kernel, size, axis=1)
     rows = lax.collapse(jnp.concatenate([rows.real, rows.imag], -1), 1, 3)  # (F, H * B, 2 * C)
     count = (height - len(kernel) + 1) * batch
-    # Times the conjugate, in real numbers, whose products are several times as fast.
+    # Times the conjugate, as one real matrix product.
     products = sum(
         rows[:, first * batch :][:, :count] @ jnp.block([[tap.real, -tap.imag], [tap.imag, tap.real]])
         for first, tap in enumerate(taps)

@@ -84,9 +84,13 @@ def list_split(data: ConfigDict, split: str) -> Corpus:
     """Where one file is all there is to train on, its last topics are `val`, the others `train`, and both `all`."""
     files = _question_files(root := Path(data.root).expanduser())
     training, held_out = _named(files, data.train_split), _named(files, "val")
-    only = [] if held_out not in ([], training) else training or files * (len(files) == 1)
+    only: list[Path] = []
+    if held_out in ([], training):
+        only = training or (files if len(files) == 1 else [])
     shared = bool(only) and split in (data.train_split, "val")
-    found = only if shared else _named(files, split) or (only or held_out) * (split == WHOLE)
+    found = only if shared else _named(files, split)
+    if not found and split == WHOLE:
+        found = only or held_out
     if not found:
         raise NothingToScore(f"{root} has no file of questions with {split!r} in its name, ending in .jsonl or .json.")
     if len(found) > 1:

@@ -21,14 +21,10 @@ from jaxtrain.recipes.speech.vocabulary import Vocabulary
 _MEASURED_FILES = 1000
 
 
-def require_unit(config: ConfigDict, utterances: list[Utterance]) -> None:
-    if odd := next(
-        (x for x in utterances if x.text and isinstance(x.text, str) != (config.data.unit == "character")), None
-    ):
+def require_unit(unit: str, utterances: list[Utterance]) -> None:
+    if odd := next((x for x in utterances if x.text and isinstance(x.text, str) != (unit == "character")), None):
         kind = "a string" if isinstance(odd.text, str) else "a list"
-        raise UsageError(
-            f"{odd.where}: the text is {kind}, unlike the training data's, as data.unit={config.data.unit} says."
-        )
+        raise UsageError(f"{odd.where}: the text is {kind}, unlike the training data's, as data.unit={unit} says.")
 
 
 class Examples:
@@ -36,7 +32,7 @@ class Examples:
 
     def __init__(self, config: ConfigDict):
         self._config, self._utterances = config, list_split(config.data, config.data.train_split)
-        require_unit(config, self._utterances)
+        require_unit(config.data.unit, self._utterances)
         self._vocabulary, self._noises = Vocabulary(config), _noise_files(config.augment.background)
         for utterance in self._utterances:
             if strange := self._vocabulary.unknown(utterance.text):

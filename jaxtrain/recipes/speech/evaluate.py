@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.config import with_overrides
 from jaxtrain.data.json_lines import read_lines
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.engine import processes
@@ -42,12 +41,13 @@ class Evaluator:
 
     def __init__(self, config: ConfigDict, listener: Listener):
         self._config, self._listener, self._utterances = config, listener, list_split(config.data, config.data.split)
-        require_unit(config, self._utterances)
+        self._unit = config.data.unit or unit_of(self._utterances)
+        require_unit(self._unit, self._utterances)
         self._truths = [utterance.text for utterance in self._utterances]
         if not any(self._truths):
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no transcripts.")
         usual = mode(map(tuple, self._truths))
-        usual_text: Text = "".join(usual) if config.data.unit == "character" else list(usual)
+        usual_text: Text = "".join(usual) if self._unit == "character" else list(usual)
         self._baseline = self._scores([usual_text] * len(self._truths)).get(config.test.metric.rpartition("/")[2])
 
     def checked(self) -> Self:
@@ -73,7 +73,7 @@ class Evaluator:
                 f"{path} has no transcript of {absent.name}, which data.split={self._config.data.split} has."
             )
         texts = [heard[utterance.name] for utterance in self._utterances]
-        if self._config.data.unit == "character":
+        if self._unit == "character":
             return self._rated(["".join(text) for text in texts])
         return self._rated([text.split() if isinstance(text, str) else text for text in texts])
 
@@ -90,7 +90,7 @@ class Evaluator:
 
     def _scores(self, heard: Sequence[Text]) -> dict[str, float]:
         scores = {"CER": error_rate(self._truths, heard)}
-        if self._config.data.unit == "character":
+        if self._unit == "character":
             scores["WER"] = error_rate(*([_shown(text).split() for text in texts] for texts in (self._truths, heard)))
         return scores
 
@@ -100,9 +100,3 @@ class Evaluator:
             for x, text in zip(self._utterances, heard, strict=True)
         ]
         return Evaluation(self._scores(heard), self._baseline, cases=cases)
-
-
-def score_file(config: ConfigDict, path: Path) -> Evaluation:
-    unit = config.data.unit or unit_of(list_split(config.data, config.data.split))
-    config = with_overrides(config, {"data.unit": unit})
-    return Evaluator(config, Listener(config)).score_file(path)

@@ -14,7 +14,7 @@ from jaxtrain.nn.recurrent import CELLS
 from jaxtrain.recipes.speech import features, model
 from jaxtrain.recipes.speech.corpus import list_split, unit_of
 from jaxtrain.recipes.speech.data import Examples, with_statistics
-from jaxtrain.recipes.speech.evaluate import Evaluator, score_file
+from jaxtrain.recipes.speech.evaluate import Evaluator
 from jaxtrain.recipes.speech.inference import Listener
 from jaxtrain.recipes.speech.losses import speech_loss
 from jaxtrain.recipes.speech.pictures import training_batch
@@ -65,7 +65,7 @@ def make_task(config: ConfigDict) -> Task:
         pictures=lambda variables, batch: training_batch(listener, batch, variables),
         preview=partial(training_batch, listener),
         predict=partial(predict, config, listener),
-        score=partial(score_file, config),
+        score=lambda path: Evaluator(config, listener).score_file(path),
         score_needs_from_data=False,
         memory_settings=("model.rnn.width", "test.batch_size"),
     )
