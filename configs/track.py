@@ -141,7 +141,8 @@ ON_REAL_FRAMES |= {"model.widths": [4, 16, 32, 64, 128], "model.head_width": 48,
 ON_REAL_FRAMES |= {"loss.hm": 3.0, "loss.wh": 0.1, "test.threshold": 0.3, "test.prior_threshold": 0.0}
 GENERATED = ON_A_CPU | {"steps": 800, "steps_per_epoch": 50.0, "data.max_objects": 16, "model.history.slots": 8}
 RECIPES: dict[str, dict] = {
-    "quick": GENERATED | {"data.size": [48, 64]},
+    # With a more trustworthy heat map, some runs copy it and keep their false tracks.
+    "quick": GENERATED | {"data.size": [48, 64], "steps": 1200, "augment.prior.lost": 0.9, "augment.prior.false": 0.3},
     # Cuboids, for 3D. The pillars are wide enough to cover a cell of so small a grid, and the radar's depth is
     # large enough beside the camera's features for a short run to notice it.
     "street": GENERATED
