@@ -137,7 +137,7 @@ class _Trainer:
         (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")
         log.info(
             "Training %s parameters in %s on %d x %s%s, into %s. The first step compiles.",
-            f"{parameter_overview.count_parameters(params):,}",
+            f"{sum(leaf.size for leaf in params.values()):,}",
             resolve_precision(run.config.precision),
             self._mesh.size,
             self._mesh.devices.flat[0].device_kind,
