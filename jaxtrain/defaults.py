@@ -102,7 +102,7 @@ def base_config() -> ConfigDict:
                 match=["*"],  # Patterns such as params.encoder.*. Other variables are copied.
             ),
             weighting=dict(
-                name="none",  # The recipe's own weights; or uniform, dwa, uncertainty or gradnorm.
+                name="none",  # The recipe's own weights; or uniform, dwa, uncertainty, gradnorm or threshold.
                 groups=[],  # Terms that share a weight, such as loss_obj+loss_cls. The recipe's others get their own.
                 optimizer="adam",  # Or sgd. With `lr`, it learns the weights under uncertainty and gradnorm.
                 lr=1.25e-4,
@@ -111,6 +111,8 @@ def base_config() -> ConfigDict:
                 shared="",  # The parameter whose gradients gradnorm compares; empty: the recipe's choice.
                 alpha=1.0,  # How strongly it favours slow terms.
                 limit=100.0,  # It ignores a gradient of the weights whose L1 norm is larger.
+                # Each is one value for all groups, or one for each. A weight counts from epoch `begin` to before `end`.
+                threshold=dict(limit=[0.1], initial=[1.0], low=[1.0], high=[1.0], begin=[0], end=[10**6]),
             ),
             loss_scale=dict(
                 initial=65536.0,
@@ -127,6 +129,7 @@ def base_config() -> ConfigDict:
                 epochs=0.0,
                 evaluations_from=0,  # Also save after each evaluation from this step on; 0: only after the best.
                 keep=3,  # Of the latest, besides the best.
+                keep_best=1,  # So many of the best evaluated steps are saved and kept.
                 keep_every=0,  # Also save and keep for good the multiples of this step.
                 mirror="",  # A folder or bucket that gets a copy of the run after each save.
             ),

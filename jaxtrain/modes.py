@@ -55,7 +55,11 @@ def train(
         if chosen:
             if changed := _trained_otherwise(task, config, chosen):
                 log.warning("%s To draw layers anew, name them in leave_out.", changed)
-            partly = replace(task, adapt_tensors=lambda x: _without(config.leave_out, task.adapt_tensors(x)))
+            named = {name: _frozen_variables(name, x, workdir) for name, x in task.frozen.items() if x.weights}
+            partly = replace(
+                task,
+                adapt_tensors=lambda x: _without(config.leave_out, task.adapt_tensors(x)) | to_torch({"frozen": named}),
+            )
             loaded, _ = _load(partly, chosen, [*task.replaceable_tensors, *config.leave_out])
             return loaded if "params" in loaded else drawn_except(loaded)
         if config.follows:
@@ -109,6 +113,12 @@ def _train_frozen_networks(task: Task, workdir: Path) -> None:
     for name, network in task.frozen.items():
         if network.weights:
             _frozen_variables(name, network, workdir)  # A mistake here shows before the others train.
+        elif network.command:
+            raise UsageError(
+                f"This preset needs a trained {name} network, and {name}.weights is empty. First run\n"
+                f"    {network.command} --workdir=runs/{name}\n"
+                f"and then add --config.{name}.weights=runs/{name} to this command."
+            )
     for name, network in task.frozen.items():
         if not network.weights:
             log.info("First, the %s.", name)

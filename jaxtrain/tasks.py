@@ -1,5 +1,6 @@
 """From a config to its task."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,9 +9,9 @@ from typing import Any
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_function, with_overrides
+from jaxtrain.config import load_config, load_function, with_overrides
 from jaxtrain.engine.checks import check_settings
-from jaxtrain.engine.task import Evaluation, Task, Variables
+from jaxtrain.engine.task import Evaluation, Frozen, Task, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 
 
@@ -42,6 +43,14 @@ def completed(config: ConfigDict, known: Callable[[], Mapping[str, Any]] = dict)
     given = known()
     config = with_overrides(config, {key: given.get(key) or task.from_data[key]() for key in missing})
     return make_task(config), config
+
+
+def frozen_network(config: ConfigDict, name: str, own: Mapping[str, Any]) -> Frozen:
+    """The one that the keys `name`.{weights,config,train_first} describe, on the same data and with `own` settings."""
+    settings, root = config[name], config.data.root
+    shared = {"data.root": root, "precision": config.precision}
+    command = shlex.join(["python", "main.py", f"--config={settings.config}", f"--config.data.root={root or 'PHOTOS'}"])
+    return Frozen(load_config(settings.config, shared | dict(own)), settings.weights, "" if settings.train_first else command)
 
 
 def _with_frozen_networks(task: Task, key: Array) -> Variables:

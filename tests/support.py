@@ -13,7 +13,7 @@ import numpy as np
 import portpicker
 import pytest
 
-from jaxtrain.nn.weights import to_torch
+from jaxtrain.nn.weights import from_torch, to_torch
 from jaxtrain.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -97,3 +97,14 @@ def read_rows(workdir):
 def learned(rows):
     """The rows without what depends on the machine."""
     return [{key: value for key, value in row.items() if not key.startswith(("time/", "memory/"))} for row in rows]
+
+
+def tame_noise(shapes):
+    """Variables of these shapes that follow from their names, small enough for deep networks without norms."""
+    zeros = to_torch(jax.tree.map(lambda x: np.zeros(x.shape, np.float32), shapes))
+    tensors = {key: noise(key, x.shape) * (x[0].size ** -0.5 if x.ndim > 1 else 0.02) for key, x in zeros.items()}
+    return from_torch(shapes, tensors, "noise")
+
+
+def count_parameters(shapes):
+    return sum(x.size for x in jax.tree.leaves(shapes["params"]))

@@ -1,11 +1,13 @@
 """Overlapping the stages of a stream."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def ahead(items: Iterable[Item]) -> Iterator[Item]:
@@ -16,3 +18,14 @@ def ahead(items: Iterable[Item]) -> Iterator[Item]:
         while made := upcoming.result():
             upcoming = thread.submit(list, islice(remaining, 1))
             yield made[0]
+
+
+def alongside(stage: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item]) -> Iterator[tuple[Result, Item]]:
+    """Each result of a stage that may read ahead, with its item. `itertools.tee` would hold dozens of frames."""
+    waiting = deque[Item]()
+
+    def noted(item: Item) -> Item:
+        waiting.append(item)
+        return item
+
+    return ((result, waiting.popleft()) for result in stage(map(noted, items)))

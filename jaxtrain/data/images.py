@@ -1,6 +1,6 @@
 """Image files, as people really save them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -31,10 +31,14 @@ def _visible(folder: Path) -> list[Path]:
     return natsorted(sorted(paths), lambda path: path.stem, alg=ns.IGNORECASE)
 
 
+def list_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [path for path in _visible(folder) if path.name.lower().endswith(suffixes) and not path.is_dir()]
+
+
 def list_pictures(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> list[Path]:
     """The images in a folder and below it."""
-    files = [path for path in _visible(folder) if path.name.lower().endswith(suffixes) and not path.is_dir()]
-    return files + [path for inner in list_folders(folder) for path in list_pictures(inner, suffixes)]
+    below = [path for inner in list_folders(folder) for path in list_pictures(inner, suffixes)]
+    return list_files(folder, suffixes) + below
 
 
 def by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[str, Path]:
@@ -46,13 +50,17 @@ def by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[
     return files
 
 
-def list_images(folder: Path) -> list[Path]:
+def list_images(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
     """Frames in natural order, without what operating systems leave behind."""
     images: dict[str, Path] = {}
     for path in _visible(folder):
-        if path.suffix.lower() in IMAGE_SUFFIXES and images.setdefault(path.stem, path) != path:
+        if path.suffix.lower() in suffixes and images.setdefault(path.stem, path) != path:
             raise UsageError(f"{path} and {images[path.stem].name} are both frame {path.stem!r}. Move one away.")
     return list(images.values())
+
+
+def list_frames(folder: Path) -> list[Path]:
+    return list_images(folder, PICTURE_SUFFIXES)
 
 
 def list_folders(folder: Path) -> list[Path]:
@@ -98,6 +106,13 @@ def image_size(file: File, side: int = FRAME_SIDE) -> tuple[int, int]:
     with _opened(file, side) as image:
         on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return image.size if on_its_side else (image.height, image.width)
+
+
+def require_one_size(frames: Sequence[File]) -> None:
+    height, width = image_size(frames[0])
+    for file in frames:
+        if (size := image_size(file)) != (height, width):
+            raise UsageError(f"{file} has {size[1]}x{size[0]} pixels, but {frames[0]} has {width}x{height}.")
 
 
 def read_frame(file: File, mode: str = "RGB", side: int = FRAME_SIDE) -> np.ndarray:

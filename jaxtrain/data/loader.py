@@ -7,8 +7,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import cv2
@@ -31,6 +33,7 @@ class Source(Protocol):
     for_batch(entries)  the source for the batch of those entries, whose shapes may depend on them
     by_size             all entries, in an order that makes neighbours alike; each batch is then a run of them
     rows                how many rows of a batch an entry fills; its arrays then have that first axis
+    steps               for how many steps in a row an entry stays in its row; its arrays then have that first axis
     """
 
     def __len__(self) -> int:
@@ -82,7 +85,11 @@ class Loader:
 
     @property
     def steps_per_epoch(self) -> float:
-        return self._epoch_size / self._batch_entries
+        return self._epoch_size / self._batch_entries * self._entry_steps
+
+    @property
+    def _entry_steps(self) -> int:
+        return getattr(self.source, "steps", 1)
 
     @property
     def entry_rows(self) -> int:
@@ -149,6 +156,17 @@ class Loader:
 
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
         """Endless batches from the one at position `first`, or of each only one of `parts` equal slices."""
+        if not hasattr(self.source, "steps"):
+            yield from self._of_entries(first, part, parts)
+            return
+        first, begun = divmod(first, self._entry_steps)
+        with closing(self._of_entries(first, part, parts)) as sequences:
+            for arrays, entries, unreadable in sequences:
+                for step in range(begun, self._entry_steps):
+                    yield Loaded(jax.tree.map(itemgetter(np.s_[:, step]), arrays), entries, [] if step else unreadable)
+                begun = 0
+
+    def _of_entries(self, first: int, part: int, parts: int) -> Generator[Loaded]:
         cv2.setNumThreads(0)  # The loader's threads already use the cores.
         size, _ = self.batch_size // parts, self._shuffled  # Opened now, so that the threads do not each open it.
         reader = replace(self) if self.workers else self  # A copy holds no open source, so it can be sent.

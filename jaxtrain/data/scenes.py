@@ -31,11 +31,17 @@ def texture(
     return cv2.resize(blotches.clip(0, 255).astype(np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
 
 
-def _sprite(rng: np.random.Generator, radius: float) -> np.ndarray:
-    """RGBA uint8: a textured blob, centred in a square."""
+def blob(rng: np.random.Generator, radius: float) -> np.ndarray:
+    """uint8: 255 inside a random outline, centred in a square."""
     side, lobes = int(3.2 * radius), np.arange(2, 5)[:, None]
     reach = radius * (1 + (rng.uniform(0, 0.16, (3, 1)) * np.cos(lobes * _ANGLES + rng.uniform(0, 7, (3, 1)))).sum(0))
-    return np.dstack([texture(rng, side, int(rng.integers(4, 10)), 22), _silhouette(side, reach)])
+    return _silhouette(side, reach)
+
+
+def _sprite(rng: np.random.Generator, radius: float) -> np.ndarray:
+    """RGBA uint8: a textured blob."""
+    inside = blob(rng, radius)
+    return np.dstack([texture(rng, len(inside), int(rng.integers(4, 10)), 22), inside])
 
 
 def _silhouette(side: int, reach: np.ndarray, turn: float = 0.0, centre: np.ndarray | None = None) -> np.ndarray:
@@ -74,6 +80,17 @@ def still_life(rng: np.random.Generator, side: int) -> tuple[np.ndarray, np.ndar
         left, top, width, height = cv2.boundingRect(inside)
         boxes.append((left, top, left + width, top + height))
     return image, np.array(boxes, float), labels
+
+
+def collage(rng: np.random.Generator, side: int) -> np.ndarray:
+    """RGB uint8 (side, side, 3): shaded polygons of all sizes, which have edges at every scale as photographs do."""
+    image, count = texture(rng, side, 8, 40), side**2 // 100
+    radii = np.sort(side / 80 / rng.uniform(0.003, 1, (count, 1, 1)) ** 0.5, axis=0)[::-1]
+    outlines = rng.uniform(0, side, (count, 1, 2)) + radii * rng.normal(0, 1, (count, 4, 2))
+    colours = rng.uniform(40, 215, (count, 1)) + rng.normal(0, 25, (count, 3))
+    for outline, colour in zip(outlines.astype(np.int32), colours.tolist(), strict=True):
+        cv2.fillPoly(image, [outline], colour, cv2.LINE_AA)
+    return cv2.addWeighted(image, 0.7, texture(rng, side, side // 12, 30), 0.3, 0)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from jaxtrain.data.images import require_size
 from jaxtrain.errors import UsageError
 
 DEFAULT_RATE = Fraction(24)
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
 
 
 class VideoFile:
@@ -43,18 +44,25 @@ class VideoFile:
 
 
 class VideoWriter:
-    """Writes RGB uint8 frames of one size as H.264 in an MP4 file."""
+    """Writes RGB uint8 frames of one size as H.264 in an MP4 file.
 
-    def __init__(self, path: Path, rate: Fraction):
+    The usual pixel format needs even sides, so an odd one is padded. A `faithful` file keeps it, in a format that
+    fewer players know, and is compressed less.
+    """
+
+    def __init__(self, path: Path, rate: Fraction, faithful: bool = False):
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._container = av.open(str(path.resolve()), "w")
-        self._stream = self._container.add_stream("libx264", rate.limit_denominator(1001), {"preset": "veryfast"})
+        self._container, self._faithful = av.open(str(path.resolve()), "w"), faithful
+        options = {"preset": "veryfast", "crf": "14" if faithful else "23", "colorspace": "smpte170m"}
+        self._stream = self._container.add_stream("libx264", rate.limit_denominator(1001), options)
 
     def write(self, frame: np.ndarray) -> None:
-        even = np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), mode="edge")
+        odd = [side % 2 for side in frame.shape[:2]]
+        frame = np.pad(frame, [(0, extra * (not self._faithful)) for extra in (*odd, 0)], mode="edge")
         if not self._stream.codec_context.is_open:
-            self._stream.height, self._stream.width = even.shape[:2]
-        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(even, format="rgb24")))
+            self._stream.height, self._stream.width = frame.shape[:2]
+            self._stream.pix_fmt = "yuv444p" if self._faithful and any(odd) else "yuv420p"
+        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 """A run's checkpoints over time, in its folder and in its mirror: adding, rotating, and finding one to trust."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -12,6 +13,7 @@ from jaxtrain.engine.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     copy_checkpoint,
+    ranking,
     read_checkpoint,
     write_checkpoint,
 )
@@ -47,7 +49,7 @@ class Archive:
     mirror: Mirror | None = None
     keep: int = 1
     keep_every: int = 0
-    best_step: int | None = None  # The latest best that was saved.
+    best_steps: Collection[int] = ()
 
     def paths(self) -> list[Path]:
         """Newest first, and of one step the local one first."""
@@ -65,8 +67,9 @@ class Archive:
             (scratch / str(step)).rename(self.folder.checkpoints / str(step))
         finally:
             remove_tree(scratch)
-        if progress["best_step"] in saved_steps(self.folder.checkpoints):
-            self.best_step = progress["best_step"]
+        best = {step for step, _ in ranking(progress)}
+        # One that could not be saved displaces none.
+        self.best_steps = best if best <= {*saved_steps(self.folder.checkpoints)} else {*best, *self.best_steps}
         self._rotate(self.folder.checkpoints)
 
     def upload(self) -> None:
@@ -85,7 +88,7 @@ class Archive:
 
     def _rotate(self, place: Path) -> None:
         for step in saved_steps(place)[: -self.keep]:
-            if step != self.best_step and not (self.keep_every and step % self.keep_every == 0):
+            if step not in self.best_steps and not (self.keep_every and step % self.keep_every == 0):
                 remove_tree(place / _SCRATCH)
                 _delete(place / str(step))
 
@@ -108,7 +111,7 @@ class Archive:
                     log.warning("%s It is now %s.", damaged[other], _set_aside(other, "damaged"))
                 elif int(other.name) > checkpoint.step:
                     _set_aside(other, "diverged")
-            self.best_step = checkpoint.progress["best_step"]
+            self.best_steps = {step for step, _ in ranking(checkpoint.progress)}
             return checkpoint
         if damaged:  # They stay in place, so that running the command again does not start over either.
             reasons = "".join(f"\n  {damage}" for damage in damaged.values())

@@ -34,7 +34,7 @@ class DamagedCheckpoint(UsageError):
 class Checkpoint(NamedTuple):
     path: Path
     arrays: Arrays
-    progress: dict[str, Any]  # `best_step`, `best_value`, `rollbacks`, and each hook's state under `hooks`.
+    progress: dict[str, Any]  # `best_step`, `best_value`, `runners_up`, `rollbacks`, and the `hooks`' states.
 
     @property
     def step(self) -> int:
@@ -51,6 +51,12 @@ class Checkpoint(NamedTuple):
         """The variables by name. Empty if the average is asked for and the run kept none."""
         prefix = "ema.average." if averaged else "variables."
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
+
+
+def ranking(progress: dict[str, Any]) -> list[tuple[int, float]]:
+    """The best steps with their scores, from the best."""
+    ranked = [(progress["best_step"], progress["best_value"]), *progress.get("runners_up", [])]
+    return [(step, value) for step, value in ranked if step is not None]
 
 
 def _checkpointer() -> ocp.Checkpointer:

@@ -58,9 +58,10 @@ def diagnose(
     found: dict[str, list[str]] = {stage: [] for stage in _STAGES}
     suspects, sizes = list[int](), dict[str, dict]()
     for first in range(0, len(loaded.entries), part_size):
-        part, keys = jax.tree.map(lambda x, first=first: x[first : first + part_size], (batch, context.keys))
+        by_row = batch, context.keys, context.carry
+        part, keys, carry = jax.tree.map(lambda x, first=first: x[first : first + part_size], by_row)
         with nn.intercept_methods(watch):
-            gradients, loss = gradient(params, state.variables, part, replace(context, keys=keys))
+            gradients, loss = gradient(params, state.variables, part, replace(context, keys=keys, carry=carry))
         values = {key: x.total for key, x in loss.metrics.items() if isinstance(x, Average)} | {"loss": loss.value}
         if _non_finite((gradients, loss.value)):
             suspects += range(first, first + part_size)

@@ -37,7 +37,8 @@ def scaled_gradient(loss_function: LossFunction, scale: Array) -> GradientFuncti
         variables = variables | {"params": with_leaves(variables["params"], params)}
         loss = loss_function(variables, batch, replace(context, loss_scale=scale))
         value = loss.value.astype(jnp.float32)
-        return value * scale, Loss(value, {name: as_metric(x) for name, x in loss.metrics.items()}, dict(loss.mutable))
+        metrics = {name: as_metric(x) for name, x in loss.metrics.items()}
+        return value * scale, Loss(value, metrics, dict(loss.mutable), loss.carry)
 
     def gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
         gradients, loss = jax.grad(scaled_loss, has_aux=True)(params, variables, batch, context)
@@ -66,15 +67,16 @@ def accumulated(gradient: GradientFunction, micro_batches: int) -> GradientFunct
         return gradient
 
     def mean_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
-        def add(carry: tuple[Params, Variables], part: tuple[Batch, Array]) -> tuple[tuple[Params, Variables], Loss]:
+        def add(carry: tuple[Params, Variables], part: tuple) -> tuple[tuple[Params, Variables], Loss]:
             total, state = carry
-            gradients, loss = gradient(params, state, part[0], replace(context, keys=part[1]))
+            gradients, loss = gradient(params, state, part[0], replace(context, keys=part[1], carry=part[2]))
             return (jax.tree.map(jnp.add, total, gradients), state | dict(loss.mutable)), loss
 
-        parts = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), (batch, context.keys))
+        by_row = batch, context.keys, context.carry
+        parts = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), by_row)
         (total, state), losses = lax.scan(add, (jax.tree.map(jnp.zeros_like, params), variables), parts)
         mutable = {collection: state[collection] for collection in losses.mutable}
-        loss = Loss(losses.value.mean(), _unstacked(losses.metrics), mutable)
+        loss = Loss(losses.value.mean(), _unstacked(losses.metrics), mutable, jax.tree.map(_joined, losses.carry))
         return jax.tree.map(lambda g: g / micro_batches, total), loss
 
     return mean_gradient
@@ -90,7 +92,7 @@ def across_devices(gradient: GradientFunction) -> GradientFunction:
         gradients, value, mutable = lax.pmean((gradients, loss.value, loss.mutable), axis)
         mutable = jax.tree.map(lambda mean, own: mean.astype(own.dtype), mutable, loss.mutable)
         metrics = _merged(loss.metrics, lambda x: lax.psum(x, axis), lambda x: lax.all_gather(x, axis, tiled=True))
-        return gradients, Loss(value, metrics, mutable)
+        return gradients, Loss(value, metrics, mutable, lax.all_gather(loss.carry, axis, tiled=True))
 
     return mean_gradient
 
@@ -133,7 +135,11 @@ def pooled(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _unstacked(metrics: Any) -> dict[str, Any]:
-    return _merged(metrics, add=lambda x: x.sum(0), join=lambda x: lax.collapse(x, 0, 2))
+    return _merged(metrics, add=lambda x: x.sum(0), join=_joined)
+
+
+def _joined(parts: Array) -> Array:
+    return lax.collapse(parts, 0, 2)
 
 
 def _direction(gradients: Params) -> Params:

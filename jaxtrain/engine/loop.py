@@ -29,8 +29,7 @@ class Run:
     stop_at: int  # A hook may lower this to end the run.
     steps_per_epoch: float = 1.0
     part_size: int = 1  # The rows of a micro-batch, or as many more as hold whole entries of the source.
-    best_step: int | None = None  # Its checkpoint is kept.
-    best_value: float | None = None
+    ranking: list[tuple[int, float]] = field(default_factory=list)  # The best steps and scores. They are kept.
     rollbacks: list[list[int]] = field(default_factory=list)  # From which step and to which.
     failure: Exception | None = None  # What a hook or the loader raised at this step.
     batch: Batch = field(default_factory=dict)  # This process's share, on the host.
@@ -45,6 +44,14 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.step >= self.stop_at
+
+    @property
+    def best_step(self) -> int | None:
+        return self.ranking[0][0] if self.ranking else None
+
+    @property
+    def best_value(self) -> float | None:
+        return self.ranking[0][1] if self.ranking else None
 
     @property
     def epoch(self) -> int:

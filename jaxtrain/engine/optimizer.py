@@ -38,7 +38,20 @@ def _belief(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: 
     return optax.chain(belief, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
 
 
-_OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw, "adabelief": _belief, "rectified_adabelief": _belief}
+def _radam(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
+    betas = momentum, settings.betas[1]
+    radam = transforms.rectified(optax.scale_by_adam(*betas, settings.epsilon), *betas)
+    return optax.chain(radam, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
+
+
+_OPTIMIZERS = {
+    "sgd": _sgd,
+    "adam": _adam,
+    "adamw": _adamw,
+    "radam": _radam,
+    "adabelief": _belief,
+    "rectified_adabelief": _belief,
+}
 
 
 def group_settings(settings: ConfigDict, name: str, parameter: Array) -> tuple[float, float]:

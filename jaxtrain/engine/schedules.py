@@ -30,12 +30,20 @@ def _eased(share: Array) -> Array:
     return jnp.sin(jnp.pi / 2 * share) ** 2
 
 
+def _between_milestones(time: _Time, schedule: ConfigDict) -> Array:
+    """The share that is still ahead of the stretch from one milestone to the next."""
+    ends = jnp.array([time.warmup, *sorted(x for x in schedule.milestones if time.warmup < x < time.period), time.period])
+    stretch = (time.now[..., None] >= ends[1:-1]).sum(-1)
+    return jnp.clip((ends[stretch + 1] - time.now) / jnp.maximum(jnp.diff(ends)[stretch], 1e-9), 0, 1)
+
+
 # Each gives the share of the rate that remains. `poly` and `cosine` are AOT's, which stop just short of zero.
 _DECAYS: dict[str, Callable[[_Time, ConfigDict], Array]] = {
     "poly": lambda time, schedule: time.remaining(overshoot=1) ** schedule.power,
     "cosine": lambda time, schedule: _eased(time.remaining(overshoot=1)),
     "half_cosine": lambda time, schedule: _eased(time.remaining()),
     "whole_cosine": lambda time, schedule: _eased(time._replace(warmup=0).remaining()),
+    "multicosine": lambda time, schedule: _eased(_between_milestones(time, schedule)),
     "linear": lambda time, schedule: time.remaining(),
     "constant": lambda time, schedule: jnp.ones(time.now.shape),
     "step": lambda time, schedule: schedule.gamma ** (time.now // schedule.every),

@@ -30,6 +30,7 @@ class TrainState(NamedTuple):
     variables: Variables
     objectives: dict[str, ObjectiveState]
     ema: Any  # An `Ema`, or None.
+    carry: Any = None  # Of the whole batch, so that the state is the same on any number of devices.
 
     @property
     def final_variables(self) -> Variables:
@@ -47,14 +48,15 @@ class Plan:
     scaler: LossScaler = field(default_factory=LossScaler)
     ema: optax.GradientTransformation | None = None
     weightings: dict[str, Weighting] = field(default_factory=dict)  # By objective.
+    carry: Any = None  # Shapes, with the batch axis.
 
     @classmethod
     def from_config(cls, task: Task, config: ConfigDict) -> Self:
         scaler, weightings = LossScaler.from_config(config), make_weightings(config, task.objectives)
         weighted = {name: replace(x.objective, loss=x.loss) for name, x in weightings.items()}
-        return cls(
-            {**task.objectives, **weighted}, config.seed, config.accumulate, scaler, make_ema(config), weightings
-        )
+        carry = jax.tree.map(lambda x: x.update(shape=(config.batch_size, *x.shape)), task.carry)
+        objectives = {**task.objectives, **weighted}
+        return cls(objectives, config.seed, config.accumulate, scaler, make_ema(config), weightings, carry)
 
 
 def trained_parameters(objective: Objective, variables: Variables) -> dict[str, Array]:
@@ -71,7 +73,8 @@ def init_state(plan: Plan, variables: Variables) -> TrainState:
         optimizer = plan.objectives[name].optimizer.init(params)
         balance = plan.weightings[name].init() if name in plan.weightings else None
         objectives[name] = ObjectiveState(optimizer, plan.scaler.init(), jnp.int32(0), jnp.int32(0), balance)
-    return TrainState(jnp.int32(0), variables, objectives, plan.ema.init(variables) if plan.ema else None)
+    ema = plan.ema.init(variables) if plan.ema else None
+    return TrainState(jnp.int32(0), variables, objectives, ema, optax.tree.zeros_like(plan.carry))
 
 
 def random_keys(seed: int) -> dict[str, Array]:

@@ -96,7 +96,8 @@ def _update(plan: Plan, name: str, state: TrainState, batch: Batch, context: Con
         balance, metrics = plan.weightings[name].update(own.balance, metrics, state.step)
     balance = select(finite, balance, own.balance)
     after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak, balance)
-    state = state._replace(variables=variables, objectives=state.objectives | {name: after})
+    carry = state.carry if loss.carry is None else select(finite, loss.carry, optax.tree.zeros_like(loss.carry))
+    state = state._replace(variables=variables, objectives=state.objectives | {name: after}, carry=carry)
     return state, {**metrics, "loss": as_metric(loss.value)}, scale
 
 
@@ -110,7 +111,8 @@ def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, a
     ema = state.ema.average if plan.ema else None
     weights = {name: own.balance.values for name, own in state.objectives.items() if own.balance}
     shared_key = jax.random.fold_in(roots["steps"], state.step)
-    return Context(state.step, keys, shared_key, ema, phase, axis, loss_weights=weights)
+    carry = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, device * size, size), state.carry)
+    return Context(state.step, keys, shared_key, ema, phase, axis, loss_weights=weights, carry=carry)
 
 
 def _except_for(names: list[str], new: optax.OptState, old: optax.OptState) -> optax.OptState:

@@ -14,6 +14,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.loader import Source
+from jaxtrain.errors import UsageError
 
 if TYPE_CHECKING:
     from jaxtrain.engine.loop import Hook
@@ -36,6 +37,7 @@ class Context:
     axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
     loss_scale: Array | float = 1.0  # The objective's, for a loss that takes a gradient of its own in fp16.
     loss_weights: Mapping[str, Array] = struct.field(default_factory=dict)  # By objective; `weighting` applies them.
+    carry: Any = None  # (B, ...): what the last step's loss left for these rows. Zeros at first and after a skip.
     repeat: int = struct.field(pytree_node=False, default=0)  # Which of the objective's updates in this step, from 0.
 
     def drawing_for(self, purpose: str) -> Self:
@@ -57,6 +59,7 @@ class Loss(NamedTuple):
     value: Array  # The mean over the examples, in float32.
     metrics: Mapping[str, Any] = {}  # Scalars, `PerExample`s, or `clu.metrics.Average`s if examples count unequally.
     mutable: Mapping[str, Any] = {}  # New values of collections other than `params`; averaged over devices.
+    carry: Any = None  # (B, ...), shaped like `Task.carry`: for the next step's `Context.carry`.
 
 
 LossFunction = Callable[[Variables, Batch, Context], Loss]
@@ -117,12 +120,17 @@ class Request(NamedTuple):
     mask: Path | None
     output: Path
 
+    def refuse_mask(self) -> None:
+        if self.mask:
+            raise UsageError("--mask has no use in this recipe.")
+
 
 class Frozen(NamedTuple):
     """Another recipe's network, which a task uses and does not train."""
 
     config: ConfigDict
-    weights: str = ""  # If empty, it is trained first, in a folder inside the run's.
+    weights: str = ""  # If empty, it is trained first, in a folder inside the run's,
+    command: str = ""  # unless this says how the user must train it.
 
 
 @dataclass(frozen=True)
@@ -139,6 +147,7 @@ class Task:
     metric: str = ""  # The score that says which checkpoint is best.
     higher_is_better: bool = True
     phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
+    carry: Any = None  # The `jax.ShapeDtypeStruct`s of what each row of a batch hands to the next step.
     # From the variables' shapes, the part of them that comes from elsewhere when no `--weights` are given.
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
     # Their variables are under `variables["frozen"][name]`, which `init` leaves out.

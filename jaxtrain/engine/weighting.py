@@ -1,6 +1,7 @@
 """Weights for the terms of any loss, which adapt during training.
 
 DWA is by Liu et al. (2019), weighting by uncertainty by Kendall et al. (2018), and GradNorm by Chen et al. (2018).
+The `threshold` rule is that of coupe.DVSG.
 """
 
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ from jaxtrain.engine.task import Batch, Context, Loss, Objective, Variables
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.trees import named_leaves, select, with_leaves
 
-STRATEGIES = ("none", "uniform", "dwa", "uncertainty", "gradnorm")
+STRATEGIES = ("none", "uniform", "dwa", "uncertainty", "gradnorm", "threshold")
 _OPTIMIZERS = {"adam": optax.adam, "sgd": optax.sgd}
 _LEAST_WEIGHT = 1e-3
 # Metrics that carry arrays to `update`, so that they are merged over devices and micro-batches like any other.
@@ -49,7 +50,8 @@ class Weighting:
 
     def init(self) -> Balance:
         zeros = jnp.zeros(len(self.groups))
-        values = zeros + (self.settings.name != "uncertainty")
+        start = self._each("initial") if self.settings.name == "threshold" else self.settings.name != "uncertainty"
+        values = zeros + start
         return Balance(values, self._optimizer.init(values), zeros, zeros, *jnp.zeros(2, jnp.int32))
 
     def loss(self, variables: Variables, batch: Batch, context: Context) -> Loss:
@@ -66,7 +68,7 @@ class Weighting:
         if gradnorm:
             pulled = lax.map(lax.stop_gradient(pull), context.loss_scale * jnp.eye(len(self.groups)))
             carried[_GRADIENTS] = lax.collapse(jax.tree.leaves(pulled)[0], 1) / context.loss_scale
-        totals = self.totals(context.loss_weights[self.name], losses)
+        totals = self.totals(self._gated(context.loss_weights[self.name], context.step), losses)
         metrics = {**loss.metrics, **{name: Average(x, jnp.int32(1)) for name, x in carried.items()}}
         if len(stages := self.objective.terms.stages) > 1:
             metrics |= {f"total{suffix}": total for suffix, total in zip(stages, totals, strict=True)}
@@ -81,7 +83,7 @@ class Weighting:
 
     def update(self, balance: Balance, metrics: Mapping[str, Any], step: Array) -> tuple[Balance, dict[str, Any]]:
         """From the metrics of a whole batch. Also gives them as they are to be reported, with the weights used."""
-        weights = zip(self.groups, self._weights(balance.values), strict=True)
+        weights = zip(self.groups, self._weights(self._gated(balance.values, step)), strict=True)
         reported = {name: x for name, x in metrics.items() if name not in (_LOSSES, _GRADIENTS)}
         reported |= {f"weight/{'+'.join(group)}": as_metric(weight) for group, weight in weights}
         losses = metrics[_LOSSES].compute()
@@ -90,9 +92,27 @@ class Weighting:
             balance = self._stepped(balance, gradient)
         elif self.settings.name == "gradnorm":
             balance = self._equalised(balance, losses[0], jnp.linalg.norm(metrics[_GRADIENTS].compute(), axis=1))
+        elif self.settings.name == "threshold":
+            nudged = self._nudged(balance.values, losses[0])
+            balance = balance._replace(values=select(self._epoch(step + 1) > self._epoch(step), balance.values, nudged))
         balance = balance._replace(total=balance.total + losses[0], updates=balance.updates + 1)
-        ends_epoch = (step + 1) / self.steps_per_epoch + 1e-6 >= balance.epoch + 1
-        return select(ends_epoch, self._after_epoch(balance), balance), reported
+        return select(self._epoch(step + 1) > balance.epoch, self._after_epoch(balance), balance), reported
+
+    def _epoch(self, steps: Array) -> Array:
+        """How many are finished."""
+        return jnp.floor(steps / self.steps_per_epoch + 1e-6)
+
+    def _each(self, setting: str) -> Array:
+        return jnp.array(self.settings.threshold[setting], jnp.float32)
+
+    def _nudged(self, weights: Array, losses: Array) -> Array:
+        raised, lowered = jnp.minimum(1.1 * weights, self._each("high")), jnp.maximum(0.9 * weights, self._each("low"))
+        return jnp.select([losses > self._each("limit"), losses < self._each("limit")], [raised, lowered], weights)
+
+    def _gated(self, values: Array, step: Array) -> Array:
+        if self.settings.name != "threshold":
+            return values
+        return values * (self._each("begin") <= self._epoch(step)) * (self._epoch(step) < self._each("end"))
 
     def _equalised(self, balance: Balance, losses: Array, norms: Array) -> Balance:
         initial = jnp.where(balance.epoch == 0, losses, balance.reference)
@@ -162,6 +182,10 @@ def make_weightings(config: ConfigDict, objectives: Mapping[str, Objective]) -> 
         if twice := [term for term in named if named.count(term) > 1]:
             raise UsageError(f"weighting.groups names {twice[0]} twice.")
         own += [[term] for term in objectives[name].terms.names if term not in named]
+        for key, values in settings.threshold.items():
+            if own and len(values) not in (1, len(own)):
+                names = ", ".join(map("+".join, own))
+                raise UsageError(f"weighting.threshold.{key}={values} needs one value, or one each for: {names}.")
     if not any(groups.values()):
         raise UsageError(
             f"weighting.name={settings.name} needs weighting.groups in this recipe: the terms of its loss, by their "

@@ -9,21 +9,7 @@ from jax import Array, lax
 
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import TORCH_DEFAULT
-
-
-def _corners(positions: Array, height: int, width: int) -> tuple[Array, Array]:
-    """For (..., B, H, W, 2) as y, x: the rows of the flattened maps round each, and their shares, (..., 4, B, H, W).
-
-    The shares come from the floor, because those from distances have no gradient at whole numbers, where offsets start.
-    """
-    low = jnp.floor(positions)
-    steps = jnp.array([[0, 0], [0, 1], [1, 0], [1, 1]])[:, None, None, None]
-    cells, past = jnp.expand_dims(low, -5) + steps, jnp.expand_dims(positions - low, -5)
-    last = jnp.array([height - 1, width - 1])
-    shares = jnp.where(steps, past, 1 - past) * ((cells >= 0) & (cells <= last))
-    y, x = jnp.unstack(cells.astype(jnp.int32).clip(0, last), axis=-1)
-    first = jnp.arange(positions.shape[-4])[:, None, None] * height
-    return (first + y) * width + x, shares[..., 0] * shares[..., 1]
+from jaxtrain.nn.warp import blended, corners
 
 
 @jax.jit
@@ -39,12 +25,9 @@ def deformable_conv(x: Array, offsets: Array, mask: Array, kernel: Array) -> Arr
     @partial(jax.checkpoint, prevent_cse=False)
     def add(total: Array, tap: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
         place, offset, gain, weights = tap
-        rows, shares = _corners(places + place + offset.astype(jnp.float32), height, width)
-        corners = zip(rows.reshape(4, -1), (shares * gain).reshape(4, -1, 1), strict=True)
-        sample = sum(
-            flat.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False) * share for row, share in corners
-        )
-        return total + jnp.matmul(jnp.astype(sample, x.dtype), weights, preferred_element_type=jnp.float32), None
+        rows, shares = corners(places + place + offset.astype(jnp.float32), height, width)
+        sample = blended(flat, rows, shares * gain).astype(x.dtype)
+        return total + jnp.matmul(sample, weights, preferred_element_type=jnp.float32), None
 
     positions = jnp.stack(jnp.indices((size, size)), -1).reshape(-1, 2)
     taps = positions, jnp.moveaxis(offsets, 3, 0), jnp.moveaxis(mask, 3, 0), lax.collapse(kernel, 0, 2)

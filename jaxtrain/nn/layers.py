@@ -7,7 +7,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.nn.initializers import Initializer
 
 from jaxtrain.nn.conv import conv2d, matmul
@@ -19,9 +19,9 @@ def uniform(bound: float) -> Initializer:
     return partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
-def fan_in_bias(module: nn.Module, kernel: Array) -> Array:
-    """The `bias` parameter that goes with a kernel (..., O), uniform in ±1/sqrt(fan-in)."""
-    return module.param("bias", uniform(math.prod(kernel.shape[:-1]) ** -0.5), kernel.shape[-1:])
+def fan_in_bias(module: nn.Module, kernel: Array, init: Initializer | None = None) -> Array:
+    """The `bias` parameter that goes with a kernel (..., O), by default uniform in ±1/sqrt(fan-in)."""
+    return module.param("bias", init or uniform(math.prod(kernel.shape[:-1]) ** -0.5), kernel.shape[-1:])
 
 
 class Linear(nn.Module):
@@ -34,8 +34,7 @@ class Linear(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        bias = self.param("bias", self.bias_init, (self.features,)) if self.bias_init else fan_in_bias(self, kernel)
-        return matmul(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
+        return matmul(x, kernel.astype(x.dtype)) + fan_in_bias(self, kernel, self.bias_init).astype(x.dtype)
 
 
 class Conv(nn.Module):
@@ -49,6 +48,7 @@ class Conv(nn.Module):
     use_bias: bool = True
     kernel_init: Initializer = nn.initializers.xavier_uniform()
     padding: int | None = None  # On each side, if not the amount that keeps the size.
+    bias_init: Initializer | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -62,7 +62,7 @@ class Conv(nn.Module):
             padding=self.padding,
             depthwise=self.depthwise,
         )
-        return y + fan_in_bias(self, kernel).astype(x.dtype) if self.use_bias else y
+        return y + fan_in_bias(self, kernel, self.bias_init).astype(x.dtype) if self.use_bias else y
 
 
 def _unfolded(blocks: Array, size: int) -> Array:
@@ -106,6 +106,38 @@ class DoublingConv(nn.Module):
         folded = jnp.einsum("xbyaio->yxiabo", by_parity(jnp.moveaxis(by_parity(kernel), 2, 0)))
         blocks = conv2d(x, folded.reshape(2, 2, x.shape[-1], -1).astype(x.dtype), padding=1)
         return _unfolded(blocks, 2)[:, 1:-1, 1:-1] + fan_in_bias(self, kernel).astype(x.dtype)
+
+
+def _by_parity(kernel: Array) -> Array:
+    """A transposed kernel (4, 4, O, C) as (2, 2, C, 4 * O): each of 2x2 inputs' part in the 2x2 outputs between them."""
+    return jnp.einsum("yaxboi->yxiabo", kernel.reshape(2, 2, 2, 2, *kernel.shape[2:]))[::-1, ::-1].reshape(
+        2, 2, kernel.shape[3], -1
+    )
+
+
+class TransposedConv(nn.Module):
+    """PyTorch's of size 4, stride 2 and padding 1: (B, H, W, C) -> (B, 2H, 2W, features)."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (4, 4, self.features, x.shape[-1]))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        blocks = conv2d(x, _by_parity(kernel).astype(x.dtype), padding=1)
+        return _unfolded(blocks, 2)[:, 1:-1, 1:-1] + bias.astype(x.dtype)
+
+
+class ChannelUpsampling(nn.Module):
+    """A `TransposedConv` of each channel on its own, with no bias. It starts as bilinear upsampling."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        (_, height, width, channels), tent = x.shape, jnp.array([0.25, 0.75, 0.75, 0.25])
+        kernel = self.param("kernel", lambda _: jnp.tile(jnp.outer(tent, tent)[..., None, None], channels))
+        taps, padded = _by_parity(kernel).swapaxes(2, 3).astype(x.dtype), jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        parts = [padded[:, i : i + height + 1, j : j + width + 1, None] * taps[i, j] for i in (0, 1) for j in (0, 1)]
+        return _unfolded(lax.collapse(sum(parts[1:], parts[0]), 3), 2)[:, 1:-1, 1:-1]
 
 
 class Dropout(nn.Module):

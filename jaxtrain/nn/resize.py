@@ -26,6 +26,11 @@ def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int,
     return x
 
 
+def padded_to_multiple(x: Array, multiple: int) -> Array:
+    """(B, H, W, C), with its last row and column repeated until both sides divide."""
+    return jnp.pad(x, ((0, 0), *((0, -side % multiple) for side in x.shape[1:3]), (0, 0)), "edge")
+
+
 def doubled(x: Array) -> Array:
     """(B, H, W, C) -> (B, 2H, 2W, C), by repeating pixels."""
     return x.repeat(2, 1).repeat(2, 2)

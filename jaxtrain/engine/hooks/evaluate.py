@@ -41,8 +41,9 @@ class Evaluate(Hook):
         if evaluation.cases and processes.is_first():
             write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
-        if math.isfinite(value) and (run.best_value is None or sign * value > sign * run.best_value):
-            run.best_value, run.best_step = value, run.step
+        if math.isfinite(value):
+            ranked = sorted([*run.ranking, (run.step, value)], key=lambda entry: -sign * entry[1])
+            run.ranking = ranked[: run.config.checkpoint.keep_best]
         run.summary = {
             "metric": run.task.metric,
             "value": value,
@@ -50,6 +51,7 @@ class Evaluate(Hook):
             "higher_is_better": run.task.higher_is_better,
             "step": run.step,
             "best": {"value": run.best_value, "step": run.best_step},
+            "ranking": [{"value": value, "step": step} for step, value in run.ranking],
         }
 
 

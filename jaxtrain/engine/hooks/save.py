@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from jaxtrain.engine.archive import Archive
-from jaxtrain.engine.checkpoint import Arrays
+from jaxtrain.engine.checkpoint import Arrays, ranking
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.errors import Failure
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
-_OF_THE_RUN = ("best_step", "best_value", "rollbacks")
 
 
 def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
@@ -30,8 +29,7 @@ def _by_name(hooks: Sequence[Hook]) -> dict[str, Hook]:
 
 
 def restore_progress(run: Run, hooks: Sequence[Hook], progress: dict[str, Any]) -> None:
-    for key in _OF_THE_RUN:
-        setattr(run, key, progress[key])
+    run.ranking, run.rollbacks = ranking(progress), progress["rollbacks"]
     for name, hook in _by_name(hooks).items():
         if name in progress["hooks"]:
             hook.restore(progress["hooks"][name])
@@ -54,7 +52,7 @@ class Save(Hook):
 
     def after_step(self, run: Run) -> None:
         settings = run.config.checkpoint
-        due = run.due(settings.every) or run.due(settings.keep_every) or run.best_step == run.step
+        due = run.due(settings.every) or run.due(settings.keep_every) or run.step in dict(run.ranking)
         due |= 0 < settings.evaluations_from <= run.step and run.due(run.config.eval_every)
         if (due or run.failure) and not isinstance(run.failure, Diverging):
             if self._writing:
@@ -71,7 +69,8 @@ class Save(Hook):
 
     def _progress(self, run: Run) -> dict[str, Any]:
         states = {name: hook.state() for name, hook in self._hooks.items()}
-        return deepcopy({key: getattr(run, key) for key in _OF_THE_RUN} | {"hooks": states})
+        best = {"best_step": run.best_step, "best_value": run.best_value, "runners_up": run.ranking[1:]}
+        return deepcopy(best | {"rollbacks": run.rollbacks, "hooks": states})
 
     def _write(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> str:
         """What went wrong, if anything."""

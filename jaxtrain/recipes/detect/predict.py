@@ -25,8 +25,7 @@ _VIDEO = "detections.mp4"
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     source, output = request.input, request.output
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     if source is None:
         images = list_split(config.data, config.data.split).images
         results = _in_images(config, variables, images, output, pictured=SHOWN, named=False)

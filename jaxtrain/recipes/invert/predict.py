@@ -27,8 +27,7 @@ def write_inverted(config: ConfigDict, variables: Variables, request: Request) -
 
 def write_reconstructed(config: ConfigDict, variables: Variables, request: Request) -> None:
     """The network undoes only its own run's distortion, so this applies that to the input, or to the held-out split."""
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     listing = list_unlabelled(request.input) if request.input else list_split(config.data, config.data.split)
     source = LabelledImages(config.data, listing._replace(labels=[]))
 

@@ -29,8 +29,7 @@ def _described(answer: Answer) -> dict[str, Any]:
 
 
 def predict(config: ConfigDict, extractor: Extractor, variables: Variables, request: Request) -> None:
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     if request.input and request.input.resolve() in [(request.output / name).resolve() for name in (FILE, _SPANS)]:
         raise UsageError(f"--output={request.output} would overwrite {request.input}. Choose another folder.")
     corpus = read_file(config.data, request.input) if request.input else list_split(config.data, config.data.split)

@@ -20,8 +20,7 @@ _PIECE_SECONDS = 10
 
 
 def predict(config: ConfigDict, listener: Listener, variables: Variables, request: Request) -> None:
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     utterances = _recordings(request.input) if request.input else list_split(config.data, config.data.split)
     long = [place for place, utterance in enumerate(utterances) if utterance.seconds > config.data.max_seconds]
     if long and not can_stream(config):

@@ -54,8 +54,7 @@ class Restorer:
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     """On a scan or a folder of them, or else on the inputs of `data.split`."""
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     readers = _given(config, request.input) if request.input else _held_out(config)
     # The scans that are read, and those of training.
     kept = [

@@ -27,8 +27,7 @@ _VIDEO, _ROWS = "tracks.mp4", "tracks.txt"
 
 
 def predict(config: ConfigDict, follower: Follower, variables: Variables, request: Request) -> None:
-    if request.mask:
-        raise UsageError("--mask has no use in this recipe.")
+    request.refuse_mask()
     if request.input:
         _in_footage(config, follower, variables, request.input, request.output)
     else:

@@ -1,0 +1,73 @@
+"""Folders of blurry frames beside their sharp ones, as DVD and GoPro lay them out."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from jaxtrain.data.images import File, list_folders, list_frames, require_one_size
+from jaxtrain.data.motion.reels import data_folder, in_split
+from jaxtrain.errors import NothingToScore, UsageError
+
+_FOLDERS = (("input", "GT"), ("blur_gamma", "sharp"), ("blur", "sharp"))
+_SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}  # The first that exists.
+
+
+class BlurPair(NamedTuple):
+    name: str
+    blurry: Sequence[Path]
+    sharp: Sequence[Path]
+
+
+def require_paired(folders: Sequence[Path], first: Sequence[File], second: Sequence[File]) -> None:
+    """Both videos have frames, and those have the same names and one size."""
+    if not (first or second):
+        raise UsageError(f"{folders[0]} has no frames.")
+    names = [{file.stem for file in files} for files in (first, second)]
+    for pair in zip_longest(first, second):
+        for file, other_names, other in zip(pair, names[::-1], folders[::-1], strict=True):
+            if file and file.stem not in other_names:
+                raise UsageError(f"{file} has no frame of that name in {other}. Paired videos need the same frames.")
+    require_one_size([file for pair in zip(first, second, strict=True) for file in pair])
+
+
+def _videos(folder: Path, depth: int = 3) -> Iterator[tuple[Path, Path]]:
+    """Each one's blurry and sharp folder."""
+    inner = {path.name: path for path in list_folders(folder)}
+    if found := [(inner[blurry], inner[sharp]) for blurry, sharp in _FOLDERS if {blurry, sharp} <= {*inner}]:
+        yield found[0]
+    elif lone := [name for name in ("GT", "blur_gamma", "blur") if name in inner]:
+        names = ", ".join(" and ".join(pair) for pair in _FOLDERS)
+        raise UsageError(f"{inner[lone[0]]} has no counterpart beside it. The folders of a pair are: {names}.")
+    elif depth:
+        for path in inner.values():
+            yield from _videos(path, depth - 1)
+
+
+def split_folders(root: Path, names: Collection[str], split: str) -> list[str]:
+    """Those of a root's folders that hold the split. There are none if it has no splits of its own, or for `all`."""
+    starting = {start: [name for name in names if name.lower().startswith(start)] for start in _SPLIT_FOLDERS}
+    if split == "all" or not any(starting.values()):
+        return []
+    if not (chosen := next(filter(None, map(starting.get, _SPLIT_FOLDERS[split])), [])):
+        kind = UsageError if split == "train" else NothingToScore
+        raise kind(f"{root} has no pairs in a folder whose name starts with {' or '.join(_SPLIT_FOLDERS[split])}.")
+    return chosen
+
+
+def list_pairs(data: ConfigDict, split: str) -> list[BlurPair]:
+    """Checked. There are none if `data.root` is not of pairs."""
+    if not data.root or not (found := list(_videos(root := data_folder(data)))):
+        return []
+    tops = {video: top for video in found if (top := video[0].relative_to(root).parts[0]).endswith(data.suffix)}
+    if not tops:
+        raise UsageError(f"No folder of pairs in {root} has a name that ends with data.suffix={data.suffix}.")
+    chosen, pairs = split_folders(root, {*tops.values()}, split), []
+    for folders in [video for video, top in tops.items() if top in chosen] or in_split(list(tops), data, split):
+        blurry, sharp = map(list_frames, folders)
+        require_paired(folders, blurry, sharp)
+        name = folders[0].parent.relative_to(root).as_posix()
+        pairs.append(BlurPair(root.resolve().name if name == "." else name, blurry, sharp))
+    return pairs

@@ -1,0 +1,74 @@
+"""PSNR and SSIM of whole videos, frame by frame and as 8-bit pictures. The baseline returns its input."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+from ml_collections import ConfigDict
+
+from jaxtrain.data.ahead import alongside
+from jaxtrain.data.images import list_frames, read_frame
+from jaxtrain.data.motion.clips import Clip
+from jaxtrain.engine import processes
+from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.errors import UsageError
+from jaxtrain.nn.image_quality import psnr, ssim
+from jaxtrain.recipes.deblur.data import Video, held_out
+from jaxtrain.recipes.deblur.pictures import SHOWN, side_by_side
+from jaxtrain.recipes.deblur.predict import Restorer
+
+_Frames = Iterator[tuple[np.ndarray, Clip]]  # Each output, with its input and its truth.
+
+
+@jax.jit
+def _compared(pixels: Array, truth: Array) -> tuple[Array, Array]:
+    return ((pixels / 255 - truth / 255) ** 2).mean(), ssim(pixels / 255, truth / 255)
+
+
+def _measured(output: np.ndarray, pair: Clip) -> dict[str, float]:
+    ours, given = (jax.device_get(_compared(pixels, pair.sharp)) for pixels in (output, pair.blurry))
+    scores = {"psnr": psnr(ours[0]), "ssim": ours[1], "input_psnr": psnr(given[0]), "input_ssim": given[1]}
+    return {name: float(x) for name, x in scores.items()} | {"loss": 4 * float(ours[0])}  # Training's range is 2.
+
+
+def _mean(frames: list[dict[str, float]]) -> dict[str, float]:
+    return {name: float(np.mean([frame[name] for frame in frames])) for name in frames[0]}
+
+
+class Evaluator:
+    def __init__(self, config: ConfigDict, restorer: Restorer):
+        self._videos, self._restorer = held_out(config), restorer
+
+    def __call__(self, variables: Variables) -> Evaluation:
+        def restored(video: Video) -> _Frames:
+            return alongside(lambda pairs: self._restorer(variables, (x.blurry for x in pairs)), video.frames())
+
+        return self._rated(restored)
+
+    def score_folder(self, folder: Path) -> Evaluation:
+        def saved(video: Video) -> _Frames:
+            files = {file.stem: file for file in list_frames(folder / video.name)}
+            for stem, pair in zip(video.stems, video.frames(), strict=True):
+                if stem not in files:
+                    raise UsageError(f"{folder / video.name} has no frame {stem}.")
+                if (output := read_frame(files[stem])).shape != pair.sharp.shape:
+                    raise UsageError(f"{files[stem]} has the shape {output.shape}, and its truth {pair.sharp.shape}.")
+                yield output, pair
+
+        return self._rated(saved)
+
+    def _rated(self, frames_of: Callable[[Video], _Frames]) -> Evaluation:
+        own, pictures = [], dict[str, np.ndarray]()
+        for position, video in processes.share(list(enumerate(self._videos))):
+            scores = []
+            for output, pair in frames_of(video):
+                scores.append(_measured(output, pair))
+            own.append((position, scores))
+            if len(pictures) < SHOWN:
+                pictures[f"video{position}"] = side_by_side([(pair.blurry, output, pair.sharp)])
+        by_video = processes.gather_in_order(own)
+        overall = _mean([frame for frames in by_video for frame in frames])
+        cases = [{"video": video.name, **_mean(frames)} for video, frames in zip(self._videos, by_video, strict=True)]
+        return Evaluation(overall, overall["input_psnr"], pictures=pictures, cases=cases)

@@ -1,0 +1,22 @@
+"""One frame's error. The engine carries its output to the next step, which has the next frame."""
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.recipes.deblur.model import restored, signed
+from jaxtrain.recipes.deblur.pixel_volume import grey
+
+
+def carry_shapes(config: ConfigDict) -> dict[str, jax.ShapeDtypeStruct]:
+    side = config.data.crop
+    return {"grey": jax.ShapeDtypeStruct((side, side), jnp.float32), "stamp": jax.ShapeDtypeStruct((), jnp.int32)}
+
+
+def frame_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
+    """The stamps differ at a clip's start, after a skipped step and after a rollback."""
+    follows = context.carry["stamp"] + 1 == batch["stamp"]
+    output, sharp = restored(config, variables, batch["blurry"], context.carry["grey"], follows), signed(batch["sharp"])
+    metrics = {"input_error": ((signed(batch["blurry"][:, 1]) - sharp) ** 2).mean(), "carried": follows.mean()}
+    return Loss(((output - sharp) ** 2).mean(), metrics, carry={"grey": grey(output), "stamp": batch["stamp"]})

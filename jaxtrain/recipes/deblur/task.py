@@ -1,0 +1,47 @@
+"""The recipe as the engine sees it."""
+
+from functools import partial
+from math import inf
+
+from ml_collections import ConfigDict
+
+from jaxtrain.config import flatten, require_bounds
+from jaxtrain.data.motion.settings import check_blur, require_size_setting
+from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.task import Task
+from jaxtrain.recipes.deblur import losses, model, pictures
+from jaxtrain.recipes.deblur.data import Recurrent
+from jaxtrain.recipes.deblur.evaluate import Evaluator
+from jaxtrain.recipes.deblur.predict import Restorer, predict
+from jaxtrain.nn.liteflownet import check_shape
+from jaxtrain.tasks import frozen_network
+
+_BOUNDS = {
+    **dict.fromkeys(("model.deep_width", "data.clip_length", "test.clips", "test.frames"), (1, inf)),
+    **dict.fromkeys(("model.blocks", "flow.steps"), (0, inf)),
+    "model.width": (2, inf),
+}
+
+
+def make_task(config: ConfigDict) -> Task:
+    check_blur(config)
+    check_shape(config, "flow.model")
+    require_size_setting(config, "test.size")
+    require_bounds(config, _BOUNDS)
+    restorer, length = Restorer(config), {"steps": config.flow.steps} if config.flow.steps else {}
+    unwatched = {"eval_every": -1, "picture_every": -1}
+    return Task(
+        init=partial(model.random_variables, config),
+        frozen={"flow": frozen_network(config, "flow", flatten(config.flow.model, "model.") | length | unwatched)},
+        adapt_tensors=model.adapt_tensors,
+        weights_depend_on=("flow.model.unit", "flow.model.normalised"),
+        objectives={"deblur": make_objective(config, partial(losses.frame_loss, config))},
+        carry=losses.carry_shapes(config),
+        source=partial(Recurrent, config.data),
+        evaluator=partial(Evaluator, config, restorer),
+        metric="psnr",
+        pictures=partial(pictures.of_batch, restorer),
+        predict=partial(predict, config, restorer),
+        score=lambda folder: Evaluator(config, restorer).score_folder(folder),
+        memory_settings=("data.crop", "model.width", "test.size"),
+    )

@@ -1,0 +1,1 @@
+"""Optical flow from a supervised teacher, and a student that blur does not disturb."""

@@ -1,0 +1,46 @@
+"""Flow as `.flo` files and colour-wheel pictures."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxtrain.data.flow_files import colour_wheel, longest, write_flo
+from jaxtrain.data.footage import open_footage, refuse_overwriting
+from jaxtrain.data.images import write_picture
+from jaxtrain.engine.task import Request, Variables
+from jaxtrain.errors import UsageError
+from jaxtrain.recipes.flow.data import held_out
+from jaxtrain.recipes.flow.model import network
+
+_Pair = tuple[str, np.ndarray, np.ndarray]
+
+
+def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
+    request.refuse_mask()
+    params = jax.device_put({"params": variables["params"]})
+    flow_of = jax.jit(lambda params, *frames: network(config).apply(params, *(x[None] / 255 for x in frames))[0])
+    for name, *frames in _of_footage(request.input, request.output) if request.input else _of_split(config):
+        flow = np.asarray(flow_of(params, *frames))
+        write_flo(request.output / f"{name}.flo", flow)
+        write_picture(request.output / f"{name}.png", colour_wheel(flow, longest(flow)))
+
+
+def _of_footage(source: Path, output: Path) -> Iterator[_Pair]:
+    """Each frame with the next."""
+    footage, time = open_footage(source), -1
+    refuse_overwriting(source, *([output] if footage.stems else []))
+    for time, (first, second) in enumerate(pairwise(footage.watched())):
+        yield footage.stem(time), first, second
+    if time < 0:
+        raise UsageError(f"--input={source} has one frame, and flow needs two.")
+
+
+def _of_split(config: ConfigDict) -> Iterator[_Pair]:
+    for case in held_out(config):
+        sample = case.read()
+        current, previous = sample.get("blurry", sample["sharp"])
+        yield case.name, current, previous

@@ -1,0 +1,1 @@
+"""Online video stabilisation with StabNet."""
