@@ -19,7 +19,6 @@ def defaults() -> ConfigDict:
         width=1.0,  # The share of LiteFlowNet's channels.
         coarsest=6,  # Level l has 1 / 2^(l - 1) of the frame's size.
         finest=2,
-        unit=20.0,  # The network holds flow in so many pixels. A smaller unit bears a higher rate.
         normalised=False,  # Ours: correlate features that are centred and of one length.
         sparse=True,  # Levels 2 and 3 compare every second position.
         start_neutral=True,  # The first flow is zero.
@@ -39,14 +38,13 @@ def defaults() -> ConfigDict:
 
 
 ON_A_CPU = {
-    "model": dict(width=0.375, coarsest=4, finest=3, unit=3.0, normalised=True, sparse=False),
-    "optimizer.clip": 10.0,
-    "data.crop": 64,
-    "test.size": [128, 128],
+    **{"model.normalised": True, "model.sparse": False, "optimizer.clip": 30.0, "optimizer.lr": 2e-4},
+    **{"batch_size": 4, "data.crop": 64, "test.size": [128, 128]},
 }
 SIZES: dict[str, dict] = {
-    "quick": ON_A_CPU | {"steps": 200, "batch_size": 4, "optimizer.lr": 2e-4, "teacher.train_first": True, "test.pairs": 50},
-    "small": ON_A_CPU | {"steps": 1500, "batch_size": 4, "optimizer.lr": 3e-4, "eval_every": 500},
+    "quick": ON_A_CPU
+    | {"model": dict(width=0.375, coarsest=3, finest=3), "steps": 150, "teacher.train_first": True, "test.pairs": 50},
+    "small": ON_A_CPU | {"model": dict(width=0.25, coarsest=4), "steps": 600},
     "published": {
         **{"epochs": 10_000.0, "batch_size": 10, "optimizer.lr": 1e-5, "eval_epochs": 1.0, "picture_every": 20},
         "schedule": dict(name="step", per_epoch=True, gamma=0.8, every=10, warmup_ratio=0.0),
@@ -62,8 +60,8 @@ SIZES: dict[str, dict] = {
 }
 # What the teacher's stage changes. The original trains none, so the one of the published size is ours too.
 TEACHERS: dict[str, dict] = {
-    "quick": {"steps": 700, "batch_size": 8, "optimizer.lr": 1e-3},
-    "small": {"steps": 8000, "batch_size": 8, "optimizer.lr": 1e-3, "eval_every": 2000},
+    "quick": {"steps": 600, "batch_size": 8, "optimizer.lr": 2e-3},
+    "small": {"steps": 4000, "optimizer.lr": 1.5e-3},
     "published": {
         **{"epochs": 0.0, "steps": 200_000, "eval_epochs": 0.0, "eval_every": 5000, "picture_every": 5000},
         **{"optimizer.lr": 1e-4, "checkpoint.epochs": 0.0, "test.pairs": 200},

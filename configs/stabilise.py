@@ -26,7 +26,14 @@ def defaults() -> ConfigDict:
     config.loss = dict(
         # A term with 0 is left out. `weighting` replaces the other numbers.
         weights=dict(
-            image=1.0, identity=0.0, temporal=1.0, surf=1.0, distortion=1.0, cor=0.0, identity_image=0.0, identity_param=0.0
+            image=1.0,
+            identity=0.0,
+            temporal=1.0,
+            surf=1.0,
+            distortion=1.0,
+            cor=0.0,
+            identity_image=0.0,
+            identity_param=0.0,
         ),
         encoder=dict(name="resnet50", pretrained="timm/resnet50.a1_in1k"),  # Of `cor`.
     )
@@ -52,6 +59,7 @@ def defaults() -> ConfigDict:
     config.data.motion.update(speed=[0.0, 2.0], period=[80.0, 240.0], objects=[0, 2])
     config.test = dict(
         metric="jitter",  # Decides the best checkpoint; or loss.
+        strength=1.0,  # Ours: of the offsets in closed loop. Below 1, errors in the history fade instead of adding up.
         samples=64,  # Scored as in training, with the true history.
         **dict(clips=24, frames=60, size=[288, 512]),  # Of synthetic shake. Real videos are scored whole.
     )
@@ -62,7 +70,7 @@ ON_A_CPU = {
     **{"batch_size": 8, "optimizer.lr": 3e-3, "loss.weights.surf": 20.0},
     "model": dict(name="resnet8", hidden=[128], differences=True, gain=0.02),
     "data": dict(size=[24, 40], max_side=320, border=0.2, matches=32, motion=dict(speed=[0.0, 0.15])),
-    "test.size": [144, 240],
+    "test": dict(size=[144, 240], strength=0.8),
 }
 SIZES: dict[str, dict] = {
     "quick": ON_A_CPU | {"steps": 800, "test.clips": 8, "test.frames": 40},

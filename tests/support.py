@@ -99,10 +99,12 @@ def learned(rows):
     return [{key: value for key, value in row.items() if not key.startswith(("time/", "memory/"))} for row in rows]
 
 
-def tame_noise(shapes):
+def tame_noise(shapes, gain=1.0):
     """Variables of these shapes that follow from their names, small enough for deep networks without norms."""
     zeros = to_torch(jax.tree.map(lambda x: np.zeros(x.shape, np.float32), shapes))
-    tensors = {key: noise(key, x.shape) * (x[0].size ** -0.5 if x.ndim > 1 else 0.02) for key, x in zeros.items()}
+    tensors = {
+        key: noise(key, x.shape) * (gain * x[0].size ** -0.5 if x.ndim > 1 else 0.02) for key, x in zeros.items()
+    }
     return from_torch(shapes, tensors, "noise")
 
 

@@ -20,7 +20,9 @@ def ahead(items: Iterable[Item]) -> Iterator[Item]:
             yield made[0]
 
 
-def alongside(stage: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item]) -> Iterator[tuple[Result, Item]]:
+def alongside(
+    stage: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item]
+) -> Iterator[tuple[Result, Item]]:
     """Each result of a stage that may read ahead, with its item. `itertools.tee` would hold dozens of frames."""
     waiting = deque[Item]()
 

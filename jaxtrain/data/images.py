@@ -25,6 +25,8 @@ class File(Protocol):
 
     def read_bytes(self) -> bytes: ...
 
+    def __hash__(self) -> int: ...
+
 
 def _visible(folder: Path) -> list[Path]:
     paths = (path for path in folder.glob("*") if not path.name.startswith((".", "__MACOSX", "@eaDir")))

@@ -32,7 +32,9 @@ def _eased(share: Array) -> Array:
 
 def _between_milestones(time: _Time, schedule: ConfigDict) -> Array:
     """The share that is still ahead of the stretch from one milestone to the next."""
-    ends = jnp.array([time.warmup, *sorted(x for x in schedule.milestones if time.warmup < x < time.period), time.period])
+    ends = jnp.array(
+        [time.warmup, *sorted(x for x in schedule.milestones if time.warmup < x < time.period), time.period]
+    )
     stretch = (time.now[..., None] >= ends[1:-1]).sum(-1)
     return jnp.clip((ends[stretch + 1] - time.now) / jnp.maximum(jnp.diff(ends)[stretch], 1e-9), 0, 1)
 

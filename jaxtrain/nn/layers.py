@@ -109,7 +109,7 @@ class DoublingConv(nn.Module):
 
 
 def _by_parity(kernel: Array) -> Array:
-    """A transposed kernel (4, 4, O, C) as (2, 2, C, 4 * O): each of 2x2 inputs' part in the 2x2 outputs between them."""
+    """A transposed kernel (4, 4, O, C) as (2, 2, C, 4 * O): from 2x2 inputs to the 2x2 outputs between them."""
     return jnp.einsum("yaxboi->yxiabo", kernel.reshape(2, 2, 2, 2, *kernel.shape[2:]))[::-1, ::-1].reshape(
         2, 2, kernel.shape[3], -1
     )

@@ -18,6 +18,7 @@ from jaxtrain.nn.layers import TORCH_DEFAULT, ChannelUpsampling, Conv, fan_in_bi
 from jaxtrain.nn.resize import bilinear, padded_to_multiple
 from jaxtrain.nn.warp import neighbourhoods, shifts, warp
 
+_UNIT = 20  # The network holds flow in so many pixels of the full size.
 _SLOPE = 0.1
 _STAGES = {"One": (32,), "Two": (32, 32, 32), "Thr": (64, 64), "Fou": (96, 96), "Fiv": (128,), "Six": (192,)}
 _KERNELS = {2: 7, 3: 5, 4: 5, 5: 3, 6: 3}  # By level: of the layers that give flow or distances.
@@ -38,7 +39,6 @@ class Shape(NamedTuple):
     width: float = 1.0  # The share of the channels.
     coarsest: int = 6
     finest: int = 2
-    unit: float = 20.0  # The network holds flow in so many pixels of the full size.
     normalised: bool = False  # Correlate features that are centred and of one length.
     sparse: bool = True  # Levels 2 and 3 compare every second position.
     start_neutral: bool = True  # The first flow is zero.
@@ -90,7 +90,7 @@ class _Stage(nn.Module):
     level: int
 
     def _warped(self, x: Array, flow: Array) -> Array:
-        return warp(x, flow * self.shape.unit / 2 ** (self.level - 1))[0]
+        return warp(x, flow * _UNIT / 2 ** (self.level - 1))[0]
 
     def _lifted(self, first: Level, second: Level) -> Sequence[Array]:
         if self.level > 2:
@@ -180,7 +180,9 @@ class LiteFlowNet(nn.Module):
         """The flow for each pair of indices. Each frame's features are computed only once."""
         height, width = frames[0].shape[1:3]
         finest = self.by_level(frames, pairs)[0]
-        whole = bilinear(finest, tuple(side * 2 ** (self.shape.finest - 1) for side in finest.shape[1:3]), aligned=False)
+        whole = bilinear(
+            finest, tuple(side * 2 ** (self.shape.finest - 1) for side in finest.shape[1:3]), aligned=False
+        )
         return jnp.split(whole[:, :height, :width], len(pairs))
 
     @nn.compact
@@ -198,4 +200,4 @@ class LiteFlowNet(nn.Module):
             flow = _Matching(self.shape, level, name=f"moduleMatching.{index}")(*both, flows[0] if flows else None)
             flow = _SubPixel(self.shape, level, name=f"moduleSubpixel.{index}")(*both, flow)
             flows.insert(0, _Regularisation(self.shape, level, name=f"moduleRegularization.{index}")(*both, flow))
-        return [self.shape.unit * flow for flow in flows]
+        return [_UNIT * flow for flow in flows]

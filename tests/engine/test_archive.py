@@ -149,3 +149,12 @@ def test_a_newer_format_is_refused(run, capsys, file):
     assert main(flags) == 2
     assert "has format 2" in capsys.readouterr().err
     assert saved_steps(run / "checkpoints") == [10, 15]
+
+
+def test_the_k_best_and_the_latest_stay_across_resumes(tmp_path, monkeypatch):
+    errors = iter([5.0, 1.0, 4.0, 3.0, float("nan"), 2.0, 6.0, 7.0, 8.0, 9.0])
+    monkeypatch.setattr(toy, "evaluate", lambda variables: jaxtrain.Evaluation({"error": next(errors)}))
+    for stop_at in (8, 0):
+        jaxtrain.train(toy.config(checkpoint__keep=1, checkpoint__keep_best=3, eval_every=2, stop_at=stop_at), tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [4, 8, 12, 20]
+    assert [x["step"] for x in json.loads((tmp_path / "summary.json").read_text())["ranking"]] == [4, 12, 8]

@@ -87,3 +87,9 @@ def test_ema_follows_a_variable_and_leaves_a_constant_exact():
         average, state = ema.update({"moving": np.cos(update), "constant": constant}, state)
         assert average["moving"] == pytest.approx(expected, rel=1e-5)
     assert average["constant"] == constant
+
+
+def test_a_cosine_that_restarts_at_uneven_milestones():
+    schedule = section("schedule", name="multicosine", milestones=[5, 15, 90], warmup_ratio=0.0, min_lr=0.01)
+    shares = np.concatenate([(1 + np.cos(np.pi * np.arange(period) / period)) / 2 for period in (5, 10, 15)])
+    np.testing.assert_allclose(make_schedule(schedule, 0.1, 30)(np.arange(30)), 0.01 + 0.09 * shares, 1e-5)

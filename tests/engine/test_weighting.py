@@ -99,6 +99,17 @@ def test_dwa_follows_the_last_two_epochs():
     close(weights, expected.repeat(2, 0)[:7])
 
 
+def test_threshold_weights_reach_the_loss_within_their_bounds_and_epochs():
+    rule = {"limit": [0.0, 1e9, 0.0], "high": [1.25], "low": [0.8], "begin": [0, 0, 1], "end": [9, 9, 2]}
+    step, state = start("threshold", steps_per_epoch=3.0, **{f"weighting__threshold__{k}": x for k, x in rule.items()})
+    # An epoch's first step has the weights of the step before.
+    rising, falling = [1, 1.1, 1.21, 1.21, 1.25, 1.25, 1.25], [1, 0.9, 0.81, 0.81, 0.8, 0.8, 0.8]
+    for weights in zip(rising, falling, np.multiply(rising, [0, 0, 0, 1, 1, 1, 0]), strict=True):
+        state, metrics = step(state, BATCH)
+        close([metrics[f"weight/{name}"].compute() for name in NAMES], weights)
+        close(metrics["loss"].compute(), np.dot(weights, [metrics[name].compute() for name in NAMES]))
+
+
 def test_a_skipped_step_leaves_the_weights_alone():
     step, state = start("uncertainty")
     after, _ = step(state, BATCH | {"y": BATCH["y"] * np.nan})
@@ -114,7 +125,7 @@ def test_a_group_shares_a_weight_and_other_terms_get_their_own():
 
 @pytest.mark.parametrize("name", STRATEGIES[1:])
 def test_each_strategy_learns_and_resumes_exactly(name, tmp_path):
-    settings = {"weighting__lr": 0.02, "log_every": 1}
+    settings = {"weighting__lr": 0.02, "weighting__threshold__high": [1.2], "log_every": 1}
     whole = jaxtrain.train(config(name, **settings), tmp_path / "a")
     jaxtrain.train(config(name, stop_at=7, **settings), tmp_path / "b")
     assert_same_bits(jaxtrain.train(config(name, **settings), tmp_path / "b"), whole)
@@ -129,6 +140,7 @@ def test_each_strategy_learns_and_resumes_exactly(name, tmp_path):
     [
         ({"weighting__groups": ["a+d"]}, "Unknown term in weighting.groups 'd'"),
         ({"weighting__groups": ["a+b", "b"]}, "names b twice"),
+        ({"weighting__threshold__low": [1.0, 2.0]}, "one each for: a, b, c"),
         ({"weighting__shared": "beta"}, "Unknown weighting.shared 'beta'"),
         ({"task": "tests.toy:make_task"}, "needs weighting.groups"),
     ],

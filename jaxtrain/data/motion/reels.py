@@ -13,7 +13,16 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, File, image_size, list_files, list_folders, list_frames, read_frame
+from jaxtrain.data.images import (
+    PHOTO_SIDE,
+    PICTURE_SUFFIXES,
+    File,
+    image_size,
+    list_files,
+    list_folders,
+    list_frames,
+    read_frame,
+)
 from jaxtrain.data.scenes import collage
 from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
 from jaxtrain.errors import NothingToScore, UsageError, some
@@ -148,7 +157,9 @@ def long_enough(lengths: Sequence[tuple[str, int]], needed: int) -> list[bool]:
     if len(short) == len(lengths):
         raise UsageError(f"No video has the {needed} frames of a training clip: {some(short)}.")
     if short:
-        log.warning("These videos have fewer than the %d frames of a clip, and are passed over: %s.", needed, some(short))
+        log.warning(
+            "These videos have fewer than the %d frames of a clip, and are passed over: %s.", needed, some(short)
+        )
     return [length >= needed for _, length in lengths]
 
 

@@ -1,5 +1,6 @@
 """A camera that moves over a picture while cut-outs move in front of it. Its flow is exact, and time is continuous."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +20,7 @@ _UNMOVED = np.eye(3)
 
 def homography(moves: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """(3, 3) on x, y, 1. The six moves (x, y, turn, zoom and two tilts) are the pixels by which each moves a corner."""
-    turn, zoom, *tilts = moves[2:] / (radius := np.hypot(*size) / 2)
+    turn, zoom, *tilts = moves[2:] / (radius := math.hypot(*size) / 2)
     cos, sin = np.exp(zoom) * np.cos(turn), np.exp(zoom) * np.sin(turn)
     middle = (np.array(size[::-1]) - 1) / 2
     centred = np.array([[cos, -sin, moves[0]], [sin, cos, moves[1]], [*np.divide(tilts, radius), 1]])
@@ -44,8 +45,8 @@ def _swinging(
     rng: np.random.Generator, motion: ConfigDict, size: Sequence[int], offset: np.ndarray
 ) -> Callable[[float], np.ndarray]:
     """A smooth path round the place where the frame's corner lies at `offset` in the picture."""
-    frequencies, phases = 2 * np.pi / rng.uniform(*motion.period, 6), rng.uniform(0, 2 * np.pi, 6)
-    reach = np.minimum(rng.uniform(*motion.speed) * _SHARES / frequencies, _SHARES * np.hypot(*size))
+    frequencies, phases = 2 * np.pi / rng.uniform(motion.period[0], motion.period[1], 6), rng.uniform(0, 2 * np.pi, 6)
+    reach = np.minimum(rng.uniform(*motion.speed) * _SHARES / frequencies, _SHARES * math.hypot(*size))
     return lambda time: _translation(offset) @ homography(reach * np.sin(frequencies * time + phases), size)
 
 
@@ -73,7 +74,7 @@ class Shot:
         offset = rng.random(2) * (backdrop(0).shape[1::-1] - extent)
         self._layers = [_Layer(lambda time: backdrop(round(time * stride)), _swinging(rng, motion, size, offset))]
         for _ in range(rng.integers(motion.objects[0], motion.objects[1] + 1)):
-            reel = others[rng.integers(len(others))]
+            reel = others[int(rng.integers(len(others)))]
             piece = _cut_out(rng, reel.frame(int(rng.integers(reel.length))), rng.uniform(0.1, 0.3) * min(size))
             pose = _swinging(rng, motion, size, len(piece) / 2 - rng.random(2) * extent)
             self._layers.append(_Layer(lambda time, piece=piece: piece, pose))  # type: ignore[misc]
@@ -96,8 +97,8 @@ class Shot:
         return (255 * (light ** (1 / _GAMMA) + noise).clip(0, 1)).round().astype(np.uint8)
 
     def flow(self, time: int, other: int) -> np.ndarray:
-        """(H, W, 2): where each pixel of one frame is in another, but for the motion within a backdrop that advances."""
-        pixels = np.stack(np.indices(self._size, np.float32)[::-1], -1)
+        """(H, W, 2): where each pixel of one frame is in another, but for what moves within the backdrop."""
+        pixels = np.moveaxis(np.indices(self._size, np.float32)[::-1], 0, -1)
         flow = np.zeros_like(pixels)
         for depth, layer in enumerate(self._layers):
             shown = self._drawn(layer, time)[..., 3:] > 127 if depth else True

@@ -70,5 +70,5 @@ class Evaluator:
                 pictures[f"video{position}"] = side_by_side([(pair.blurry, output, pair.sharp)])
         by_video = processes.gather_in_order(own)
         overall = _mean([frame for frames in by_video for frame in frames])
-        cases = [{"video": video.name, **_mean(frames)} for video, frames in zip(self._videos, by_video, strict=True)]
+        cases: list = [{"video": video.name, **_mean(x)} for video, x in zip(self._videos, by_video, strict=True)]
         return Evaluation(overall, overall["input_psnr"], pictures=pictures, cases=cases)

@@ -9,11 +9,11 @@ from jaxtrain.config import flatten, require_bounds
 from jaxtrain.data.motion.settings import check_blur, require_size_setting
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task
+from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.deblur import losses, model, pictures
 from jaxtrain.recipes.deblur.data import Recurrent
 from jaxtrain.recipes.deblur.evaluate import Evaluator
 from jaxtrain.recipes.deblur.predict import Restorer, predict
-from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.tasks import frozen_network
 
 _BOUNDS = {
@@ -34,7 +34,7 @@ def make_task(config: ConfigDict) -> Task:
         init=partial(model.random_variables, config),
         frozen={"flow": frozen_network(config, "flow", flatten(config.flow.model, "model.") | length | unwatched)},
         adapt_tensors=model.adapt_tensors,
-        weights_depend_on=("flow.model.unit", "flow.model.normalised"),
+        weights_depend_on=("flow.model.normalised",),
         objectives={"deblur": make_objective(config, partial(losses.frame_loss, config))},
         carry=losses.carry_shapes(config),
         source=partial(Recurrent, config.data),

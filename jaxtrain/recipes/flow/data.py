@@ -30,7 +30,9 @@ def _middlebury(data: ConfigDict) -> list[Path]:
 
 
 def _sharp_reels(data: ConfigDict, split: str) -> list[Reel]:
-    return [reel_of(pair.name, pair.sharp, data.max_side) for pair in list_pairs(data, split)] or list_reels(data, split)
+    return [reel_of(pair.name, pair.sharp, data.max_side) for pair in list_pairs(data, split)] or list_reels(
+        data, split
+    )
 
 
 class _ExactFlow:

@@ -47,7 +47,9 @@ def estimates(config: ConfigDict, variables: Variables, sample: Sample) -> dict[
     batch, pairings = {name: x[None] for name, x in sample.items()}, PAIRINGS if "blurry" in sample else ("ss",)
     found = flows(config, variables, batch, pairings)
     if is_student(config):
-        found[f"teacher_{pairings[0]}"] = flows(config, variables["frozen"]["teacher"], batch, pairings[:1])[pairings[0]]
+        found[f"teacher_{pairings[0]}"] = flows(config, variables["frozen"]["teacher"], batch, pairings[:1])[
+            pairings[0]
+        ]
     return {name: flow[0] for name, flow in found.items()}
 
 

@@ -29,7 +29,7 @@ def make_task(config: ConfigDict) -> Task:
         frozen={"teacher": frozen_network(config, "teacher", like_this)} if student else {},
         prepare=model.starting_as_the_teacher if student else dict,
         adapt_tensors=partial(model.adapt_tensors, config),
-        weights_depend_on=("model.unit", "model.normalised"),
+        weights_depend_on=("model.normalised",),
         objectives={"flow": make_objective(config, loss)},
         source=partial(training_source, config),
         evaluator=partial(Evaluator, config),

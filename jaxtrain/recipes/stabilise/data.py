@@ -40,10 +40,14 @@ def _border(rng: np.random.Generator, size: Sequence[int], strength: float) -> n
     half = (np.array(size[::-1]) - 1) / 2
     to_pixels = np.array([[half[0], 0, half[0]], [0, half[1], half[1]], [0, 0, 1]])
     view = to_pixels @ (np.eye(3) + strength * _BORDER * rng.uniform(-1, 1, (3, 3))) @ np.linalg.inv(to_pixels)
-    return cv2.warpPerspective(np.ones(size, np.float32), view, size[::-1], flags=cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR)
+    return cv2.warpPerspective(
+        np.ones(size, np.float32), view, size[::-1], flags=cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR
+    )
 
 
-def _paired_matches(data: ConfigDict, video: ShakyVideo, time: int, shaky: np.ndarray, stable: np.ndarray) -> np.ndarray:
+def _paired_matches(
+    data: ConfigDict, video: ShakyVideo, time: int, shaky: np.ndarray, stable: np.ndarray
+) -> np.ndarray:
     if file := video.matches.get(video.shaky[time].stem):
         return read_matches(file, data.size)
     return find_matches(shaky, stable, data.matches)
@@ -58,7 +62,7 @@ class Split(NamedTuple):
 
 class Samples:
     """`stable` (12, H, W, 3) at the `AGES`, `border` (H, W), `flow` (H, W, 2) and `has_flow`; and for t - 1 and t:
-    `shaky` (2, H, W, 3), `matches` (2, N, 4) in [-1, 1] and `matched` (2, N). An entry is a frame where a clip starts."""
+    `shaky` (2, H, W, 3), `matches` (2, N, 4) in [-1, 1] and `matched` (2, N)."""
 
     def __init__(self, config: ConfigDict, split: Split):
         self._config, self._data, (self._videos, self._reels) = config, config.data, split
@@ -146,6 +150,8 @@ def _read(data: ConfigDict, video: ShakyVideo) -> Iterator[tuple[np.ndarray, np.
 
 def _shaken(config: ConfigDict, reels: Sequence[Reel], number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     test = config.test
-    shot = ShakyShot(np.random.default_rng(number), config.data, reels, (number % len(reels), 0), test.size, test.frames)
+    shot = ShakyShot(
+        np.random.default_rng(number), config.data, reels, (number % len(reels), 0), test.size, test.frames
+    )
     for time in range(test.frames):
         yield shot.shaky(time), in_units(shot.matches(time), test.size)

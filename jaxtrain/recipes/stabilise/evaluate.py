@@ -59,7 +59,9 @@ class Evaluator:
                 before.add(frame.shaky)
                 after.add(frame.steady)
                 exposures.add(frame)
-                rows.append({"kept": frame.kept} | _match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2]))
+                rows.append(
+                    {"kept": frame.kept} | _match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
+                )
             if len(pictures) < SHOWN:
                 pictures[f"video{len(pictures)}"] = exposures.picture()
             return {"jitter": after.mean, "input_jitter": before.mean} | _means(rows)

@@ -16,7 +16,12 @@ from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import UsageError, some
 
 # How each tree's name starts.
-_KINDS = {"shaky": ("unstab", "shaky"), "stable": ("stab",), "flow": ("flow", "optical_flow"), "matches": ("matches", "surf")}
+_KINDS = {
+    "shaky": ("unstab", "shaky"),
+    "stable": ("stab",),
+    "flow": ("flow", "optical_flow"),
+    "matches": ("matches", "surf"),
+}
 
 
 class ShakyVideo(NamedTuple):
@@ -92,7 +97,9 @@ def read_flow(path: Path, size: Sequence[int]) -> np.ndarray:
     if flow.ndim != 3 or flow.shape[2] != 2 or not flow.size:
         raise UsageError(f"{path} has the shape {flow.shape}, and flow has (height, width, 2).")
     if not (np.abs(flow) <= 1).all():
-        raise UsageError(f"{path} has flow of {np.abs(flow).max():.3g}. It must be a share of the width and the height.")
+        raise UsageError(
+            f"{path} has flow of {np.abs(flow).max():.3g}. It must be a share of the width and the height."
+        )
     return cv2.resize(flow, size[::-1]) * np.array(size[::-1], np.float32)
 
 
@@ -104,11 +111,13 @@ def read_matches(path: Path, size: Sequence[int]) -> np.ndarray:
         raise UsageError(f"Cannot read the matches {path} as UTF-8 text: {error}") from error
     rows = []
     for number, line in enumerate(lines, 1):
-        if cells := re.findall(r"[^\s,;]+", line):
+        if cells := re.split(r"\s*[,;]\s*", line) if line.count(",") + line.count(";") >= 3 else line.split():
             try:
                 rows.append(np.array(cells, np.float32).reshape(4) - 1)
             except ValueError:
-                raise UsageError(f"{path}, line {number}, must be x_shaky y_shaky x_stable y_stable: {line!r:.80}") from None
+                raise UsageError(
+                    f"{path}, line {number}, must be x_shaky y_shaky x_stable y_stable: {line!r:.80}"
+                ) from None
             if not ((rows[-1] >= -1) & (rows[-1] <= np.tile(size[::-1], 2))).all():
                 raise UsageError(f"{path}, line {number}, has a point outside data.size={list(size)}: {line!r:.80}")
     return np.reshape(rows, (-1, 4))

@@ -40,7 +40,9 @@ class StabNet(nn.Module):
         for index, width in enumerate(settings.hidden):
             x = leaky_relu(Linear(width, name=f"hidden.{index}")(x), 0.2)
         start = nn.initializers.zeros if settings.start_neutral else TORCH_DEFAULT
-        return settings.gain * Linear(2 * SIDE**2, start, nn.initializers.zeros, name="offsets")(x).reshape(len(x), -1, 2)
+        return settings.gain * Linear(2 * SIDE**2, start, nn.initializers.zeros, name="offsets")(x).reshape(
+            len(x), -1, 2
+        )
 
 
 def offsets_of(config: ConfigDict, variables: Variables, frames: Array) -> Array:
@@ -56,7 +58,8 @@ def _encoder(config: ConfigDict) -> nn.Module:
 def encoded(config: ConfigDict, variables: Variables, images: Array) -> Array:
     """(B, H, W, 3) in [0, 1] -> the frozen encoder's last map, in float32."""
     x = normalised(255 * images).astype(compute_dtype(config.precision))
-    return _encoder(config).apply(variables["fixed"]["encoder"], x)[-1].astype(jnp.float32)
+    maps: Any = _encoder(config).apply(variables["fixed"]["encoder"], x)
+    return maps[-1].astype(jnp.float32)
 
 
 def random_variables(config: ConfigDict, key: Array) -> Variables:

@@ -35,7 +35,7 @@ class Exposures:
 
 
 def _columns(config: ConfigDict, variables: Variables, batch: Batch) -> list[Array]:
-    """For t - 1: the latest history, the input, the output, its mask, the target, and the next target warped onto it."""
+    """For t - 1: the latest history, input, output, mask, target, and the next target warped onto it."""
     frames = losses.network_input(batch)
     x = losses.outputs_of(offsets_of(config, variables, frames), batch)
     maps = losses.correlations(config, variables, x) if config.loss.weights.cor else ()

@@ -30,11 +30,13 @@ class Steadied(NamedTuple):
     kept: float  # The share of the output that is not margin.
 
 
-def _step(config: ConfigDict, size: tuple[int, int], variables: Variables, past: Array, frame: Array, time: Array) -> tuple:
-    """`past` is a ring of outputs at the network's size. The spline is smooth, so its grid is resized to the frame's."""
+def _step(
+    config: ConfigDict, size: tuple[int, int], variables: Variables, past: Array, frame: Array, time: Array
+) -> tuple:
+    """`past` is a ring of outputs at the network's size. The spline is smooth, so its grid can be resized."""
     frame = frame.astype(jnp.float32)
     history = jnp.where(time == 0, frame, past[(time - np.array(HISTORY)) % len(past)])
-    offsets = offsets_of(config, variables, jnp.concatenate([history, frame[None]])[None])
+    offsets = config.test.strength * offsets_of(config, variables, jnp.concatenate([history, frame[None]])[None])
     output, mask = spline.transformed(frame[None], offsets)
     past = jnp.where(time == 0, output, past.at[time % len(past)].set(output[0]))
     grid = bilinear(spline.grid(offsets, *frame.shape[:2]), size, aligned=True)
@@ -51,7 +53,7 @@ class Stabiliser:
         variables, past = jax.device_put(variables), jnp.zeros((max(HISTORY), *self._size, 3))
         for time, frame in enumerate(frames):
             past, grid, offsets, kept = self._step(frame.shape[:2], variables, past, resized(frame, self._size), time)
-            steady = cv2.remap(frame, np.asarray(grid), None, cv2.INTER_CUBIC)  # type: ignore[call-overload]
+            steady = cv2.remap(frame, np.asarray(grid), None, cv2.INTER_CUBIC)
             yield Steadied(frame, steady, offsets, float(kept))
 
 

@@ -1,5 +1,6 @@
 """A steady shot, and the same shot through a camera that shakes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxtrain.data.motion.shots import Shot, backdrop_of, homography, transforme
 
 def random_views(rng: np.random.Generator, shake: ConfigDict, size: Sequence[int], frames: int) -> list[np.ndarray]:
     """Homographies from shaky pixels to steady ones. Each of their numbers is first-order autoregressive noise."""
-    radius, kept = np.hypot(*size) / 2, rng.uniform(*shake.correlation)
+    radius, kept = math.hypot(*size) / 2, rng.uniform(*shake.correlation)
     at_corner = radius * np.array([np.radians(shake.turn), shake.zoom, shake.tilt, shake.tilt])
     deviations = rng.uniform(*shake.strength) * np.concatenate([shake.shift * np.array(size[::-1]), at_corner])
     noise = rng.standard_normal((frames, 6))

@@ -1,4 +1,4 @@
-"""A thin-plate spline through a 5x5 grid. It leads from output to input, with -1 and 1 on the corner pixels' centres."""
+"""A thin-plate spline through a 5x5 grid. It leads from output to input; the corner pixels are at -1 and 1."""
 
 from functools import cache
 from typing import Any
@@ -36,7 +36,9 @@ def _solution() -> np.ndarray:
 
 def mapped(offsets: Array, points: Array) -> Array:
     """Offsets (B, 25, 2) of the control points, and points (B, N, 2) -> (B, N, 2)."""
-    return points + jnp.einsum("bnf,fc,bcx->bnx", _features(points), _solution(), offsets, precision=lax.Precision.HIGHEST)
+    return points + jnp.einsum(
+        "bnf,fc,bcx->bnx", _features(points), _solution(), offsets, precision=lax.Precision.HIGHEST
+    )
 
 
 def mapped_on_host(offsets: np.ndarray, points: np.ndarray) -> np.ndarray:

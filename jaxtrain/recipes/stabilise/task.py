@@ -25,6 +25,7 @@ _BOUNDS = {
     "data.shake.strength": (0, 4),
     "data.shake.correlation": (0, 1),
     "data.scale": (0.1, 8),
+    "test.strength": (0, 1),
     "data.border": (0, 2),
     "model.gain": (1e-6, inf),
 }
@@ -56,7 +57,9 @@ def _check(config: ConfigDict) -> None:
     check_motion(config)
     check_shape(config, "flow.model")
     require_ranges(config, _BOUNDS)
-    require_bounds(config, {"model.hidden": (1, inf)} | dict.fromkeys(flatten(config.loss.weights, "loss.weights."), (0, inf)))
+    require_bounds(
+        config, {"model.hidden": (1, inf)} | dict.fromkeys(flatten(config.loss.weights, "loss.weights."), (0, inf))
+    )
     require_choice("test.metric", config.test.metric, ("jitter", "loss"))
     for key in ("data.size", "test.size"):
         require_size_setting(config, key)

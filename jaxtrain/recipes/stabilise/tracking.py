@@ -32,7 +32,9 @@ def _followed(start: np.ndarray, end: np.ndarray, points: np.ndarray) -> np.ndar
     settings = {"winSize": (_WINDOW, _WINDOW), "maxLevel": 4}
     there, found, _ = cv2.calcOpticalFlowPyrLK(start, end, points, None, **settings)  # type: ignore[call-overload]
     back, returned, _ = cv2.calcOpticalFlowPyrLK(end, start, there, None, **settings)  # type: ignore[call-overload]
-    return np.where(found & returned & (np.linalg.norm(back - points, axis=1, keepdims=True) < _ROUND_TRIP), there, np.nan)
+    return np.where(
+        found & returned & (np.linalg.norm(back - points, axis=1, keepdims=True) < _ROUND_TRIP), there, np.nan
+    )
 
 
 def find_matches(shaky: np.ndarray, stable: np.ndarray, count: int) -> np.ndarray:

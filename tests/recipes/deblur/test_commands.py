@@ -1,0 +1,95 @@
+import json
+import tracemalloc
+from collections import deque
+
+import jax
+import numpy as np
+import pytest
+from skimage.metrics import peak_signal_noise_ratio
+
+import jaxtrain
+from jaxtrain.cli import main
+from jaxtrain.data.images import read_frame
+from jaxtrain.data.video_files import VideoFile
+from jaxtrain.engine.train import variable_shapes
+from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.recipes.deblur.data import Recurrent
+from jaxtrain.recipes.deblur.losses import frame_loss
+from jaxtrain.recipes.deblur.model import as_pixels
+from jaxtrain.recipes.deblur.pixel_volume import grey
+from jaxtrain.recipes.deblur.predict import Restorer
+from tests.support import real_data, tame_noise
+from tests.videos import RATE, pan, save_blur_pair, save_frames, save_video
+
+pytestmark = pytest.mark.xdist_group("deblur")
+CONFIG, ODD = jaxtrain.load_config("deblur:smoke"), (19, 37)
+RESTORER = Restorer(CONFIG)
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return tame_noise(variable_shapes(jaxtrain.make_task(CONFIG)))
+
+
+@pytest.fixture(scope="module")
+def model(variables, tmp_path_factory):
+    path = tmp_path_factory.mktemp("deblur") / "model.safetensors"
+    path.write_bytes(serialise(to_torch(variables), {}))
+    return ["--config=deblur:smoke", f"--weights={path}"]
+
+
+def test_training_carries_what_prediction_does(variables):
+    clip = Recurrent(CONFIG.data).example(0, np.random.default_rng(0))
+    np.testing.assert_array_equal(clip["blurry"][1:, :2], clip["blurry"][:-1, 1:])
+    clip["blurry"][0, 0] = clip["blurry"][0, 1]  # As at a video's start.
+    step = jax.jit(lambda batch, carry: frame_loss(CONFIG, variables, batch, jaxtrain.Context(0, 0, 0, carry=carry)))
+    carry, carried = {"grey": np.zeros((1, 16, 16), np.float32), "stamp": np.zeros(1, np.int32)}, []
+    for time, predicted in zip(range(3), RESTORER(variables, clip["blurry"][:, 1]), strict=False):
+        loss = step({name: x[time, None] for name, x in clip.items()}, carry)
+        carry, carried = loss.carry, [*carried, loss.metrics["carried"]]
+        unclipped = ((predicted > 0) & (predicted < 255)).all(-1)
+        np.testing.assert_allclose(grey(predicted)[unclipped], as_pixels(carry["grey"][0])[unclipped], atol=1.1)
+    assert carried == [0, 1, 1]
+    assert step({name: x[1, None] for name, x in clip.items()}, carry).metrics["carried"] == 0
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_video_keeps_its_size_rate_and_length(model, tmp_path, count):
+    video = save_video(tmp_path / "in.mp4", pan(count, ODD))
+    assert main(["--mode=predict", *model, f"--input={video}", f"--output={tmp_path}"]) == 0
+    written = VideoFile(tmp_path / "sharp.mp4")
+    assert (written.rate, np.shape(list(written))) == (RATE, (count, *ODD, 3))
+    assert main(["--mode=predict", *model, f"--input={tmp_path}/sharp.mp4", f"--output={tmp_path}"]) == 2
+
+
+def test_prediction_holds_only_a_few_frames(variables):
+    def peak(count):
+        tracemalloc.start()
+        deque(RESTORER(variables, (np.zeros((16, 16, 3), np.uint8) for _ in range(count))), maxlen=0)
+        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+
+    peak(2)
+    assert peak(1000) < peak(100) + 100 * 16 * 16 * 3
+
+
+def test_eval_agrees_with_scoring_what_predict_wrote(model, tmp_path):
+    for name, count in (("a", 1), ("b", 3)):
+        save_blur_pair(tmp_path / "data/test" / name, count, size=ODD)
+    flags = [*model, f"--config.data.root={tmp_path}/data"]
+    assert main(["--mode=eval", *flags, f"--output={tmp_path}/eval.json"]) == 0
+    assert main(["--mode=predict", *flags, f"--output={tmp_path}/out"]) == 0
+    assert main(["--mode=score", flags[0], flags[2], f"--input={tmp_path}/out", f"--output={tmp_path}/score.json"]) == 0
+    evaluated, scored = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("eval", "score"))
+    assert evaluated["psnr"] == scored["psnr"] != scored["input_psnr"]
+
+
+def test_gopro_is_scored_as_scikit_image_does(tmp_path):
+    root, expected = real_data("gopro"), []
+    for video in (root / "test").iterdir():
+        blurry, sharp = (read_frame(video / kind / "000001.png") for kind in ("blur", "sharp"))
+        folder = save_frames(tmp_path / "test" / video.name, [blurry])
+        (folder / "000.png").rename(folder / "000001.png")
+        expected.append(peak_signal_noise_ratio(sharp, blurry))
+    flags = ["--mode=score", "--config=deblur", f"--config.data.root={root}", f"--input={tmp_path}"]
+    assert main([*flags, f"--output={tmp_path}/scores.json"]) == 0
+    assert json.loads((tmp_path / "scores.json").read_text())["psnr"] == pytest.approx(np.mean(expected), abs=0.01)
