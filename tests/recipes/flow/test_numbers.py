@@ -19,8 +19,8 @@ def test_liteflownet_has_the_originals_parameters_and_flow():
     frames = [jax.nn.sigmoid(noise(name, (1, 64, 96, 3))) for name in ("first", "second")]
     shapes = jax.eval_shape(LiteFlowNet().init, jax.random.key(0), *frames)
     assert count_parameters(shapes) == 5_381_969
-    flows = jax.jit(partial(LiteFlowNet().apply, pairs=[(0, 1)], method="by_level"))(tame_noise(shapes, 1.7), frames)
-    close(flows[0], reference("video/networks.npz")["flow"], atol=1e-3)
+    flows = jax.jit(partial(LiteFlowNet().apply, pairs=[(0, 1)], method="by_level"))(tame_noise(shapes, 1.4), frames)
+    close(flows[0], reference("video/networks.npz")["flow"], atol=1e-4)
 
 
 def terms_of(halves, **settings):

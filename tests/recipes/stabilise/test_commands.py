@@ -121,7 +121,7 @@ def run(backbone):
     (folder / "flow.safetensors").write_bytes(serialise(to_torch(from_torch(shapes, named_noise(shapes), "")), {}))
     save_pair(folder / "data/train", "a", 36)
     save_pair(folder / "data/test", "b", 4)
-    common = {"data.root": f"{folder}/data", "steps": 3, "log_every": 1, "steps_per_epoch": 9.0}
+    common = {"data.root": f"{folder}/data", "data.size": [32, 48], "steps": 3, "log_every": 1, "steps_per_epoch": 9.0}
     jaxtrain.train(jaxtrain.load_config("stabilise:smoke,pretrain", common | {"picture_every": -1}), folder / "first")
     settings = {"loss.weights.cor": 1.0, "loss.weights.identity": 1.0, "weighting.name": "threshold"}
     settings |= {"loss.encoder.name": "resnet8", "loss.encoder.pretrained": str(backbone)}
