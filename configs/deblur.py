@@ -20,6 +20,7 @@ def defaults() -> ConfigDict:
         blocks=12,
         start_neutral=False,  # Ours: the first output is the input.
     )
+    config.loss = dict(name="mse")  # Or mae.
     config.flow = dict(
         weights="",  # A run of `flow`, its export, or BIMNet's weights.
         config="",  # What makes them,
@@ -33,7 +34,7 @@ def defaults() -> ConfigDict:
 
 ON_A_CPU = {
     "model": dict(width=16, deep_width=32, blocks=3, start_neutral=True),
-    **{"optimizer.lr": 2e-3, "optimizer.clip": 0.1, "data.crop": 48, "data.clip_length": 4},
+    **{"optimizer.lr": 2e-3, "optimizer.clip": 0.2, "loss.name": "mae", "data.crop": 48, "data.clip_length": 4},
 }
 PUBLISHED = {
     **{"steps": 600_000, "eval_epochs": 1.0, "picture_every": 1000, "data.flip": 0.0, "data.reverse": 0.0},
@@ -50,7 +51,7 @@ RECIPES: dict[str, dict] = {
     | {"schedule": dict(name="multicosine", milestones=[50_000, 150_000, 300_000, 450_000], min_lr=1e-7)},
     "stepped": PUBLISHED | {"schedule": dict(name="multistep", milestones=[400_000], gamma=0.25)},
     "template": {
-        **{"epochs": 100.0, "eval_epochs": 1.0, "picture_every": 20, "batch_size": 1, "optimizer.lr": 5e-5},
+        **{"epochs": 10_000.0, "eval_epochs": 1.0, "picture_every": 20, "batch_size": 1, "optimizer.lr": 5e-5},
         "schedule": dict(name="step", per_epoch=True, gamma=0.7, every=10, warmup_ratio=0.0),
         "checkpoint": dict(epochs=1.0, keep=1, keep_best=10),
         "data.flip": 0.0,

@@ -76,7 +76,7 @@ SIZES: dict[str, dict] = {
     "quick": ON_A_CPU | {"steps": 800, "test.clips": 8, "test.frames": 40},
     "small": ON_A_CPU | {"steps": 6000, "eval_every": 2000},
     "published": {
-        **{"epochs": 100.0, "batch_size": 20, "eval_epochs": 1.0, "log_every": 50, "picture_every": 50},
+        **{"epochs": 10_000.0, "batch_size": 20, "eval_epochs": 1.0, "log_every": 50, "picture_every": 50},
         "schedule": dict(name="step", per_epoch=True, gamma=0.7, every=5, warmup_ratio=0.0),
         "checkpoint": dict(every=1000, keep=1, keep_best=10),
         **{"model.pretrained": "timm/resnet50.a1_in1k", "weighting.name": "threshold", "test.metric": "loss"},

@@ -32,6 +32,7 @@ def base_config() -> ConfigDict:
             log_every=20,
             eval_every=0,  # 0: only at the end; -1: never.
             eval_epochs=0.0,
+            eval_changes=[0, 0],  # Pairs of a step and the period after it, unless that is 0.
             picture_every=0,  # Like `eval_every`.
             history=False,  # Whether the pictures include the curves so far.
             debug_every=0,  # Write the statistics of the batch, the gradients and BatchNorm; 0: never.
@@ -92,6 +93,8 @@ def base_config() -> ConfigDict:
                 metric="",
                 mode="auto",
                 min_delta=0.0,
+                cumulative=True,  # Whether small gains add up, or each one raises the best.
+                in_steps=False,  # Whether `patience` counts steps.
             ),
             ema=dict(
                 ratio=0.0,  # The average's horizon as a share of `steps`; without it or `decay`, none is kept.
@@ -131,6 +134,7 @@ def base_config() -> ConfigDict:
                 keep=3,  # Of the latest, besides the best.
                 keep_best=1,  # So many of the best evaluated steps are saved and kept.
                 keep_every=0,  # Also save and keep for good the multiples of this step.
+                export=["*"],  # Patterns of the tensors that `--mode=export` writes.
                 mirror="",  # A folder or bucket that gets a copy of the run after each save.
             ),
             divergence=dict(patience=20, rollbacks=3),  # Skipped steps in a row before a rollback; 0: never.

@@ -170,7 +170,10 @@ def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     variables, origin = _load(task, weights)
     metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
     metadata |= {"weights": origin, "config": strict_json(config.to_dict())}
-    write_atomically(output, serialise(to_torch(variables), metadata))
+    tensors = to_torch(variables)
+    if not (chosen := {name: x for name, x in tensors.items() if matches(name, config.checkpoint.export)}):
+        raise UsageError(f"checkpoint.export={config.checkpoint.export} matches none of the tensors: {some(tensors)}.")
+    write_atomically(output, serialise(chosen, metadata))
     log.info("Wrote %s.", output)
 
 

@@ -52,7 +52,7 @@ class Weights:
 
         A `replaceable` tensor that is missing or of another size is left out, and the others come by dotted name.
         """
-        tensors, origin = self._read()
+        tensors, origin = self.read()
         tensors = adapt(tensors)
         if skipped := misfits(shapes, tensors, replaceable):
             log.warning("%s has no fit for these, so they start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
@@ -75,7 +75,8 @@ class Weights:
         if not self.path.exists():
             raise UsageError(f"There are no weights at {self.path}. Pass --weights or a trained run's --workdir.")
 
-    def _read(self) -> tuple[Tensors, str]:
+    def read(self) -> tuple[Tensors, str]:
+        """All tensors, and words that say which weights they are."""
         self._require_existence()
         is_checkpoint = (self.path / "state").is_dir()
         if self.checkpoint != "latest" and (is_checkpoint or self.path.is_file()):

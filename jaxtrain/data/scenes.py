@@ -82,6 +82,13 @@ def still_life(rng: np.random.Generator, side: int) -> tuple[np.ndarray, np.ndar
     return image, np.array(boxes, float), labels
 
 
+def cut_out(rng: np.random.Generator, side: int, shape: str) -> np.ndarray:
+    """RGBA uint8 (side, side, 4): one of the `SHAPES`, turned at random."""
+    lobes, depth, colour = _SHAPES[shape]
+    inside = _silhouette(side, 0.34 * side * (1 + depth * np.cos(lobes * _ANGLES)), rng.uniform(0, 2 * np.pi))
+    return np.dstack([texture(rng, side, 6, 25, rng.normal(colour, 30)), inside])
+
+
 def collage(rng: np.random.Generator, side: int) -> np.ndarray:
     """RGB uint8 (side, side, 3): shaded polygons of all sizes, which have edges at every scale as photographs do."""
     image, count = texture(rng, side, 8, 40), side**2 // 100

@@ -36,6 +36,7 @@ _BOUNDS = {
     "accumulate": (1, inf),
     "log_every": (1, inf),
     "eval_every": (-1, inf),
+    "eval_changes": (0, inf),
     "picture_every": (-1, inf),
     "optimizer.lr": (0, inf),
     "optimizer.weight_decay": (0, inf),
@@ -66,12 +67,13 @@ _BOUNDS = {
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
-    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "test.*", "model.pretrained"),
+    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "test.*", "*.pretrained"),
     *("log_every", "eval_every", "picture_every", "debug_every"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
-    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "*.weights", "data.store"),
+    *("model.load.*", "disparity.*"),
+    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "eval_changes", "*.weights", "data.store"),
 )
 
 
@@ -83,6 +85,8 @@ def check_settings(config: ConfigDict) -> None:
         )
     if len(config.optimizer.betas) != 2:
         raise UsageError(f"optimizer.betas must be two numbers, not {config.optimizer.betas}.")
+    if len(config.eval_changes) % 2:
+        raise UsageError(f"eval_changes must be pairs of a step and a period, not {config.eval_changes}.")
     if len(momentum := config.schedule.onecycle.momentum) not in (0, 2):
         raise UsageError(f"schedule.onecycle.momentum must be two numbers, or none to leave it alone, not {momentum}.")
     for clash, first, second, advice in _conflicts(config):
@@ -123,7 +127,7 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
 def _steering(config: ConfigDict) -> list[str]:
     """Settings that are harmless to change in most runs, but not in this one."""
     keys = ["accumulate"] if config.optimizer.summed or config.optimizer.penalty else []
-    return keys + (["eval_every", "eval_epochs"] if config.plateau.metric.startswith("eval/") else [])
+    return keys + (["eval_every", "eval_epochs", "eval_changes"] if config.plateau.metric.startswith("eval/") else [])
 
 
 def check_resume(folder: RunFolder, config: ConfigDict) -> None:

@@ -54,6 +54,13 @@ class Run:
         return self.ranking[0][1] if self.ranking else None
 
     @property
+    def eval_every(self) -> int:
+        """The period at this step."""
+        changes = self.config.eval_changes
+        later = [period for step, period in sorted(zip(changes[::2], changes[1::2], strict=True)) if step < self.step]
+        return next(filter(None, reversed(later)), self.config.eval_every)
+
+    @property
     def epoch(self) -> int:
         """Finished epochs."""
         return self._epochs_at(self.step)

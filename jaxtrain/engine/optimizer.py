@@ -1,7 +1,7 @@
 """From the `optimizer` and `schedule` settings to an optax chain."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,8 @@ from jaxtrain.engine.schedules import cycled_momentum, make_schedule
 from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms
 from jaxtrain.errors import require_choice
 from jaxtrain.trees import matches
+
+_ASGD_DECAY = 1e-4
 
 
 def _sgd(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
@@ -44,7 +46,33 @@ def _radam(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: f
     return optax.chain(radam, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
 
 
-_OPTIMIZERS = {
+def _coupled(build: Callable[[ConfigDict, optax.Schedule, float], optax.GradientTransformation]) -> Callable:
+    """With the decay added to the gradient."""
+    return lambda settings, rate, decay, momentum: optax.chain(
+        optax.add_decayed_weights(decay), build(settings, rate, momentum)
+    )
+
+
+def _asgd(rate: optax.Schedule) -> optax.GradientTransformation:
+    """The iterates of PyTorch's, which leaves their average aside."""
+
+    def slowed(updates: Any) -> Any:
+        return rate(updates) / (1 + _ASGD_DECAY * rate(updates) * updates) ** 0.75
+
+    return optax.chain(optax.add_decayed_weights(_ASGD_DECAY), optax.sgd(slowed))
+
+
+# What has no setting of its own is at PyTorch's default.
+_OPTIMIZERS: dict[str, Callable] = {
+    "adamax": _coupled(
+        lambda settings, rate, momentum: optax.adamax(rate, momentum, settings.betas[1], settings.epsilon)
+    ),
+    "adadelta": _coupled(lambda settings, rate, momentum: optax.adadelta(rate)),
+    "adagrad": _coupled(lambda settings, rate, momentum: optax.adagrad(rate, initial_accumulator_value=0, eps=1e-20)),
+    "rmsprop": _coupled(
+        lambda settings, rate, momentum: optax.rmsprop(rate, 0.99, settings.epsilon, eps_in_sqrt=False)
+    ),
+    "asgd": _coupled(lambda settings, rate, momentum: _asgd(rate)),
     "sgd": _sgd,
     "adam": _adam,
     "adamw": _adamw,

@@ -14,9 +14,11 @@ from jaxtrain.nn.layers import Dropout, Linear, uniform
 from jaxtrain.nn.norms import BatchNorm
 
 BACKBONES: dict[str, Callable[..., nn.Module]] = {
+    "resnet10": partial(ResNet, (1, 1, 1, 1)),
     "resnet18": partial(ResNet, (2, 2, 2, 2)),
     "resnet34": partial(ResNet, (3, 4, 6, 3)),
     "resnet50": partial(ResNet, (3, 4, 6, 3), bottleneck=True),
+    "resnet101": partial(ResNet, (3, 4, 23, 3), bottleneck=True),
     "resnet20": partial(ResNet, (3, 3, 3), width=16, small_stem=True),
     "resnet8": partial(ResNet, (1, 1, 1), width=16, small_stem=True),
 }

@@ -86,15 +86,15 @@ def test_any_objective_that_stays_not_finite_rolls_the_run_back(tmp_path, caplog
     assert {"train/first/loss", "train/first/smoothed_loss", "train/first/lr"} <= set(read_rows(tmp_path)[0])
 
 
-@pytest.mark.parametrize(("name", "decay"), [("rectified_adabelief", 0.0), ("radam", 0.1)])
-def test_rectified_optimisers_follow_their_packages(name, decay):
+@pytest.mark.parametrize("name", reference("engine/optimizers.json"))
+def test_the_rarer_optimisers_follow_their_packages(name):
     settings = {"name": name, "lr": 0.01, "betas": [0.5, 0.9], "epsilon": 1e-16, "clip": 0.0}
-    settings |= {"weight_decay": decay, "decay_vectors": True}
+    settings |= {"weight_decay": 0.1 * (name != "rectified_adabelief"), "decay_vectors": True}
     constant = {"schedule.name": "constant", "schedule.warmup_ratio": 0.0}
     optimizer = make_optimizer(toy.config(**constant, **{f"optimizer.{key}": x for key, x in settings.items()}))
     params = {"x": jnp.float32(noise("start", 4))}
     state, update = optimizer.init(params), jax.jit(optimizer.update)
-    for gradient, expected in zip(noise("gradients", (12, 4)), reference(f"engine/{name}.json"), strict=True):
+    for gradient, expected in zip(noise("gradients", (12, 4)), reference("engine/optimizers.json")[name], strict=True):
         changes, state = update({"x": gradient}, state, params)
         params = optax.apply_updates(params, changes)
         np.testing.assert_allclose(params["x"], expected, atol=1e-6)

@@ -66,6 +66,19 @@ def test_an_early_stop_is_final(tmp_path, monkeypatch, errors, last):
     assert jaxtrain.saved_checkpoints(tmp_path)[-1] == read_rows(tmp_path)[-1]["step"] == last
 
 
+@pytest.mark.parametrize(("cumulative", "last"), [(True, 20), (False, 6)])
+def test_small_gains_add_up_or_raise_the_best(tmp_path, monkeypatch, cumulative, last):
+    scripted(monkeypatch, 1 - 0.06 * np.arange(10))
+    settings = {"patience": 4, "in_steps": True, "min_delta": 0.1, "cumulative": cumulative}
+    config = toy.config(eval_every=2, **{f"early_stop.{key}": x for key, x in settings.items()})
+    assert jaxtrain.train(config, tmp_path).step == last
+
+
+def test_the_period_of_evaluation_changes(tmp_path):
+    jaxtrain.train(toy.config(eval_every=2, eval_changes=[2, 7, 15, 3]), tmp_path)
+    assert [row["step"] for row in read_rows(tmp_path) if "eval/error" in row] == [2, 7, 14, 18, 20]
+
+
 def test_the_grace_period_uses_no_patience(tmp_path, monkeypatch):
     scripted(monkeypatch, [1.0] * 10)
     assert jaxtrain.train(toy.config(eval_every=2, early_stop__patience=2, early_stop__grace=4), tmp_path).step == 12

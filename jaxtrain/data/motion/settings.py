@@ -25,6 +25,7 @@ _BLUR_BOUNDS = {
     "data.reverse": (0, 1),
     "data.scale": (0.01, 4),
     "data.blur.exposure": (0, 1),
+    "data.blur.shake": (0, 1000),
     "data.blur.sub_frames": (1, 255),
     "data.blur.noise": (0, 1),
     "data.blur.stride": (1, 100),
@@ -56,6 +57,7 @@ def blur_settings() -> dict[str, Any]:
         scale=[0.5, 1.0],  # Of the pictures that motion is made from.
         blur=dict(
             exposure=[0.2, 1.0],  # As a share of the time between two frames.
+            shake=[0.0, 12.0],  # Pixels by which the camera jolts during an exposure, besides its smooth motion.
             sub_frames=[7, 15],
             noise=[0.0, 0.005],
             stride=1,  # Frames of the footage for each one made: 8 turns 240 a second into 30, with their real blur.

@@ -91,8 +91,11 @@ class Shot:
     def blurry(self, time: int, rng: np.random.Generator, blur: ConfigDict) -> np.ndarray:
         """The mean, in linear light, of sub-frames of which the middle one is the sharp frame."""
         half = int(rng.integers(blur.sub_frames[0], blur.sub_frames[1] + 1)) // 2
-        moments = time + np.arange(-half, half + 1) / (2 * half + 1) * rng.uniform(*blur.exposure)
-        light = sum(cv2.LUT(self.sharp(moment), _LINEAR) for moment in moments) / len(moments)
+        shares = np.arange(-half, half + 1) / (2 * half + 1)
+        heading = rng.uniform(0, 2 * np.pi) + rng.normal(0, 1) * shares  # The hand's jolt is a slightly bent stroke.
+        jolts = rng.uniform(*blur.shake) * shares[:, None] * np.stack([np.cos(heading), np.sin(heading)], 1)
+        frames = map(self.sharp, time + shares * rng.uniform(*blur.exposure), map(_translation, jolts))
+        light = sum(cv2.LUT(frame, _LINEAR) for frame in frames) / len(shares)
         noise = rng.uniform(*blur.noise) * rng.standard_normal((*self._size, 3), np.float32)
         return (255 * (light ** (1 / _GAMMA) + noise).clip(0, 1)).round().astype(np.uint8)
 

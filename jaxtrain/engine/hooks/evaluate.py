@@ -34,7 +34,7 @@ class Evaluate(Hook):
         self._evaluate = evaluate
 
     def after_step(self, run: Run) -> None:
-        if isinstance(run.failure, Diverging) or not run.due(run.config.eval_every):
+        if isinstance(run.failure, Diverging) or not run.due(run.eval_every):
             return
         evaluation = _reported(run, self._evaluate, "eval")
         log.info("Step %d: %s", run.step, describe(evaluation))

@@ -55,7 +55,7 @@ class ReduceOnPlateau(Hook):
             self._means.add({metric: run.metrics[metric.removeprefix("train/")]})
             due, values = run.on_period(self._settings.every), self._means.take
         else:
-            due = run.ends_epoch if metric.startswith("epoch/") else run.on_period(run.config.eval_every)
+            due = run.ends_epoch if metric.startswith("epoch/") else run.on_period(run.eval_every)
             values = run.scalars.copy
         if due and not run.failure and self._has_stalled(self._sign * _look_up("plateau", metric, values())):
             self._lower_the_rate(run)
@@ -108,15 +108,17 @@ class StopEarly(Hook):
             run.stop_at = run.step
 
     def after_step(self, run: Run) -> None:
-        if run.failure or not run.on_period(run.config.eval_every):
+        if run.failure or not run.on_period(run.eval_every):
             return
         value = self._sign * _look_up("early_stop", self._metric, run.scalars)
         if math.isnan(value):
             self._bad = self._settings.patience
         elif self._best is None or value < self._best - self._settings.min_delta:
             self._best, self._bad = value, 0
-        elif run.step > self._settings.grace * run.config.eval_every:
-            self._bad += 1
+        else:
+            self._best = self._best if self._settings.cumulative else min(self._best, value)
+            counts = run.step > self._settings.grace * run.config.eval_every
+            self._bad += counts * (run.eval_every if self._settings.in_steps else 1)
         self.start(run)
 
     def state(self) -> Any:

@@ -53,7 +53,7 @@ class Save(Hook):
     def after_step(self, run: Run) -> None:
         settings = run.config.checkpoint
         due = run.due(settings.every) or run.due(settings.keep_every) or run.step in dict(run.ranking)
-        due |= 0 < settings.evaluations_from <= run.step and run.due(run.config.eval_every)
+        due |= 0 < settings.evaluations_from <= run.step and run.due(run.eval_every)
         if (due or run.failure) and not isinstance(run.failure, Diverging):
             if self._writing:
                 self._writing.result()

@@ -20,11 +20,13 @@ def _max_pool(x: Array) -> Array:
     return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
 
-def _stages(x: Array, depths: tuple[int, ...], width: int, block: partial) -> list[Array]:
+def _stages(x: Array, depths: tuple[int, ...], width: int, block: partial, dilated: bool = False) -> list[Array]:
     outputs = []
     for stage, depth in enumerate(depths):
+        spread = dilated and stage == len(depths) - 1
         for index in range(depth):
-            x = block(width * 2**stage, 2 if stage > 0 and index == 0 else 1, name=f"layer{stage + 1}.{index}")(x)
+            stride, own = 2 if stage and not (index or spread) else 1, {"dilation": 2} if spread and index else {}
+            x = block(width * 2**stage, stride, name=f"layer{stage + 1}.{index}", **own)(x)
         outputs.append(x)
     return outputs
 
@@ -34,6 +36,7 @@ class _Block(nn.Module):
     stride: int
     bottleneck: bool
     norm: Norm
+    dilation: int = 1
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -43,7 +46,7 @@ class _Block(nn.Module):
             layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
         y = x
         for number, (features, size, stride) in enumerate(layers, 1):
-            y = _Conv(features, size, stride, name=f"conv{number}")(y if number == 1 else relu(y))
+            y = _Conv(features, size, stride, self.dilation, name=f"conv{number}")(y if number == 1 else relu(y))
             y = self.norm(name=f"bn{number}")(y)
         if self.stride > 1 or y.shape[-1] != x.shape[-1]:
             x = self.norm(name="downsample.1")(_Conv(y.shape[-1], 1, self.stride, name="downsample.0")(x))
@@ -58,13 +61,16 @@ class ResNet(nn.Module):
     width: int = 64
     norm: Norm = BatchNorm
     small_stem: bool = False  # One 3x3 convolution, for tiny images. The strides are then 1, 2, 4, ...
+    dilated: bool = False  # The last stage dilates instead of striding.
+    with_stem: bool = False  # The stem's output comes first.
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
         size, stride = (3, 1) if self.small_stem else (7, 2)
         x = relu(self.norm(name="bn1")(_Conv(self.width, size, stride, name="conv1")(images)))
-        x = x if self.small_stem else _max_pool(x)
-        return _stages(x, self.depths, self.width, partial(_Block, bottleneck=self.bottleneck, norm=self.norm))
+        block = partial(_Block, bottleneck=self.bottleneck, norm=self.norm)
+        maps = _stages(x if self.small_stem else _max_pool(x), self.depths, self.width, block, self.dilated)
+        return [x, *maps] if self.with_stem else maps
 
 
 class _SplitAttention(nn.Module):

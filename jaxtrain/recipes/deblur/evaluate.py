@@ -30,7 +30,7 @@ def _compared(pixels: Array, truth: Array) -> tuple[Array, Array]:
 def _measured(output: np.ndarray, pair: Clip) -> dict[str, float]:
     ours, given = (jax.device_get(_compared(pixels, pair.sharp)) for pixels in (output, pair.blurry))
     scores = {"psnr": psnr(ours[0]), "ssim": ours[1], "input_psnr": psnr(given[0]), "input_ssim": given[1]}
-    return {name: float(x) for name, x in scores.items()} | {"loss": 4 * float(ours[0])}  # Training's range is 2.
+    return {name: float(x) for name, x in scores.items()} | {"error": 4 * float(ours[0])}  # Training's range is 2.
 
 
 def _mean(frames: list[dict[str, float]]) -> dict[str, float]:

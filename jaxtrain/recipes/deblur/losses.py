@@ -8,6 +8,8 @@ from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.recipes.deblur.model import restored, signed
 from jaxtrain.recipes.deblur.pixel_volume import grey
 
+LOSSES = {"mse": jnp.square, "mae": jnp.abs}
+
 
 def carry_shapes(config: ConfigDict) -> dict[str, jax.ShapeDtypeStruct]:
     side = config.data.crop
@@ -18,5 +20,7 @@ def frame_loss(config: ConfigDict, variables: Variables, batch: Batch, context: 
     """The stamps differ at a clip's start, after a skipped step and after a rollback."""
     follows = context.carry["stamp"] + 1 == batch["stamp"]
     output, sharp = restored(config, variables, batch["blurry"], context.carry["grey"], follows), signed(batch["sharp"])
-    metrics = {"input_error": ((signed(batch["blurry"][:, 1]) - sharp) ** 2).mean(), "carried": follows.mean()}
-    return Loss(((output - sharp) ** 2).mean(), metrics, carry={"grey": grey(output), "stamp": batch["stamp"]})
+    errors = {"error": output - sharp, "input_error": signed(batch["blurry"][:, 1]) - sharp}
+    metrics = {name: (x**2).mean() for name, x in errors.items()} | {"carried": follows.mean()}
+    carry = {"grey": grey(output), "stamp": batch["stamp"]}
+    return Loss(LOSSES[config.loss.name](errors["error"]).mean(), metrics, carry=carry)

@@ -9,6 +9,7 @@ from jaxtrain.config import flatten, require_bounds
 from jaxtrain.data.motion.settings import check_blur, require_size_setting
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task
+from jaxtrain.errors import require_choice
 from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.deblur import losses, model, pictures
 from jaxtrain.recipes.deblur.data import Recurrent
@@ -28,6 +29,7 @@ def make_task(config: ConfigDict) -> Task:
     check_shape(config, "flow.model")
     require_size_setting(config, "test.size")
     require_bounds(config, _BOUNDS)
+    require_choice("loss.name", config.loss.name, losses.LOSSES)
     restorer, length = Restorer(config), {"steps": config.flow.steps} if config.flow.steps else {}
     unwatched = {"eval_every": -1, "picture_every": -1}
     return Task(

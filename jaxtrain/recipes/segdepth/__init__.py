@@ -1,0 +1,1 @@
+"""Semi-supervised segmentation with self-supervised depth."""
