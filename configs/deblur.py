@@ -18,6 +18,7 @@ def defaults() -> ConfigDict:
         width=64,  # Channels at full size.
         deep_width=128,  # Of the blocks at a quarter of the size.
         blocks=12,
+        differences=False,  # Ours: the network sees its inputs less the local brightness, and learns faster.
         start_neutral=False,  # Ours: the first output is the input.
     )
     config.loss = dict(name="mse")  # Or mae.
@@ -33,8 +34,8 @@ def defaults() -> ConfigDict:
 
 
 ON_A_CPU = {
-    "model": dict(width=16, deep_width=32, blocks=3, start_neutral=True),
-    **{"optimizer.lr": 2e-3, "optimizer.clip": 0.2, "loss.name": "mae", "data.crop": 48, "data.clip_length": 4},
+    "model": dict(width=16, deep_width=32, blocks=3, differences=True, start_neutral=True),
+    **{"optimizer.lr": 1e-3, "optimizer.clip": 0.05, "data.crop": 48, "data.clip_length": 4},
 }
 PUBLISHED = {
     **{"steps": 600_000, "eval_epochs": 1.0, "picture_every": 1000, "data.flip": 0.0, "data.reverse": 0.0},
@@ -54,7 +55,7 @@ RECIPES: dict[str, dict] = {
         **{"epochs": 10_000.0, "eval_epochs": 1.0, "picture_every": 20, "batch_size": 1, "optimizer.lr": 5e-5},
         "schedule": dict(name="step", per_epoch=True, gamma=0.7, every=10, warmup_ratio=0.0),
         "checkpoint": dict(epochs=1.0, keep=1, keep_best=10),
-        "data.flip": 0.0,
+        **{"data.flip": 0.0, "picture_keep": 500},
     },
     # A check of seconds that everything runs.
     "smoke": {

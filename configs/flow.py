@@ -49,7 +49,7 @@ SIZES: dict[str, dict] = {
         **{"epochs": 10_000.0, "batch_size": 10, "optimizer.lr": 1e-5, "eval_epochs": 1.0, "picture_every": 20},
         "schedule": dict(name="step", per_epoch=True, gamma=0.8, every=10, warmup_ratio=0.0),
         "checkpoint": dict(epochs=1.0, keep=1, keep_best=10),
-        **{"data.gap": 3, "test.pairs": 0},
+        **{"data.gap": 3, "test.pairs": 0, "picture_keep": 500},
     },
     # A check of seconds that everything runs.
     "smoke": {

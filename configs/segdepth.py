@@ -52,6 +52,7 @@ def defaults() -> ConfigDict:
     )
     config.disparity = dict(
         weights="",  # A depth run or its export, for stored disparity.
+        digest="",  # Of those weights. The run fills it in, and will not go on with others.
         cache="~/.cache/jaxtrain/disparity",
         ahead=True,  # Fill the cache before training, rather than as images come.
     )
@@ -155,6 +156,10 @@ def get_config(preset: str = "") -> ConfigDict:
     size, method = size or ("published" if data else "quick"), method or "classmix"
     for changes in (SIZES[size], METHODS[method], AT_SIZE.get((size, method), {}), DATA_SETS.get(data, {})):
         config.update_from_flattened_dict(flatten(changes))
+    if size == "small":
+        config.mix.stream = "all"  # A small set may have no unlabelled image.
+    elif size == "published" and config.loss.weights.segmentation:
+        config.data.labelled = 100 if data else 372
     if method in FOLLOWS:
         config.follows = f"segdepth:{size},{FOLLOWS[method] if size == 'published' else 'depth1'}"
     return config.lock()

@@ -38,7 +38,7 @@ def defaults() -> ConfigDict:
         encoder=dict(name="resnet50", pretrained="timm/resnet50.a1_in1k"),  # Of `cor`.
     )
     # With weights, this network finds the flow of stable videos that come without it. Otherwise OpenCV's DIS does.
-    config.flow = dict(weights="", config="flow:small,teacher", train_first=False)
+    config.flow = dict(weights="", config="flow:small,teacher")
     config.flow.model = load_config(config.flow.config).model.to_dict()
     config.data.update(
         motion_settings(),
@@ -78,6 +78,7 @@ SIZES: dict[str, dict] = {
     "published": {
         **{"epochs": 10_000.0, "batch_size": 20, "eval_epochs": 1.0, "log_every": 50, "picture_every": 50},
         "schedule": dict(name="step", per_epoch=True, gamma=0.7, every=5, warmup_ratio=0.0),
+        "picture_keep": 500,
         "checkpoint": dict(every=1000, keep=1, keep_best=10),
         **{"model.pretrained": "timm/resnet50.a1_in1k", "weighting.name": "threshold", "test.metric": "loss"},
     },

@@ -66,6 +66,8 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
             raise UsageError(f"{' and '.join(f'{key}={config[key]}' for key in pair)} say the same thing. Set one.")
         if pair[0] in overrides and pair[1] not in overrides:
             config.update_from_flattened_dict({pair[1]: 0.0})
+    if "eval_every" in overrides and "eval_changes" not in overrides and "eval_changes" in config:
+        config.eval_changes = [0, 0]
     return config.lock()
 
 

@@ -34,6 +34,7 @@ def base_config() -> ConfigDict:
             eval_epochs=0.0,
             eval_changes=[0, 0],  # Pairs of a step and the period after it, unless that is 0.
             picture_every=0,  # Like `eval_every`.
+            picture_keep=0,  # Of each kind, keep only so many of the latest, and none in TensorBoard; 0: all.
             history=False,  # Whether the pictures include the curves so far.
             debug_every=0,  # Write the statistics of the batch, the gradients and BatchNorm; 0: never.
             optimizer=dict(

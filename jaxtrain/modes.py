@@ -128,6 +128,8 @@ def _train_frozen_networks(task: Task, workdir: Path) -> None:
 def _frozen_variables(name: str, network: Frozen, workdir: Path) -> Variables:
     task, weights = make_task(network.config), Weights(as_path(network.weights or workdir / name))
     settings = weights.settings()
+    if changed := _trained_otherwise(task, network.config, weights):
+        raise UsageError(f"The {name} network does not fit this config: {changed}")
     for key in task.from_data:
         if settings.get(key, network.config[key]) != network.config[key]:
             raise UsageError(

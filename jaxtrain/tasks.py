@@ -51,7 +51,9 @@ def frozen_network(config: ConfigDict, name: str, own: Mapping[str, Any]) -> Fro
     shared = {"data.root": root, "precision": config.precision}
     command = shlex.join(["python", "main.py", f"--config={settings.config}", f"--config.data.root={root or 'PHOTOS'}"])
     return Frozen(
-        load_config(settings.config, shared | dict(own)), settings.weights, "" if settings.train_first else command
+        load_config(settings.config, shared | dict(own)),
+        settings.weights,
+        "" if settings.get("train_first") else command,
     )
 
 

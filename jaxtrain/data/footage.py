@@ -15,6 +15,7 @@ from jaxtrain.data.ahead import ahead
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_frames, read_frame, require_one_size
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import children
 
 
 class Footage(NamedTuple):
@@ -50,15 +51,24 @@ def open_footage(source: Path) -> Footage:
 
 
 def refuse_overwriting(source: Path, *written: Path) -> None:
+    """Of files and of folders to write into: none may be the source or lie in it, or be the folder of its file."""
+    source = source.expanduser().resolve()
     for path in written:
-        if path.resolve() in (source.resolve(), source.resolve().parent):
-            raise UsageError(f"Writing {path} would overwrite --input={source}. Choose another --output.")
+        if path.resolve().is_relative_to(source) or (path.resolve() == source.parent and source.is_file()):
+            raise UsageError(f"Writing {path} would overwrite or add to {source}. Choose another --output.")
+
+
+def refuse_foreign(folder: Path, witness: Path) -> None:
+    """A folder with files in it is an earlier prediction's only if that one's `witness` is there too."""
+    if children(folder) and not witness.exists():
+        raise UsageError(f"{folder} holds files that would be overwritten. Choose another --output.")
 
 
 @contextmanager
 def saved_like(footage: Footage, path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     """Gives what writes each frame to `path`.mp4 and, if the footage was pictures, as a PNG into the folder `path`."""
-    stems = iter(footage.stems or ())
+    stems, video = iter(footage.stems or ()), path.with_name(f"{path.name}.mp4")
+    refuse_foreign(path, video)
 
     def save(frame: np.ndarray) -> None:
         writer.write(frame)
@@ -66,5 +76,5 @@ def saved_like(footage: Footage, path: Path) -> Iterator[Callable[[np.ndarray], 
             path.mkdir(exist_ok=True)
             Image.fromarray(frame).save(path / f"{next(stems)}.png", compress_level=1)
 
-    with VideoWriter(path.with_name(f"{path.name}.mp4"), footage.rate, faithful=True) as writer:
+    with VideoWriter(video, footage.rate, faithful=True) as writer:
         yield save

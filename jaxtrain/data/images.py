@@ -106,7 +106,8 @@ def read_image(file: File, side: int = FRAME_SIDE) -> Image.Image:
 def image_size(file: File, side: int = FRAME_SIDE) -> tuple[int, int]:
     """The upright height and width."""
     with _opened(file, side) as image:
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        tags = image.getexif() if image.format != "PNG" or "exif" in image.info else {}  # It would decode all of a PNG.
+        on_its_side = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return image.size if on_its_side else (image.height, image.width)
 
 

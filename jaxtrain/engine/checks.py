@@ -36,7 +36,7 @@ _BOUNDS = {
     "accumulate": (1, inf),
     "log_every": (1, inf),
     "eval_every": (-1, inf),
-    "eval_changes": (0, inf),
+    **dict.fromkeys(("eval_changes", "picture_keep"), (0, inf)),
     "picture_every": (-1, inf),
     "optimizer.lr": (0, inf),
     "optimizer.weight_decay": (0, inf),
@@ -68,11 +68,11 @@ _BOUNDS = {
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
     *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "test.*", "*.pretrained"),
-    *("log_every", "eval_every", "picture_every", "debug_every"),
+    *("log_every", "eval_every", "picture_every", "picture_keep", "debug_every"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
-    *("model.load.*", "disparity.*"),
+    *("model.load.*", "disparity.cache", "disparity.ahead"),
     *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "eval_changes", "*.weights", "data.store"),
 )
 
@@ -126,7 +126,7 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
 
 def _steering(config: ConfigDict) -> list[str]:
     """Settings that are harmless to change in most runs, but not in this one."""
-    keys = ["accumulate"] if config.optimizer.summed or config.optimizer.penalty else []
+    keys = ["test.metric", *(["accumulate"] if config.optimizer.summed or config.optimizer.penalty else [])]
     return keys + (["eval_every", "eval_epochs", "eval_changes"] if config.plateau.metric.startswith("eval/") else [])
 
 

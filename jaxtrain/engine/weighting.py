@@ -72,7 +72,7 @@ class Weighting:
         metrics = {**loss.metrics, **{name: Average(x, jnp.int32(1)) for name, x in carried.items()}}
         if len(stages := self.objective.terms.stages) > 1:
             metrics |= {f"total{suffix}": total for suffix, total in zip(stages, totals, strict=True)}
-        return Loss(totals @ self._stage_factors, metrics, loss.mutable)
+        return loss._replace(value=totals @ self._stage_factors, metrics=metrics)
 
     def totals(self, values: Array, losses: Array) -> Array:
         """(stages, G) -> (stages,)."""

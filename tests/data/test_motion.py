@@ -41,6 +41,7 @@ def test_synthetic_flow_leads_from_one_frame_into_the_other(seed):
 def test_fast_footage_is_averaged_in_linear_light(tmp_path):
     save_frames(tmp_path / "flash", [np.full((24, 32, 3), 255 * (time == 7), np.uint8) for time in range(15)])
     blur = {"blur__stride": 7, "blur__sub_frames": [7, 7], "blur__exposure": [1.0, 1.0], "blur__noise": [0.0, 0.0]}
+    blur["blur__shake"] = [0.0, 0.0]
     clips = TrainingClips(settings(tmp_path, motion__objects=[0, 0], **blur), 3)
     blurry, sharp = clips.clip(0, np.random.default_rng(0), range(3))
     assert len(clips) == 1
@@ -88,7 +89,7 @@ def test_both_published_layouts_and_a_short_video(tmp_path, caplog):
         (lambda video: (video / "GT/001.png").unlink(), r"input/001.png has no frame of that name in .*GT"),
         (lambda video: (video / "input/002.png").unlink(), r"GT/002.png has no frame of that name in .*input"),
         (lambda video: Image.new("RGB", (9, 9)).save(video / "GT/001.png"), r"GT/001.png has 9x9 pixels, but .* 32x24"),
-        (lambda video: (video / "input").rename(video / "blurry"), r"GT has no counterpart"),
+        (lambda video: (video / "input").rename(video / "inputs"), r"GT has no counterpart"),
     ],
 )
 def test_the_first_mismatch_is_named(tmp_path, damage, message):
@@ -96,6 +97,12 @@ def test_the_first_mismatch_is_named(tmp_path, damage, message):
     damage(tmp_path / "train/a")
     with pytest.raises(UsageError, match=message):
         list_pairs(settings(tmp_path), "train")
+
+
+def test_a_videos_name_is_no_split(tmp_path):
+    for name in ("beach", "train", "valley"):
+        save_blur_pair(tmp_path / name, 1, ("Input", "gt"))
+    assert [len(list_pairs(settings(tmp_path), split)) for split in SPLITS] == [2, 1, 3]
 
 
 def test_flo_files_are_those_of_opencv(tmp_path):

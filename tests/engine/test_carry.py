@@ -24,11 +24,13 @@ class Sequences:
 
 def loss(variables, batch, context):
     total = batch["x"] + jnp.where(batch["time"] > 0, context.carry, 0)
-    return jaxtrain.Loss(((variables["params"]["w"] - total) ** 2).mean(), carry=total)
+    error = ((variables["params"]["w"] - total) ** 2).mean()
+    return jaxtrain.Loss(error, {"error": error}, carry=total)
 
 
 def make_task(config):
-    objectives, carry = {"fit": jaxtrain.make_objective(config, loss)}, jax.ShapeDtypeStruct((), jnp.float32)
+    objectives = {"fit": jaxtrain.make_objective(config, loss, terms=jaxtrain.Terms(["error"]))}
+    carry = jax.ShapeDtypeStruct((), jnp.float32)
     return jaxtrain.Task(lambda key: {"params": {"w": jnp.zeros(())}}, objectives, Sequences, carry=carry)
 
 
@@ -49,7 +51,9 @@ def test_an_entry_stays_in_its_row_from_any_position():
     np.testing.assert_equal([x.arrays["x"] for x in batches(4, 3, 1, 2)], [x.arrays["x"][4:] for x in whole[4:]])
 
 
-@pytest.mark.parametrize("settings", [{"accumulate": 2, "optimizer__sam": 0.1}, {"parallel": "pmap"}])
+@pytest.mark.parametrize(
+    "settings", [{"accumulate": 2, "optimizer__sam": 0.1}, {"parallel": "pmap", "weighting__name": "uniform"}]
+)
 def test_each_row_gets_its_own_carry_back(tmp_path, settings):
     state = jaxtrain.train(config(stop_at=6, **settings), tmp_path)
     np.testing.assert_allclose(state.carry, sum(batch.arrays["x"] for batch in batches(3, 3)), 1e-6)

@@ -74,6 +74,11 @@ def test_small_gains_add_up_or_raise_the_best(tmp_path, monkeypatch, cumulative,
     assert jaxtrain.train(config, tmp_path).step == last
 
 
+def test_only_the_latest_pictures_stay(tmp_path):
+    jaxtrain.train(toy.config(picture_every=4, picture_keep=2), tmp_path)
+    assert sorted(path.stem for path in tmp_path.glob("pictures/train/*")) == ["blank_000016", "blank_000020"]
+
+
 def test_the_period_of_evaluation_changes(tmp_path):
     jaxtrain.train(toy.config(eval_every=2, eval_changes=[2, 7, 15, 3]), tmp_path)
     assert [row["step"] for row in read_rows(tmp_path) if "eval/error" in row] == [2, 7, 14, 18, 20]

@@ -1,5 +1,6 @@
 """Folders of blurry frames beside their sharp ones, as DVD and GoPro lay them out."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +12,7 @@ from jaxtrain.data.images import File, list_folders, list_frames, require_one_si
 from jaxtrain.data.motion.reels import data_folder, in_split
 from jaxtrain.errors import NothingToScore, UsageError
 
-_FOLDERS = (("input", "GT"), ("blur_gamma", "sharp"), ("blur", "sharp"))
+_FOLDERS = (("input", "gt"), ("blur_gamma", "sharp"), ("blur", "sharp"), ("blurry", "sharp"))
 _SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}  # The first that exists.
 
 
@@ -33,22 +34,33 @@ def require_paired(folders: Sequence[Path], first: Sequence[File], second: Seque
     require_one_size([file for pair in zip(first, second, strict=True) for file in pair])
 
 
-def _videos(folder: Path, depth: int = 3) -> Iterator[tuple[Path, Path]]:
-    """Each one's blurry and sharp folder."""
-    inner = {path.name: path for path in list_folders(folder)}
-    if found := [(inner[blurry], inner[sharp]) for blurry, sharp in _FOLDERS if {blurry, sharp} <= {*inner}]:
-        yield found[0]
-    elif lone := [name for name in ("GT", "blur_gamma", "blur") if name in inner]:
-        names = ", ".join(" and ".join(pair) for pair in _FOLDERS)
-        raise UsageError(f"{inner[lone[0]]} has no counterpart beside it. The folders of a pair are: {names}.")
+def _videos(folder: Path, depth: int = 3) -> Iterator[tuple[Path, ...]]:
+    """Each one's blurry and sharp folder, or the one of them that it has."""
+    inner = {path.name.lower(): path for path in list_folders(folder)}
+    if found := [tuple(inner[name] for name in pair if name in inner) for pair in _FOLDERS if inner.keys() & pair]:
+        yield max(found, key=len)
     elif depth:
         for path in inner.values():
             yield from _videos(path, depth - 1)
 
 
+def _whole_pairs(root: Path) -> list[tuple[Path, ...]]:
+    """Folders that are called `input` or `sharp`, with no pair anywhere, are ordinary footage."""
+    found = list(_videos(root))
+    if all(len(video) == 1 and video[0].name.lower() in ("input", "sharp") for video in found):
+        return []
+    if lone := [video[0] for video in found if len(video) == 1]:
+        names = ", ".join(" and ".join(pair) for pair in _FOLDERS)
+        raise UsageError(f"{lone[0]} has no counterpart beside it. The folders of a pair are: {names}.")
+    return found
+
+
 def split_folders(root: Path, names: Collection[str], split: str) -> list[str]:
     """Those of a root's folders that hold the split. There are none if it has no splits of its own, or for `all`."""
-    starting = {start: [name for name in names if name.lower().startswith(start)] for start in _SPLIT_FOLDERS}
+    starting = {
+        start: [name for name in names if re.match(f"{start}(ing|idation)?([_-]|$)", name.lower())]
+        for start in _SPLIT_FOLDERS
+    }
     if split == "all" or not any(starting.values()):
         return []
     if not (chosen := next(filter(None, map(starting.get, _SPLIT_FOLDERS[split])), [])):
@@ -59,12 +71,13 @@ def split_folders(root: Path, names: Collection[str], split: str) -> list[str]:
 
 def list_pairs(data: ConfigDict, split: str) -> list[BlurPair]:
     """Checked. There are none if `data.root` is not of pairs."""
-    if not data.root or not (found := list(_videos(root := data_folder(data)))):
+    if not data.root or not (found := _whole_pairs(root := data_folder(data))):
         return []
     tops = {video: top for video in found if (top := video[0].relative_to(root).parts[0]).endswith(data.suffix)}
     if not tops:
         raise UsageError(f"No folder of pairs in {root} has a name that ends with data.suffix={data.suffix}.")
-    chosen, pairs = split_folders(root, {*tops.values()}, split), []
+    above_videos = {top for video, top in tops.items() if root not in video[0].parents[:2]}
+    chosen, pairs = split_folders(root, above_videos, split), []
     for folders in [video for video, top in tops.items() if top in chosen] or in_split(list(tops), data, split):
         blurry, sharp = map(list_frames, folders)
         require_paired(folders, blurry, sharp)

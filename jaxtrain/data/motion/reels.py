@@ -146,6 +146,8 @@ def list_reels(data: ConfigDict, split: str) -> list[Reel]:
         frames = [path] if path.suffix.lower() in PICTURE_SUFFIXES and path.is_file() else store.frames_of(path)
         name = path.stem if path == root else path.relative_to(root).as_posix()
         reels += [reel_of(name, frames, data.max_side)] if frames else []
+    for reel in reels * (split != "train"):
+        reel.frame(0)  # Training passes over a file that it cannot read, but an evaluation would end the run.
     videos = sum(reel.length > 1 for reel in reels)
     log.info("The %s split has %d photographs and %d videos.", split, len(reels) - videos, videos)
     return reels

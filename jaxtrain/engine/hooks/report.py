@@ -55,6 +55,12 @@ class WriteReports(Hook):
             write_picture(
                 file := picture_file(run.folder.path / "pictures", f"{name}_{run.step:06d}", picture), picture
             )
+            if keep := run.config.picture_keep:
+                kind = file.stem.rpartition("_")[0]
+                by_step = {x.stem.removeprefix(f"{kind}_"): x for x in file.parent.iterdir()}
+                for step in sorted(filter(str.isdecimal, by_step), key=int)[:-keep]:
+                    by_step[step].unlink()
+                continue
             image = {"height": len(picture), "width": picture.shape[1], "encoded_image_string": file.read_bytes()}
             values.append({"tag": name, "image": image})
         self._event(run.step, summary={"value": values})

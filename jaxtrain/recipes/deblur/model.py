@@ -19,6 +19,7 @@ from jaxtrain.nn.weights import Tensors
 from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
 
 _Conv = partial(Conv, bias_init=nn.initializers.zeros)
+_GAIN = 4  # Makes differences about as large as the images were.
 _ORIGINALS_PREFIXES = {"PVDNet.": "", "BIMNet.": "flow.params."}
 
 
@@ -30,6 +31,7 @@ class PVDNet(nn.Module):
     width: int = 64
     deep_width: int = 128
     blocks: int = 12
+    differences: bool = False
     start_neutral: bool = False
     dtype: DTypeLike = jnp.float32
 
@@ -38,6 +40,9 @@ class PVDNet(nn.Module):
         """(B, H, W, 25) and the previous, current and next frame (B, 3, H, W, 3) -> float32 (B, H, W, 3)."""
         (previous, current, following), width = jnp.unstack(blurry, axis=1), self.width
         frames = jnp.concatenate([current, previous, following], -1)
+        if self.differences:
+            around = nn.avg_pool(current, (7, 7), padding="SAME", count_include_pad=False)
+            volume, frames = _GAIN * (volume - grey(current)[..., None]), _GAIN * (frames - jnp.tile(around, 3))
         volume, frames = (padded_to_multiple(x.astype(self.dtype), 4) for x in (volume, frames))
         joined = jnp.concatenate([_two_convs(volume, "PV_dec", width), _two_convs(frames, "img_dec", width // 2)], -1)
         full = _Conv(width, 5, name="d0")(joined)

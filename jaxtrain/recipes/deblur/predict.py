@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -54,6 +55,8 @@ def predict(config: ConfigDict, restorer: Restorer, variables: Variables, reques
         refuse_overwriting(request.input, request.output / _NAME, request.output / f"{_NAME}.mp4")
         named = {_NAME: open_footage(request.input)}
     else:
+        if config.data.root:
+            refuse_overwriting(Path(config.data.root), request.output)
         videos = held_out(config)
         named = {x.name: Footage((pair.blurry for pair in x.frames()), len(x.stems), stems=x.stems) for x in videos}
     for name, footage in named.items():

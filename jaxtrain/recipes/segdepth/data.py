@@ -15,7 +15,7 @@ from jaxtrain.data.colour import jitter
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, require_choice, some
 from jaxtrain.recipes.segdepth.disparity import StoredDisparity
-from jaxtrain.recipes.segdepth.layouts import Still, list_stills
+from jaxtrain.recipes.segdepth.layouts import Still, class_names, list_stills
 from jaxtrain.recipes.segdepth.mixing import BY_DEPTH
 
 log = logging.getLogger(__name__)
@@ -78,17 +78,30 @@ def make_sample(
     return sample | ({"disparity": cut(needs.disparity(image))} if needs.disparity else {})
 
 
-def require_sound_labels(stills: Sequence[Still]) -> None:
+def require_sound_labels(data: ConfigDict, stills: Sequence[Still]) -> None:
     """Reads them all, so that a mistake shows before training."""
+    if (own := class_names(data, required=False)) and own != list(data.classes):
+        raise UsageError(f"data.root={data.root!r} has the classes {some(own, 30)}, not {some(data.classes, 30)}.")
+    values = set[int]()
     for still in tqdm([x for x in stills if x.labels], "Checking labels", delay=5, disable=None):
-        assert still.labels
-        if (found := still.labels().shape) != (own := still.frame(0).shape[:2]) and not _alike(found, own):
-            raise UsageError(
-                f"The mask of {still.name} has {found[1]}x{found[0]} pixels, and its image {own[1]}x{own[0]}."
-            )
+        labels, size = still.labels(), still.frame(0).shape[:2]
+        if not alike(labels.shape, size):
+            found, expected = (f"{width}x{height}" for height, width in (labels.shape, size))
+            raise UsageError(f"The mask of {still.name} has {found} pixels, and its image {expected}.")
+        values.update(np.flatnonzero(np.bincount(labels.ravel())).tolist())
+    if values == {0, VOID}:
+        raise UsageError(
+            f"The masks in {data.root} hold only 0 and {VOID}, which is ignored. Number the classes from 0."
+        )
 
 
-def _alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+def cache_ahead(config: ConfigDict, stored: StoredDisparity | None, stills: Sequence[Still]) -> None:
+    if stored and config.disparity.ahead:
+        for still in tqdm(stills, "Disparities", delay=5, disable=None):
+            stored(resized(still.frame(0), config.data.size))
+
+
+def alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """One may be a smaller copy."""
     return abs(first[0] / first[1] * second[1] / second[0] - 1) < 0.01
 
@@ -96,7 +109,7 @@ def _alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 def _with_chosen_labels(config: ConfigDict, stills: list[Still]) -> list[Still]:
     """The other labels are hidden."""
     data, names = config.data, [still.name for still in stills if still.labels]
-    if data.labelled > len(names):
+    if data.labelled > len(names) and not data.labelled_list:
         raise UsageError(f"data.labelled={data.labelled}, but only {len(names)} training images have labels.")
     rng = np.random.default_rng(config.seed if data.labelled_seed < 0 else data.labelled_seed)
     chosen = {names[index] for index in rng.permutation(len(names))[: data.labelled or None]}
@@ -105,12 +118,16 @@ def _with_chosen_labels(config: ConfigDict, stills: list[Still]) -> list[Still]:
         for key in data.labelled_list:
             require_choice("image in data.labelled_list", str(key), by_key)
         chosen = {by_key[str(key)] for key in data.labelled_list}
+    log.info("Using the labels of %d of %d labelled images.", len(chosen), len(names))
     return [still if still.name in chosen else still._replace(labels=None) for still in stills]
 
 
 def _usable(config: ConfigDict, stills: list[Still], needs: Needs, what: str) -> list[Still]:
     if not stills:
-        raise UsageError(f"data.root={config.data.root!r} with data.labelled={config.data.labelled} leaves no {what}.")
+        raise UsageError(
+            f"data.root={config.data.root!r} with data.labelled={config.data.labelled} leaves no {what}. "
+            "data.labelled=N hides all other labels, and mix.stream=all mixes the labelled images too."
+        )
     lacking = [still.name for still in stills if needs.neighbours and not still.has_neighbours]
     if len(lacking) == len(stills):
         raise UsageError(
@@ -120,10 +137,16 @@ def _usable(config: ConfigDict, stills: list[Still], needs: Needs, what: str) ->
     if lacking:
         log.warning("These %s have no neighbouring frames, and are passed over: %s.", what, some(lacking))
     stills = [still for still in stills if still.has_neighbours or not needs.neighbours]
-    if needs.disparity and config.disparity.ahead:
-        for still in tqdm(stills, "Disparities", delay=5, disable=None):
-            needs.disparity(resized(still.frame(0), config.data.size))
+    cache_ahead(config, needs.disparity, stills)
     return stills
+
+
+def _mixes_by_stored(config: ConfigDict) -> bool:
+    return config.mix.mask in BY_DEPTH and not config.mix.online_depth
+
+
+def needs_stored_disparity(config: ConfigDict) -> bool:
+    return _mixes_by_stored(config) or bool(config.loss.weights.pseudo_depth)
 
 
 class Streams:
@@ -134,15 +157,17 @@ class Streams:
 
     def __init__(self, config: ConfigDict):
         self._config, weights, mix = config, config.loss.weights, config.mix
-        by_stored = weights.consistency and mix.mask in BY_DEPTH and not mix.online_depth
-        stored = StoredDisparity(config) if by_stored or weights.pseudo_depth else None
+        stored = StoredDisparity(config) if needs_stored_disparity(config) else None
         stills = list_stills(config.data, "train")
         stills = (
             _with_chosen_labels(config, stills) if weights.segmentation else [x._replace(labels=None) for x in stills]
         )
-        require_sound_labels(stills)
+        if weights.segmentation:
+            require_sound_labels(config.data, stills)
         labelled = [still for still in stills if still.labels]
-        self._needs = [Needs(bool(weights.segmentation), bool(weights.mono), stored if weights.pseudo_depth else None)]
+        # Labelled photographs beside unlabelled video leave depth to the second stream.
+        neighbours = bool(weights.mono) and (not mix.online_depth or any(still.has_neighbours for still in labelled))
+        self._needs = [Needs(bool(weights.segmentation), neighbours, stored if weights.pseudo_depth else None)]
         first, what = (labelled, "labelled images") if weights.segmentation else (stills, "images")
         self._streams = [_usable(config, first, self._needs[0], what)]
         if weights.consistency:
@@ -152,7 +177,7 @@ class Streams:
                 "unlabelled": [still for still in stills if not still.labels],
             }
             chosen = second[mix.stream] if mix.stream in second else _video_frames(config.data)
-            self._needs.append(Needs(mix.true_labels, mix.online_depth, stored if by_stored else None))
+            self._needs.append(Needs(mix.true_labels, mix.online_depth, stored if _mixes_by_stored(config) else None))
             self._streams.append(_usable(config, chosen, self._needs[1], f"images for mix.stream={mix.stream}"))
 
     def __len__(self) -> int:

@@ -92,7 +92,7 @@ class PlainHead(nn.Module):
     @nn.compact
     def __call__(self, maps: Maps, keys: Array | None) -> Array:
         width, size = self.settings.width, tuple(-(-side // self.settings.stride) for side in maps[0].shape[1:3])
-        narrowed = [_BareConv(width, name=f"stage{stage}")(maps[stage]) for stage in self.settings.stages]
+        narrowed = [_BareConv(width, name=f"stage{stage}")(maps[stage]) for stage in sorted({*self.settings.stages})]
         x = jnp.concatenate([bilinear(own, size, aligned=False) for own in narrowed], -1)
         if self.settings.hidden:
             x = relu(self.norm(name="hidden.norm")(_BareConv(width, 3, name="hidden.conv")(x)))

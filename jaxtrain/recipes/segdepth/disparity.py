@@ -14,7 +14,7 @@ from PIL import Image
 
 from jaxtrain.config import flatten, with_overrides
 from jaxtrain.data.images import read_frame
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, require_writable
 from jaxtrain.nn.weights import from_torch
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.mixing import stretched
@@ -47,7 +47,11 @@ class StoredDisparity:
         digest = hashlib.sha256(str(self._config.model.dilated).encode() + str(self._config.model.decoder).encode())
         for leaf in named_leaves(self._variables).values():
             digest.update(leaf)
-        self._folder = Path(config.disparity.cache).expanduser() / digest.hexdigest()[:16]
+        self.digest, cache = digest.hexdigest()[:16], Path(config.disparity.cache).expanduser()
+        if config.disparity.digest not in ("", self.digest):
+            raise UsageError(f"disparity.weights={weights.path} no longer holds the weights that this run began with.")
+        require_writable("disparity.cache", cache)
+        self._folder = cache / self.digest
 
     @cached_property
     def _compute(self) -> Any:

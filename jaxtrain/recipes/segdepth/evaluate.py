@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import jax
 import numpy as np
 from ml_collections import ConfigDict
@@ -12,8 +13,9 @@ from ml_collections import ConfigDict
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Batch, Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
+from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth import metrics, pictures
-from jaxtrain.recipes.segdepth.data import Needs, make_sample, require_sound_labels
+from jaxtrain.recipes.segdepth.data import Needs, alike, cache_ahead, make_sample, require_sound_labels
 from jaxtrain.recipes.segdepth.disparity import StoredDisparity
 from jaxtrain.recipes.segdepth.inference import Prediction, at_size, finest
 from jaxtrain.recipes.segdepth.layouts import Still, list_stills, read_labels
@@ -40,21 +42,24 @@ class Evaluator:
     def __init__(self, config: ConfigDict):
         weights, stills = config.loss.weights, list_stills(config.data, config.data.split)
         if weights.segmentation:
-            require_sound_labels(stills := [still for still in stills if still.labels])
+            require_sound_labels(config.data, stills := [still for still in stills if still.labels])
         else:
             stills = [still._replace(labels=None) for still in stills if still.has_neighbours or not weights.mono]
         if not stills:
             lacking = "labels" if weights.segmentation else "neighbouring frames"
             raise NothingToScore(f"No image of data.split={config.data.split} in {config.data.root} has {lacking}.")
         self._config, self._stills, self._forward = config, stills, jax.jit(partial(_forward, config))
+        # The other scores need no depth teacher, which may be gone by now.
+        teaches = weights.pseudo_depth and config.disparity.weights and as_path(config.disparity.weights).exists()
+        self._stored = StoredDisparity(config) if teaches else None
+        cache_ahead(config, self._stored, stills)
 
     def __call__(self, variables: Variables) -> Evaluation:
         config, weights, variables = self._config, self._config.loss.weights, jax.device_put(variables)
-        stored = StoredDisparity(config) if weights.pseudo_depth and config.disparity.weights else None
         neighbours = bool(weights.mono) and all(still.has_neighbours for still in self._stills)
 
         def predicted(still: Still, size: tuple[int, ...]) -> tuple[Prediction, dict[str, float]]:
-            sample = make_sample(config, still, Needs(bool(still.labels), neighbours, stored))
+            sample = make_sample(config, still, Needs(bool(still.labels), neighbours, self._stored))
             (logits, disparity), terms = self._forward(variables, sample)
             return at_size(config, logits, disparity, size), {f"{name}_loss": float(x) for name, x in terms.items()}
 
@@ -63,8 +68,11 @@ class Evaluator:
     def score_folder(self, folder: Path) -> Evaluation:
         def saved(still: Still, size: tuple[int, ...]) -> tuple[Prediction, dict[str, float]]:
             labels = read_labels(path := folder / "labels" / f"{still.name}.png", len(self._config.data.classes))
-            if labels.shape != size or labels.max() >= len(self._config.data.classes):
-                raise UsageError(f"{path} must give a class to each of {size[1]}x{size[0]} pixels, like its truth.")
+            if not alike(labels.shape, size) or labels.max() >= len(self._config.data.classes):
+                raise UsageError(
+                    f"{path} must give a class to every pixel, in the shape of its {size[1]}x{size[0]} truth."
+                )
+            labels = cv2.resize(labels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
             return Prediction(labels, None), {}
 
         if not self._config.loss.weights.segmentation:

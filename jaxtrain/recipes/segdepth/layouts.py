@@ -1,8 +1,10 @@
 """Cityscapes, CamVid, Mapillary Vistas, the user's own files and generated drives, each as a list of stills."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from jaxtrain.data.images import (
     list_frames,
     read_frame,
     read_image,
+    require_one_size,
 )
 from jaxtrain.data.masks import VOID
 from jaxtrain.data.motion.reels import FrameStore, data_folder, in_split
@@ -115,25 +118,37 @@ def _mapillary(data: ConfigDict, root: Path, split: str, every_frame: bool) -> I
     return _with_masks(folder / "images", masks, partial(read_labels, classes=count, ignored=(count, VOID)))
 
 
+def _videos(folder: Path) -> list[Path]:
+    """A video file, the videos in a folder or, without any, that folder's own frames."""
+    inner = [*filter(list_frames, list_folders(folder)), *list_files(folder, VIDEO_SUFFIXES)]
+    return inner or ([folder] if folder.is_file() or list_frames(folder) else [])
+
+
+def _stills_of(data: ConfigDict, store: FrameStore, path: Path) -> list[Still]:
+    frames, name, gap = store.frames_of(path), path.name if path.is_dir() else path.stem, data.gap
+    if frames:
+        require_one_size(frames)
+    triples = zip(frames, frames[gap:], frames[2 * gap :], strict=False)
+    return [Still(f"{name}/{files[1].stem}", _frames(*files), None, True) for files in triples]
+
+
 def _own(data: ConfigDict, root: Path, split: str, every_frame: bool) -> Iterator[Still]:
     """`images`, `masks` and `videos`, in a folder for each split or else split here; or nothing but video."""
-    divided = (root / "train").is_dir()
-    folder, store = root / split if divided else root, FrameStore(data, data.max_side)
+    folder, store = root / split if (root / "train").is_dir() else root, FrameStore(data, data.max_side)
     stills = list(_with_masks(folder / "images", folder / "masks", partial(read_labels, classes=len(data.classes))))
-    reels = folder / "videos" if stills or (folder / "videos").is_dir() else folder
-    videos = (
-        [reels] if reels.is_file() or list_frames(reels) else [*list_folders(reels), *list_files(reels, VIDEO_SUFFIXES)]
-    )
-    if not divided:
+    videos, whole = _videos(folder / "videos" if stills or (folder / "videos").is_dir() else folder), split == "all"
+    if folder != root or whole:
+        yield from chain(stills, *(_stills_of(data, store, path) for path in videos))
+    elif data.classes:  # Only labelled images are worth holding out.
         labelled, others = ([still for still in stills if bool(still.labels) == kind] for kind in (True, False))
-        stills = (labelled and in_split(labelled, data, split)) + others * (split in ("train", "all"))
-        videos = videos * (split in ("train", "all")) if labelled else videos and in_split(videos, data, split)
-    yield from stills
-    for path in videos:
-        frames, gap = store.frames_of(path), data.gap
-        for time in range(gap, len(frames) - gap):
-            files = frames[time - gap : time + gap + 1 : gap]
-            yield Still(f"{path.name if path.is_dir() else path.stem}/{files[1].stem}", _frames(*files), None, True)
+        yield from labelled and in_split(labelled, data, split)
+        yield from chain(others, *(_stills_of(data, store, path) for path in videos)) if split == "train" else ()
+    elif len(videos) == 1:
+        frames = _stills_of(data, store, videos[0])
+        end = max(1, len(frames) - math.ceil(data.val_share * len(frames)))
+        yield from frames[:end] if split == "train" else frames[end:]
+    else:
+        yield from chain(*(_stills_of(data, store, x) for x in in_split(videos, data, split))) if videos else stills
 
 
 @lru_cache(4096)
@@ -170,13 +185,15 @@ def list_stills(data: ConfigDict, split: str, every_frame: bool = False) -> list
     return stills
 
 
-def class_names(data: ConfigDict) -> list[str]:
+def class_names(data: ConfigDict, required: bool = True) -> list[str]:
     if not data.root:
         return drive.CLASSES
     layout = _layout(root := data_folder(data))
     if layout in (_cityscapes, _camvid):
         return _CAMVID if layout is _camvid else list(_CITYSCAPES.values())
     path = root / _CLASS_LIST if layout is _own else next(root.glob("config_v1.2.json"), root / "config.json")
+    if not (required or path.exists()):
+        return []
     try:
         text = path.read_text(encoding="utf-8-sig")
         if layout is _own:

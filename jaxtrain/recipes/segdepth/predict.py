@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.footage import open_footage, refuse_overwriting
+from jaxtrain.data.footage import open_footage, refuse_foreign, refuse_overwriting
 from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.motion.reels import shrunk
@@ -26,6 +26,7 @@ _Images = Iterator[tuple[str, np.ndarray]]
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     request.refuse_mask()
     source, output, predictor, writer = request.input, request.output, Predictor(config, variables), None
+    refuse_foreign(output / "labels", output / _VIDEO if (output / _VIDEO).exists() else output / "pictures")
     with ExitStack() as stack:
         if source is None:
             images: _Images = ((x.name, x.frame(0)) for x in list_stills(config.data, config.data.split))

@@ -7,7 +7,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Variables
-from jaxtrain.nn.weights import Tensors, from_torch, read_pretrained, to_torch, torch_name
+from jaxtrain.errors import UsageError
+from jaxtrain.nn.weights import Tensors, from_torch, read_pretrained, refuse_extra_tensors, to_torch, torch_name
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.model import random_variables
 from jaxtrain.trees import named_leaves
@@ -17,6 +18,9 @@ from jaxtrain.weights import Weights
 def _taken(shapes: Variables, prefix: str, tensors: Tensors, origin: str) -> Variables:
     """All variables whose tensors' names start so, by dotted name."""
     wanted = {name: leaf for name, leaf in named_leaves(shapes).items() if torch_name(name).startswith(prefix)}
+    if not wanted:
+        raise UsageError(f"This model has no {prefix.rstrip('.')} to take from {origin}. Pass it as --weights.")
+    refuse_extra_tensors(wanted, {x: tensors[x] for x in tensors if x.startswith(prefix) and ".fc." not in x}, origin)
     return from_torch(wanted, tensors, origin)
 
 

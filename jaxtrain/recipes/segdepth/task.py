@@ -8,7 +8,8 @@ from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.recipes.segdepth import pictures, pretrained
 from jaxtrain.recipes.segdepth.checks import check
-from jaxtrain.recipes.segdepth.data import Streams
+from jaxtrain.recipes.segdepth.data import Streams, needs_stored_disparity
+from jaxtrain.recipes.segdepth.disparity import StoredDisparity
 from jaxtrain.recipes.segdepth.evaluate import Evaluator, deciding_metric
 from jaxtrain.recipes.segdepth.layouts import class_names
 from jaxtrain.recipes.segdepth.model import random_variables
@@ -19,8 +20,10 @@ from jaxtrain.recipes.segdepth.predict import predict
 def make_task(config: ConfigDict) -> Task:
     check(config)
     segments = bool(config.loss.weights.segmentation)
+    from_data: dict = {"data.classes": partial(class_names, config.data)} if segments else {}
+    from_data |= {"disparity.digest": lambda: StoredDisparity(config).digest} if needs_stored_disparity(config) else {}
     return Task(
-        from_data={"data.classes": partial(class_names, config.data)} if segments else {},
+        from_data=from_data,
         init=partial(random_variables, config),
         pretrained=partial(pretrained.pretrained_variables, config),
         adapt_tensors=partial(pretrained.adapt_tensors, config),

@@ -1,6 +1,7 @@
 """Samples to train on, and whole videos to steady."""
 
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import File, read_frame
 from jaxtrain.data.motion.reels import Reel, Starts, list_reels, long_enough
 from jaxtrain.data.ragged import filled
+from jaxtrain.data.video_files import DEFAULT_RATE
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.stabilise.layouts import ShakyVideo, list_videos, read_flow, read_matches
 from jaxtrain.recipes.stabilise.model import HISTORY
@@ -131,16 +134,17 @@ class Video(NamedTuple):
     name: str
     # Each shaky frame at its own size, with its matches (N, 4) in [-1, 1].
     frames: Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
+    rate: Fraction = DEFAULT_RATE
 
 
 def whole_videos(config: ConfigDict, split: Split) -> list[Video]:
     if split.videos:
-        return [Video(video.name, partial(_read, config.data, video)) for video in split.videos]
+        return [Video(x.name, partial(_read, config.data, x), open_footage(x.path).rate) for x in split.videos]
     return [Video(f"clip{n:03d}", partial(_shaken, config, split.reels, n)) for n in range(config.test.clips)]
 
 
 def _read(data: ConfigDict, video: ShakyVideo) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    for time, frame in enumerate(map(read_frame, video.shaky)):
+    for time, frame in enumerate(open_footage(video.path).frames):
         matches = np.zeros((0, 4))
         if video.stable:
             pair = (resized(x, data.size) for x in (frame, read_frame(video.stable[time])))

@@ -19,7 +19,7 @@ from jaxtrain.recipes.stabilise.data import Samples, Video, open_split, whole_vi
 from jaxtrain.recipes.stabilise.model import offsets_of
 from jaxtrain.recipes.stabilise.pictures import SHOWN, Exposures
 from jaxtrain.recipes.stabilise.predict import Stabiliser
-from jaxtrain.recipes.stabilise.tracking import Jitter
+from jaxtrain.recipes.stabilise.tracking import JitterComparison
 
 Scores = dict[str, float]
 
@@ -53,18 +53,15 @@ class Evaluator:
         variables, pictures = jax.device_put(variables), dict[str, np.ndarray]()
 
         def in_closed_loop(video: Video) -> Scores:
-            before, after, exposures, rows = Jitter(), Jitter(), Exposures(), []
+            jitter, exposures, rows = JitterComparison(), Exposures(), []
             steadied = alongside(lambda pairs: self._stabiliser(variables, (x for x, _ in pairs)), video.frames())
             for frame, (_, matches) in steadied:
-                before.add(frame.shaky)
-                after.add(frame.steady)
                 exposures.add(frame)
-                rows.append(
-                    {"kept": frame.kept} | _match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
-                )
+                errors = _match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
+                rows.append(jitter.add(frame.shaky, frame.steady) | {"kept": frame.kept} | errors)
             if len(pictures) < SHOWN:
                 pictures[f"video{len(pictures)}"] = exposures.picture()
-            return {"jitter": after.mean, "input_jitter": before.mean} | _means(rows)
+            return _means(rows)
 
         evaluation = self._rated(in_closed_loop)
         evaluation.scores.update(self._as_in_training(variables))
@@ -75,13 +72,12 @@ class Evaluator:
     def score_folder(self, folder: Path) -> Evaluation:
         def saved(video: Video) -> Scores:
             path = folder / video.name
-            path, before, after = path if path.is_dir() else path.with_name(f"{path.name}.mp4"), Jitter(), Jitter()
+            path, jitter, rows = path if path.is_dir() else path.with_name(f"{path.name}.mp4"), JitterComparison(), []
             for shaky, steady in zip_longest((frame for frame, _ in video.frames()), open_footage(path).frames):
                 if np.shape(shaky) != np.shape(steady):
                     raise UsageError(f"{path} differs from the shaky video in its size or its number of frames.")
-                before.add(shaky)
-                after.add(steady)
-            return {"jitter": after.mean, "input_jitter": before.mean}
+                rows.append(jitter.add(shaky, steady))
+            return _means(rows)
 
         return self._rated(saved)
 

@@ -26,6 +26,7 @@ _KINDS = {
 
 class ShakyVideo(NamedTuple):
     name: str
+    path: Path  # Of the shaky file or folder.
     shaky: Sequence[File]
     stable: Sequence[File]  # Empty if there is no such tree.
     flow: dict[str, Path]  # By the stem of the frame that it points into.
@@ -85,7 +86,7 @@ def _video(store: FrameStore, root: Path, name: str, path: Path, trees: dict[str
     )
     if strays := (flow | matches).keys() - {file.stem for file in shaky}:
         raise UsageError(f"{(flow | matches)[min(strays)]} is not named after a frame of {path}.")
-    return ShakyVideo((trees["shaky"].parent.relative_to(root) / name).as_posix(), shaky, stable, flow, matches)
+    return ShakyVideo((trees["shaky"].parent.relative_to(root) / name).as_posix(), path, shaky, stable, flow, matches)
 
 
 def read_flow(path: Path, size: Sequence[int]) -> np.ndarray:

@@ -64,8 +64,10 @@ def predict(config: ConfigDict, stabiliser: Stabiliser, variables: Variables, re
         refuse_overwriting(request.input, output / _NAME, output / f"{_NAME}.mp4", output / _COMPARISON)
         _write(stabiliser, variables, open_footage(request.input), output / _NAME, output / _COMPARISON)
         return
+    if config.data.root:
+        refuse_overwriting(Path(config.data.root), output)
     for video in whole_videos(config, open_split(config.data, config.data.split)):
-        footage = Footage(frame for frame, _ in video.frames())
+        footage = Footage((frame for frame, _ in video.frames()), rate=video.rate)
         _write(stabiliser, variables, footage, output / video.name, output / f"{video.name}_{_COMPARISON}")
 
 

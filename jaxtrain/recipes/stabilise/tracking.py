@@ -57,20 +57,25 @@ class Jitter:
 
     def __init__(self) -> None:
         self._window = deque[np.ndarray](maxlen=3)
-        self._total, self.frames = 0.0, 0  # Those in which enough corners could be followed both ways.
 
-    def add(self, frame: np.ndarray) -> None:
+    def add(self, frame: np.ndarray) -> float:
+        """The median over the corners of the frame before, or NaN if too few could be followed both ways."""
         self._window.append(_grey(shrunk(frame, _MEASURED_SIDE)))
         if len(self._window) < 3:
-            return
+            return np.nan
         before, now, after = self._window
         points = _corners(now, 200)
         changes = np.linalg.norm(_followed(now, before, points) + _followed(now, after, points) - 2 * points, axis=1)
-        if np.isfinite(changes).sum() >= _LEAST_POINTS:
-            self._total += float(np.nanmedian(changes)) * frame.shape[1] / now.shape[1]
-            self.frames += 1
+        if np.isfinite(changes).sum() < _LEAST_POINTS:
+            return np.nan
+        return float(np.nanmedian(changes)) * frame.shape[1] / now.shape[1]
 
-    @property
-    def mean(self) -> float:
-        """Over frames, of the median over corners."""
-        return self._total / self.frames if self.frames else np.nan
+
+class JitterComparison:
+    def __init__(self) -> None:
+        self._shaky, self._steady = Jitter(), Jitter()
+
+    def add(self, shaky: np.ndarray, steady: np.ndarray) -> dict[str, float]:
+        """An output that cannot be tracked has gained nothing. Where the input cannot be, there is no score."""
+        before, after = self._shaky.add(shaky), self._steady.add(steady)
+        return {"jitter": after if np.isfinite(before + after) else before, "input_jitter": before}

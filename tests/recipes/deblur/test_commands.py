@@ -74,8 +74,10 @@ def test_prediction_holds_only_a_few_frames(variables):
 
 def test_eval_agrees_with_scoring_what_predict_wrote(model, tmp_path):
     for name, count in (("a", 1), ("b", 3)):
-        save_blur_pair(tmp_path / "data/test" / name, count, size=ODD)
+        save_blur_pair(tmp_path / "data/test" / name, count, ("blur", "sharp"), ODD)
     flags = [*model, f"--config.data.root={tmp_path}/data"]
+    video = tmp_path / "data/test/b"
+    assert main(["--mode=predict", *model, f"--input={video}/blur", f"--output={video}"]) == 2  # Its truth is `sharp`.
     assert main(["--mode=eval", *flags, f"--output={tmp_path}/eval.json"]) == 0
     assert main(["--mode=predict", *flags, f"--output={tmp_path}/out"]) == 0
     assert main(["--mode=score", flags[0], flags[2], f"--input={tmp_path}/out", f"--output={tmp_path}/score.json"]) == 0

@@ -118,8 +118,22 @@ def test_each_stream_of_own_images_and_videos(tmp_path):
     for stream, second in expected.items():
         assert names(config_of("classmix", mix__stream=stream, **listed)) == [["0", "3"], second]
     assert names(config_of("depth1", **listed)) == [frames]
+    assert names(config_of("pad", **listed)) == [["0", "3"], frames]
     held_out = [still.name for still in list_stills(config_of(data__root=root).data, "val")]
     assert len(held_out) == 1 and held_out[0] not in names(config_of("classmix", data__root=root, mix__stream="all"))[1]
+
+
+def test_a_lone_video_holds_out_its_end(tmp_path):
+    data = config_of("depth1", data__root=str(save_frames(tmp_path / "walk", pan(6)))).data
+    assert [[x.name[-1] for x in list_stills(data, split)] for split in ("train", "val")] == [[*"123"], ["4"]]
+
+
+def test_other_classes_and_black_and_white_masks_are_refused(tmp_path):
+    with pytest.raises(jaxtrain.UsageError, match="has the classes dark, light grey, not a, b"):
+        Streams(config_of(data__root=own_data(tmp_path, 1), data__classes=["a", "b"]))
+    save(tmp_path / "masks/0.png", 255 * np.eye(24, 32))
+    with pytest.raises(jaxtrain.UsageError, match="only 0 and 255"):
+        Streams(config_of(data__root=str(tmp_path)))
 
 
 def test_the_labelled_subset_follows_its_own_seed_or_the_runs():

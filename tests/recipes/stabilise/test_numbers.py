@@ -11,7 +11,7 @@ import jaxtrain
 from jaxtrain.data.scenes import collage
 from jaxtrain.recipes.stabilise import losses, spline
 from jaxtrain.recipes.stabilise.data import training_source
-from jaxtrain.recipes.stabilise.tracking import Jitter
+from jaxtrain.recipes.stabilise.tracking import Jitter, JitterComparison
 from tests.support import noise, reference
 
 VALUES = reference("video/tps.npz")
@@ -76,7 +76,10 @@ def test_the_true_offsets_undo_synthetic_shake_in_every_term():
 @pytest.mark.parametrize(("wobble", "expected"), [(0, 0), (1, 4)])
 def test_jitter_ignores_a_pan_and_black_margins(wobble, expected):
     picture, jitter = collage(np.random.default_rng(0), 256), Jitter()
-    for time in range(6):
-        left = 20 + 3 * time + wobble * (-1) ** time
-        jitter.add(np.pad(picture[:120, left : left + 160], ((10, 10), (10, 10), (0, 0))))
-    assert (jitter.frames, jitter.mean) == (4, pytest.approx(expected, abs=0.05))
+    lefts = [20 + 3 * time + wobble * (-1) ** time for time in range(6)]
+    frames = [np.pad(picture[:120, left : left + 160], ((10, 10), (10, 10), (0, 0))) for left in lefts]
+    close([*map(jitter.add, frames)], [np.nan] * 2 + [expected] * 4, atol=0.05)
+
+    comparison = JitterComparison()
+    blackened = [comparison.add(frame, 0 * frame) for frame in frames][-1]
+    assert blackened["jitter"] == blackened["input_jitter"]
