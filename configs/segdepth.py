@@ -137,7 +137,7 @@ AT_SIZE: dict[tuple[str, str], dict] = {
     | {"steps": 50_000, "batch_size": 4, "schedule.name": "constant", "optimizer.lr": 1e-5},
     ("published", "berhu"): ADAM
     | {"model": dict(name="resnet50", pretrained="timm/resnet50.a1_in1k"), "schedule.name": "poly"},
-    ("quick", "depth1"): {"steps": 1500, "optimizer.lr": 1e-3},
+    ("quick", "depth1"): {"steps": 1000, "optimizer.lr": 1e-3},
     ("quick", "depth2"): {"optimizer.lr": 2e-4, "loss.weights.feature": 0.0},
     ("small", "depth1"): {"steps": 300, "optimizer.lr": 5e-4, "optimizer.frozen": ["encoder.*"]},
     ("small", "depth2"): {"steps": 200, "optimizer.lr": 1e-4},

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
-from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import alongside
@@ -22,15 +20,12 @@ from jaxtrain.recipes.deblur.predict import Restorer
 _Frames = Iterator[tuple[np.ndarray, Clip]]  # Each output, with its input and its truth.
 
 
-@jax.jit
-def _compared(pixels: Array, truth: Array) -> tuple[Array, Array]:
-    return ((pixels / 255 - truth / 255) ** 2).mean(), ssim(pixels / 255, truth / 255)
-
-
 def _measured(output: np.ndarray, pair: Clip) -> dict[str, float]:
-    ours, given = (jax.device_get(_compared(pixels, pair.sharp)) for pixels in (output, pair.blurry))
-    scores = {"psnr": psnr(ours[0]), "ssim": ours[1], "input_psnr": psnr(given[0]), "input_ssim": given[1]}
-    return {name: float(x) for name, x in scores.items()} | {"error": 4 * float(ours[0])}  # Training's range is 2.
+    ours, given, truth = (pixels / np.float32(255) for pixels in (output, *pair))
+    error = ((ours - truth) ** 2).mean()
+    scores = {"psnr": psnr(error), "ssim": ssim(ours, truth), "error": 4 * error}  # Training's range is 2.
+    scores |= {"input_psnr": psnr(((given - truth) ** 2).mean()), "input_ssim": ssim(given, truth)}
+    return {name: float(x) for name, x in scores.items()}
 
 
 def _mean(frames: list[dict[str, float]]) -> dict[str, float]:

@@ -103,7 +103,7 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
 
 @pytest.fixture(scope="module")
 def pad(depth):
-    settings = {"mix.unmixed_too": True, "loss.weights.consistency": 2.0, "loss.weights.mono": 3.0}
+    settings = {"mix.unmixed_too": True, "loss.confidence": 0.1, "loss.weights.consistency": 2.0, "loss.weights.mono": 3.0}
     settings |= {
         "model.pose.frames": "all",
         "optimizer.clip": 1.0,
