@@ -21,7 +21,7 @@ def defaults() -> ConfigDict:
         differences=False,  # Ours: the network sees its inputs less the local brightness, and learns faster.
         start_neutral=False,  # Ours: the first output is the input.
     )
-    config.loss = dict(name="mse")  # Or mae.
+    config.loss = dict(name="mse")  # Or mae, or psnr, which weighs each frame as the score does.
     config.flow = dict(
         weights="",  # A run of `flow`, its export, or BIMNet's weights.
         config="",  # What makes them,
@@ -35,7 +35,7 @@ def defaults() -> ConfigDict:
 
 ON_A_CPU = {
     "model": dict(width=16, deep_width=32, blocks=3, differences=True, start_neutral=True),
-    **{"optimizer.lr": 1e-3, "optimizer.clip": 0.05, "data.crop": 48, "data.clip_length": 4},
+    **{"optimizer.lr": 1e-3, "optimizer.clip": 1.0, "loss.name": "psnr", "data.crop": 48, "data.clip_length": 4},
 }
 PUBLISHED = {
     **{"steps": 600_000, "eval_epochs": 1.0, "picture_every": 1000, "data.flip": 0.0, "data.reverse": 0.0},
@@ -46,7 +46,7 @@ PUBLISHED = {
 RECIPES: dict[str, dict] = {
     "quick": ON_A_CPU
     | {"steps": 400, "flow.train_first": True, "flow.steps": 250, "test": dict(clips=12, frames=4, size=[96, 128])},
-    "small": ON_A_CPU | {"steps": 4000, "eval_every": 2000},
+    "small": ON_A_CPU | {"steps": 5000},
     # PVDNet's two schedules, and the same authors' earlier loop.
     "published": PUBLISHED
     | {"schedule": dict(name="multicosine", milestones=[50_000, 150_000, 300_000, 450_000], min_lr=1e-7)},

@@ -8,7 +8,12 @@ from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.recipes.deblur.model import restored, signed
 from jaxtrain.recipes.deblur.pixel_volume import grey
 
-LOSSES = {"mse": jnp.square, "mae": jnp.abs}
+_NOISE_FLOOR = 1e-4  # Keeps a flat crop, which has no error to lose, from ruling the gradient.
+LOSSES = {
+    "mse": jnp.square,
+    "mae": jnp.abs,
+    "psnr": lambda error: jnp.log(jnp.square(error).mean((1, 2, 3)) + _NOISE_FLOOR),
+}
 
 
 def carry_shapes(config: ConfigDict) -> dict[str, jax.ShapeDtypeStruct]:
