@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import UsageError, base_config
 from jaxtrain.config import choose_presets
-from jaxtrain.data.labelled.source import data_settings
+from jaxtrain.data.labelled.settings import data_settings
 
 
 def defaults() -> ConfigDict:
@@ -23,17 +23,17 @@ def defaults() -> ConfigDict:
         train_outputs=[],  # Each a `file.py:function` that the outputs go through in training,
         test_outputs=[],  # or in evaluation and prediction.
     )
-    config.loss = dict(name="auto", smoothing=0.0)
+    config.loss = dict(name="auto", smoothing=0.0)  # `auto` follows `data.kind`; `smoothing` is of the labels.
     config.mix = dict(
         mixup=0.0,  # The alpha of the Beta distribution that the share is drawn from, usually 1; 0: off.
-        cutmix=0.0,
-        probability=1.0,
+        cutmix=0.0,  # Likewise.
+        probability=1.0,  # The chance of any mixing.
         switch=0.5,  # The chance of CutMix when both are on.
         mode="batch",  # What gets a share of its own: each batch, pair or element.
     )
     config.data.update(data_settings())
     config.test = dict(
-        batch_size=100,
+        batch_size=100,  # In evaluation and prediction.
         metrics=[],  # The first decides the best checkpoint; empty: accuracy and macro_f1, or mae and rmse.
         errors=[],  # Those of your own metrics that should fall.
         batch_statistics=False,  # BatchNorm uses the batch's statistics instead of its running ones.

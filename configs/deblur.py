@@ -17,7 +17,7 @@ def defaults() -> ConfigDict:
     config.model = dict(
         width=64,  # Channels at full size.
         deep_width=128,  # Of the blocks at a quarter of the size.
-        blocks=12,
+        blocks=12,  # Residual ones, at that size.
         differences=False,  # Ours: the network sees its inputs less the local brightness, and learns faster.
         start_neutral=False,  # Ours: the first output is the input.
     )
@@ -27,6 +27,7 @@ def defaults() -> ConfigDict:
         config="",  # What makes them,
         train_first=False,  # and whether this run does so, in a folder inside its own,
         steps=0,  # for so many steps; 0: as that config says.
+        model={},  # That network's shape, as in `flow`.
     )
     config.data.update(blur_settings(), clip_length=13)  # One update for each frame of a clip.
     config.test = dict(clips=24, frames=8, size=[192, 256])  # Of synthetic blur. Paired videos are scored whole.
@@ -76,5 +77,5 @@ def get_config(preset: str = "") -> ConfigDict:
     recipe = recipe or ("published" if model else "quick")
     config.update_from_flattened_dict(flatten(RECIPES[recipe]) | flatten(MODELS.get(model, {}), "model."))
     config.flow.config = FLOWS.get(recipe, "flow:published,teacher")
-    config.flow.model = load_config(config.flow.config).model.to_dict()  # That network's shape.
+    config.flow.model = load_config(config.flow.config).model.to_dict()
     return config.lock()

@@ -21,17 +21,17 @@ def defaults() -> ConfigDict:
     config.schedule.update(warmup_ratio=1 / 301, warmup_start=0.00066667)
     config.ema.update(decay=0.9999, rule="ramp")
     config.model = dict(
-        name="tiny",
+        name="tiny",  # pico, nano, tiny, large or huge.
         pretrained="",  # A file with the backbone's weights.
         shared_bn=False,  # BatchNorm takes its statistics over all devices.
     )
-    config.loss = dict(obj=1.0, cls=1.0, box=5.0)
+    config.loss = dict(obj=1.0, cls=1.0, box=5.0)  # The weights of objectness, class and box.
     config.data.update(
         format="auto",  # Or coco, voc or yolo.
         train_split="train",  # A+B joins two.
         classes=[],  # Their names; empty: those of the training split.
         class_ids=[],  # What outputs call them.
-        size=640,
+        size=640,  # The side of a training example.
         min_box=8.0,  # A box's shorter side must exceed this after augmentation, to be trained on.
         max_boxes=300,  # In an example. More are left out and counted.
         limit=0,  # Use only the first so many images of each split; 0: all.
@@ -41,27 +41,27 @@ def defaults() -> ConfigDict:
     )
     config.augment = dict(
         mosaic=1.0,  # Chances, like the next two and `flip`.
-        nine_tiles=0.2,
-        mixup=0.05,
+        nine_tiles=0.2,  # That a mosaic has nine images, not four.
+        mixup=0.05,  # That a second mosaic is blended in.
         plain_ratio=14 / 301,  # The share of the run, at its end, without mosaics and mixup.
-        translate=0.1,
-        scale=0.5,
+        translate=0.1,  # At most, as a share of the side.
+        scale=0.5,  # At most, as a share of the size.
         rotation=0.0,  # In degrees, like the shear.
-        shear=0.0,
-        perspective=0.0,
-        hsv=[0.015, 0.7, 0.4],
-        flip=0.5,
+        shear=0.0,  # At most.
+        perspective=0.0,  # The largest entry of the homography's last row.
+        hsv=[0.015, 0.7, 0.4],  # The largest changes of hue, saturation and value, as shares.
+        flip=0.5,  # Left to right.
         sizes=list(range(320, 641, 32)),  # Batches are resized to these, and each compiles once; empty: not at all.
         size_every=10,  # Micro-batches between two draws.
     )
     config.test = dict(
         metric="AP",  # Decides the best checkpoint; or AP50, AP75 or VOC_AP.
-        size=640,
+        size=640,  # An image's long side in evaluation and prediction.
         square=False,  # Pad every image to one shape, which compiles once and changes scores slightly.
-        batch_size=8,
-        per_level=1000,
-        threshold=0.005,
-        nms=0.6,
+        batch_size=8,  # Likewise.
+        per_level=1000,  # Candidates that each level keeps.
+        threshold=0.005,  # The lowest score that is kept.
+        nms=0.6,  # The overlap above which the weaker of two boxes goes.
         shown_from=0.35,  # The lowest score in pictures.
     )
     return config

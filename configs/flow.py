@@ -18,7 +18,7 @@ def defaults() -> ConfigDict:
     config.model = dict(
         width=1.0,  # The share of LiteFlowNet's channels.
         coarsest=6,  # Level l has 1 / 2^(l - 1) of the frame's size.
-        finest=2,
+        finest=2,  # The last level that is computed.
         normalised=False,  # Ours: correlate features that are centred and of one length.
         sparse=True,  # Levels 2 and 3 compare every second position.
         start_neutral=True,  # The first flow is zero.
@@ -29,10 +29,10 @@ def defaults() -> ConfigDict:
         train_first=False,  # and whether this run does so, in a folder inside its own.
     )
     config.loss = dict(
-        name="image",  # Or image_ss or flow_only; `supervised` trains the teacher.
+        name="image",  # image, image_ss or flow_only; `supervised` trains the teacher.
         masked_target=False,  # PVDNet's form of the photometric term.
     )
-    config.data.update(blur_settings(), gap=1)  # `gap` is how many frames apart the two are.
+    config.data.update(blur_settings(), gap=1)  # How many frames apart the two are.
     config.test = dict(pairs=200, size=[256, 256])  # For paired videos, 0 takes all; they are cropped to `data.crop`.
     return config
 

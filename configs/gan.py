@@ -17,29 +17,29 @@ def defaults() -> ConfigDict:
     config.optimizer.update(name="adam", lr=2e-4, betas=[0.5, 0.9])
     config.schedule.update(name="constant", warmup_ratio=0.0)
     config.ema.update(decay=0.995, rule="periodic", match=["*.generator.*"])
-    config.discriminator = dict(lr_scale=1.0)
+    config.discriminator = dict(lr_scale=1.0)  # Its rate, as a multiple of the generator's.
     config.model = dict(
-        latent_size=256,
+        latent_size=256,  # Numbers that an image is made from.
         widest=512,  # The most channels that a map has.
         gate="global_context",  # How small maps gate the channels of large ones; or sle.
-        spatial_gates=False,
+        spatial_gates=False,  # The generator also gates positions.
         attention=[32],  # The sides of the maps that get it, in both networks.
         attention_heads=8,  # There, and in the discriminator's shape branch.
-        antialias=False,
+        antialias=False,  # Blur where a map changes its size.
         logit_side=1,  # The discriminator's verdict is 1x1 or 5x5.
     )
     config.loss = dict(
         penalty=10.0,  # On the gradient of the discriminator by real images.
-        penalty_every=4,
+        penalty_every=4,  # Steps.
         top_k_decay=0.99,  # Per epoch, of the share of its best images that the generator learns from.
-        top_k_least=0.5,
+        top_k_least=0.5,  # The floor of that share.
     )
     config.augment = dict(
         kinds=["cutout", "translation"],  # Also color, offset, offset_h and offset_v.
         probability=-1.0,  # Negative: by the number of images, at most 0.3.
     )
     config.data.update(
-        size=256,
+        size=256,  # The images' side.
         colours="rgb",  # Or rgba or grey.
         random_crop=0.0,  # The chance of a random crop instead of the central one.
         drop_last=True,
@@ -52,14 +52,14 @@ def defaults() -> ConfigDict:
         inception="",  # pytorch-fid's weights file. With it the score is FID.
         extractor="random",  # Without it: random, resnet18 or `file.py:function`.
         images=12_800,  # Generated for a score, and the most real ones.
-        batch_size=16,
-        seed=0,
+        batch_size=16,  # In evaluation and prediction.
+        seed=0,  # Of their latents.
         grid=8,  # Images along a side.
-        early_picture_every=100,
-        early_steps=20_000,
+        early_picture_every=100,  # Samples are drawn so often
+        early_steps=20_000,  # until this step.
         samples=64,  # Written one by one by `predict`.
-        interpolation_frames=100,
-        save_frames=False,
+        interpolation_frames=100,  # Of its walk through the latents; 0: none.
+        save_frames=False,  # It writes them one by one too.
     )
     return config
 

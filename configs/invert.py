@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import base_config
 from jaxtrain.config import choose_presets
-from jaxtrain.data.labelled.source import data_settings
+from jaxtrain.data.labelled.settings import data_settings
 
 
 def network(seed: int) -> dict:
@@ -15,33 +15,35 @@ def network(seed: int) -> dict:
         weights="",  # A run folder of `classify`, or its export. Empty: trained first, inside this run's folder,
         config="classify:small",  # by this config
         overrides=dict(),  # with these settings.
-        model="resnet8",
-        seed=seed,
+        model="resnet8",  # Its backbone.
+        seed=seed,  # Of that training.
     )
 
 
 def defaults() -> ConfigDict:
     config = base_config()
     config.task = "jaxtrain.recipes.invert.task:make_task"
-    config.goal = "invert"
+    config.goal = "invert"  # Or reconstruct.
     config.epochs, config.batch_size, config.log_every, config.history = 100.0, 64, 5, True
     config.optimizer.update(name="adam", lr=0.1)
     config.schedule.update(name="constant", warmup_ratio=0.0)
-    config.classifier, config.judge = network(seed=1), network(seed=3)
-    config.invert = dict(images=64)
+    config.classifier = network(seed=1)  # The network that is optimised against.
+    config.judge = network(seed=3)  # Another, which scores the result.
+    config.invert = dict(images=64)  # How many are optimised.
+    # The distortion's strength, and the correction's size.
     config.reconstruct = dict(distortion=0.3, blocks=4, width=4)
     config.loss = dict(
-        cross_entropy=1.0,
-        statistics=10.0,
-        prior=0.001,
+        cross_entropy=1.0,  # The weights of the classifier's loss,
+        statistics=10.0,  # of the distance between feature statistics,
+        prior=0.001,  # and of the image prior.
         features="all",  # none, last, all, untrained, projections, relu_projections or combined.
-        by_class=False,
+        by_class=False,  # Match each class's statistics on their own.
         std=False,  # Match standard deviations, rather than variances.
-        projections=256,
+        projections=256,  # Random directions, for the features that use them.
         jitter=0,  # Roll the batch by -jitter to jitter - 1 pixels; the original's option is 2.
     )
     config.data.update(data_settings())
-    config.test = dict(batch_size=100)
+    config.test = dict(batch_size=100)  # In evaluation and prediction.
     return config
 
 

@@ -17,11 +17,11 @@ def defaults() -> ConfigDict:
     config.checkpoint.evaluations_from = 1000
     config.model = dict(
         pretrained="google/electra-large-discriminator",  # A hub name or a folder; empty: `fresh`, on the data's words.
-        fresh=dict(layers=2, width=64, heads=4),
+        fresh=dict(layers=2, width=64, heads=4),  # An encoder that starts from nothing.
         dropout=True,  # At the encoder's own rates.
         rematerialise=False,  # Keep only each layer's input for the backward pass.
         architecture="",  # These two are filled in from `pretrained`, so that a run stands without it.
-        tokenizer="",
+        tokenizer="",  # Packed into text.
     )
     config.loss = dict(
         independent=True,  # The start, the end, the pair and the passage need not be those of one answer.
@@ -30,12 +30,12 @@ def defaults() -> ConfigDict:
         hard_em_chance=1.0,  # Its ceiling.
     )
     config.data.update(
-        train_split="train",
+        train_split="train",  # What is trained on.
         val_share=0.2,  # Of the articles or lines, where there is no file to validate on.
         store="",  # The SQLite file of passages; empty: the one beside the questions.
-        answers_key="answers",
+        answers_key="answers",  # Where a line of JSON has its answers.
         passages=128,  # For each question.
-        titles=True,
+        titles=True,  # The encoder sees each passage's title.
         max_length=512,  # In tokens, if the encoder allows so many.
         least_length=128,  # Rows are padded to 1, 1.5, 2, 3, 4, ... times this, and each length compiles once.
         generated=dict(train=5000, test=200),  # Used while `root` is empty.
@@ -43,7 +43,7 @@ def defaults() -> ConfigDict:
     config.test = dict(
         metric="exact_match",  # Or F1, passage_match or loss.
         normalisation="",  # Of answers: squad or r2d2; empty: that of the data's format.
-        top_k=50,
+        top_k=50,  # Answers that are kept for a question.
         max_words=0,  # In an answer; 0: no limit.
         batch_size=32,  # Passages.
     )

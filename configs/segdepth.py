@@ -20,10 +20,10 @@ def defaults() -> ConfigDict:
         name="resnet101",  # Of the encoder.
         width=64,  # Of its stem.
         dilated=True,  # Its last stage keeps the stride of 16.
-        pretrained="",
+        pretrained="",  # The encoder's ImageNet weights: a hub name or a file.
         frozen_statistics=False,  # The encoder's BatchNorm uses its running ones.
         decoder=dict(widths=[64, 128, 128, 256, 256], norm=False, rates=[6, 12, 18], dropout=0.5),  # From stage 0.
-        depth=False,
+        depth=False,  # Whether there is a depth decoder.
         segmentation="plain",  # Or pad, which exchanges features with the depth decoder, or none.
         head=dict(stages=[0], width=64, hidden=False, stride=1),  # The plain one.
         from_depth=True,  # Under `--weights` without segmentation, its decoder starts as the depth decoder.
@@ -33,10 +33,12 @@ def defaults() -> ConfigDict:
         rematerialise=False,  # Compute each forward pass again in the backward pass.
     )
     config.loss = dict(
+        # A term with 0 is left out.
         weights=dict(segmentation=1.0, mono=0.0, feature=0.0, pseudo_depth=0.0, consistency=0.0),
+        # Monodepth2's options: `average` replaces the least error over the neighbours by their mean.
         mono=dict(ssim=True, average=False, automask=True, smoothness=1e-3, depths=[0.1, 100.0], scales=4),
         berhu=dict(log=False, rows=0.9),  # Below that share of the rows is the car's bonnet.
-        confidence=0.968,
+        confidence=0.968,  # Pseudo-labels weigh as much as the share of pixels that the teacher is this sure of.
     )
     # With a consistency weight, a mean teacher labels a second stream of images.
     config.mix = dict(
@@ -53,14 +55,14 @@ def defaults() -> ConfigDict:
     config.disparity = dict(
         weights="",  # A depth run or its export, for stored disparity.
         digest="",  # Of those weights. The run fills it in, and will not go on with others.
-        cache="~/.cache/jaxtrain/disparity",
+        cache="~/.cache/jaxtrain/disparity",  # Where it is kept.
         ahead=True,  # Fill the cache before training, rather than as images come.
     )
     config.data.update(
         classes=[],  # Empty: the data's.
         size=[512, 1024],  # Every image is resized to it,
         crop=[512, 512],  # and cropped for training.
-        flip=0.5,
+        flip=0.5,  # The chance, left to right.
         jitter=0.0,  # The chance that a sample's colours change, for the networks but not for the depth loss.
         labelled=0,  # How many labels to use, chosen at random; 0: all,
         labelled_list=[],  # unless these positions or names say which.
@@ -72,7 +74,7 @@ def defaults() -> ConfigDict:
         cached_gb=8.0,  # and up to this total.
         generated=dict(train=400, val=100),  # Used while `root` is empty.
     )
-    config.test = dict(pictures=20)
+    config.test = dict(pictures=20)  # How many held-out images are drawn.
     return config
 
 

@@ -18,8 +18,8 @@ def defaults() -> ConfigDict:
     config.features = dict(
         kind="spectrogram",  # Or log_mel or mfcc, each with two orders of differences.
         rate=16_000,  # Audio is converted to it.
-        window_ms=32.0,
-        hop_ms=16.0,
+        window_ms=32.0,  # The length of a frame,
+        hop_ms=16.0,  # and the time between two.
         standardise=False,  # Each utterance as a whole, before each bin by the training data's statistics.
     )
     config.model = dict(
@@ -34,17 +34,17 @@ def defaults() -> ConfigDict:
             batch_norm=True,
         ),
         rnn=dict(kind="lstm", width=1024, layers=5, bidirectional=False),  # Or gru or tanh.
-        dropout=0.4,
+        dropout=0.4,  # Its rate.
         blank="last",  # Or first.
         start_and_end=False,  # Two more labels, round every text.
         shared_bn=False,  # BatchNorm takes its statistics over all devices.
     )
     config.loss = dict(reduction="mean")  # Or sum, over the batch. The rate and the clip go with it.
     config.data.update(
-        train_split="train",
+        train_split="train",  # What is trained on.
         vocabulary=[],  # Empty: the training texts' labels.
         unit="",  # Texts are strings of `character`s or lists of `label`s; empty: as the training data's are.
-        max_seconds=60.0,
+        max_seconds=60.0,  # The longest utterance in a data set.
         least_frames=128,  # Utterances are padded to 1, 1.5, 2, 3, 4, ... times this, and each length compiles once.
         threads=8,
         generated=dict(train=2000, test=100),  # Used while `root` is empty.
@@ -52,13 +52,13 @@ def defaults() -> ConfigDict:
     config.augment = dict(
         normal=True,  # Draw from a normal distribution that is cut to each range, and not from a uniform one.
         voice_chance=0.5,  # Of the next three together.
-        tempo=[0.8, 1.2],
-        gain_db=[-5.0, 5.0],
-        pitch_cents=[-250.0, 250.0],
-        white_chance=0.5,
-        snr_db=[15.0, 50.0],
+        tempo=[0.8, 1.2],  # The range of its factor,
+        gain_db=[-5.0, 5.0],  # of the change in loudness,
+        pitch_cents=[-250.0, 250.0],  # and of that in pitch.
+        white_chance=0.5,  # Of white noise,
+        snr_db=[15.0, 50.0],  # this far below the speech.
         background="",  # A folder of recordings to mix in.
-        background_chance=0.5,
+        background_chance=0.5,  # That one is.
         background_level=[0.0, 0.5],  # Relative to the speech.
         # SpecAugment. One of the lists' policies gives the widest masks, and how many of each kind there are.
         spectrum=dict(chance=0.5, bins=[30, 15, 10], frames=[18, 9, 6], masks=[1, 2, 3], warp=20),
@@ -66,7 +66,7 @@ def defaults() -> ConfigDict:
     config.test = dict(
         metric="CER",  # Or WER or loss. SPLIT/CER takes that of one of `data.more_splits`.
         beam=3,  # 0: greedy.
-        batch_size=8,
+        batch_size=8,  # In evaluation and prediction.
     )
     return config
 

@@ -16,9 +16,9 @@ def defaults() -> ConfigDict:
     config.task = "jaxtrain.recipes.stabilise.task:make_task"
     config.optimizer.update(name="adam", clip=5.0)
     config.model = dict(
-        name="resnet50",
+        name="resnet50",  # The backbone.
         pretrained="",  # All of the backbone but its first convolution.
-        hidden=[2048, 1024, 512],
+        hidden=[2048, 1024, 512],  # Widths of the dense layers after it.
         differences=False,  # Ours: the network sees how the history differs from the shaky frame.
         gain=1.0,  # Ours: of the offsets. A small one makes their first updates gentle.
         start_neutral=True,  # The first offsets are zero.
@@ -51,7 +51,7 @@ def defaults() -> ConfigDict:
             shift=0.03,  # Standard deviations: a share of each side,
             turn=2.0,  # degrees,
             zoom=0.01,  # and shares of the size.
-            tilt=0.005,
+            tilt=0.005,  # Of the perspective.
             strength=[0.2, 1.0],  # Each clip's factor on them all.
             correlation=[0.4, 0.95],  # From one frame to the next.
         ),
@@ -61,7 +61,9 @@ def defaults() -> ConfigDict:
         metric="jitter",  # Decides the best checkpoint; or loss.
         strength=1.0,  # Ours: of the offsets in closed loop. Below 1, errors in the history fade instead of adding up.
         samples=64,  # Scored as in training, with the true history.
-        **dict(clips=24, frames=60, size=[288, 512]),  # Of synthetic shake. Real videos are scored whole.
+        clips=24,  # Of synthetic shake. Real videos are scored whole.
+        frames=60,  # In each,
+        size=[288, 512],  # at this height and width.
     )
     return config
 

@@ -19,32 +19,32 @@ def defaults() -> ConfigDict:
         width=64,  # Channels at full size.
         levels=5,  # Fewer if the patches are small.
         norm="instance",  # Or batch or none.
-        activation="leaky_relu",
-        dropout=0.0,
+        activation="leaky_relu",  # Of its hidden layers.
+        dropout=0.0,  # Its rate.
         residual=False,  # Ours: the network corrects its input, rather than paint the output anew.
     )
     config.critic = dict(
         name="none",  # Or dcgan or dense.
         weight=0.0,  # Of its verdict in the model's loss. With 0 it is still trained and reported.
         steps=1,  # Its updates before each of the model's.
-        lr=2e-4,
+        lr=2e-4,  # Of its Adam, constant.
         width=0,  # 0: the model's.
-        blocks=1,
-        dropout=0.2,
-        label_smoothing=False,
+        blocks=1,  # Its depth.
+        dropout=0.2,  # Its rate.
+        label_smoothing=False,  # Its targets get noise.
     )
     config.loss = dict(name="bce")  # Or mse, mae, ssim or `file.py:function`.
     config.data.update(
         match="*",  # The files under `root` to use.
         height=64,  # Of a patch; 0: of the first scan's slices.
-        width=64,
+        width=64,  # Likewise.
         channels=0,  # 1: each sequence or colour on its own; 0: as many as the first scan has, together.
         patches_per_scan=500,  # In an epoch; 0: one from each slice.
         slice_axis=1,  # The original's is 0 for its `warp` scans.
         peak=1.0,  # Full brightness in a volume; 0: each file's own maximum.
-        val_share=0.2,
-        test_share=0.1,
-        cached_gb=16.0,
+        val_share=0.2,  # Of the scans, held out for evaluation,
+        test_share=0.1,  # and for one test at the end.
+        cached_gb=16.0,  # Decoded scans are held in memory up to this total.
         generated=dict(count=200, size=96),  # Used while `root` is empty.
     )
     # How inputs are made from sharp files, if `root` holds no pairs.
@@ -57,7 +57,7 @@ def defaults() -> ConfigDict:
     config.test = dict(
         metric="psnr",  # Decides the best checkpoint; or ssim, mae, nmse or loss.
         stride=0,  # Between the patches of a whole scan; 0: half a patch.
-        batch_size=32,
+        batch_size=32,  # Patches at once.
     )
     return config
 

@@ -24,7 +24,7 @@ def defaults() -> ConfigDict:
         widths=[16, 32, 64, 128, 256, 512],  # Of DLA-34, at strides 1 to 32.
         depths=[1, 2, 2, 1],  # Of its trees.
         node="dcn",  # Deformable; or conv or gcn.
-        head_width=256,
+        head_width=256,  # Channels of each head's hidden layer.
         previous_frame=True,  # With the tracking head, the network sees that frame,
         prior=True,  # and a heat map of the objects in it.
         pretrained="",  # An ImageNet DLA-34, as a file or a hub name.
@@ -36,16 +36,16 @@ def defaults() -> ConfigDict:
             forget=0.5,  # The chance that some or all of an example's objects are made new; the original's is 0.
         ),
         radar=dict(
-            enabled=False,
+            enabled=False,  # Fuse radar points, as CenterFusion does.
             max_distance=60.0,  # In metres, like the pillars' height, width and length.
-            pillar=[1.5, 0.2, 0.2],
+            pillar=[1.5, 0.2, 0.2],  # What each point is grown to.
             depth_unit=60.0,  # The network sees a point's depth divided by this.
             widen=False,  # Give the heads of loaded weights that never saw radar inputs for it.
         ),
         padnet=dict(
-            enabled=False,
+            enabled=False,  # Add a second stage in which the heads exchange features.
             chosen_senders=False,  # Heads hear only from those that should help them.
-            first_stage_weight=1.0,
+            first_stage_weight=1.0,  # Of the first stage's loss.
         ),
     )
     # A weight of 0 removes its head.
@@ -58,7 +58,7 @@ def defaults() -> ConfigDict:
         class_ids=[],  # What COCO's result files call them.
         size=[544, 960],  # The input's height and width.
         whole_frame=False,  # Fit all of a frame into the input, and not only its long side into the width.
-        max_objects=128,
+        max_objects=128,  # In a training example.
         min_visibility=0.25,  # Of MOT's objects, to be trained on.
         focal_length=1200.0,  # In pixels, where there is no calibration; 0: assume none.
         limit=0,  # Use only the first so many videos or images of each split; 0: all.
@@ -69,18 +69,18 @@ def defaults() -> ConfigDict:
     )
     config.augment = dict(
         random_crop=True,  # Otherwise the middle is jittered by `shift` and `scale`, as the previous frame's crop is.
-        shift=0.0,
-        scale=0.0,
+        shift=0.0,  # As a share of the size,
+        scale=0.0,  # like this.
         rotation=0.0,  # The deviation, in degrees.
-        flip=0.5,
-        colour=0.4,
+        flip=0.5,  # The chance, left to right.
+        colour=0.4,  # The jitter of brightness, contrast and saturation.
         frame_gap=2,  # How far the previous frame may be, in either direction.
         same_crop=False,  # Unless it is this frame, its crop is not jittered.
         prior=dict(jitter=0.05, lost=0.4, false=0.1),  # How far peaks stray; the chances of none and of a second.
     )
     config.test = dict(
         metric="",  # Empty: MOTA for tracks and AP for detections; or IDF1, HOTA, AP50, pose_AP, depth_error, loss.
-        top_k=100,
+        top_k=100,  # Peaks that are decoded in a frame.
         threshold=0.3,  # The score that a detection needs to be tracked,
         new_threshold=0.0,  # and besides that to start a track,
         prior_threshold=0.0,  # or to appear in the next heat map.
@@ -88,7 +88,7 @@ def defaults() -> ConfigDict:
         matching="greedy",  # Or hungarian.
         max_age=0,  # A track ends when it has been lost in so many frames in a row, or at once.
         public=False,  # Start tracks only at MOT's det/det.txt.
-        flip=False,
+        flip=False,  # Average with the mirrored frame.
         nms_distance=0.0,  # In metres: of nuScenes' boxes that are closer, only the best is kept.
         shown_from=0.3,  # The lowest score in pictures.
         blend=0.7,  # How much of a picture a heat map covers.

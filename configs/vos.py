@@ -26,26 +26,26 @@ def published() -> ConfigDict:
         no_decay=dict(match=["*relative_emb_v*", "*conv_out*", "*relative_position_bias_table"], weight_decay=0.0),
     )
     config.model = dict(
-        family="aot",
-        encoder="mobilenetv2",
+        family="aot",  # aot or deaot.
+        encoder="mobilenetv2",  # The backbone.
         pretrained="",  # The encoder's ImageNet weights: a hub name or a file.
         wired=False,  # DeAOT only: start from weights that already pass labels on. Short runs need it.
-        blocks=1,
-        width=256,
+        blocks=1,  # Of propagation.
+        width=256,  # Their channels.
         heads=8,  # DeAOT always has one.
         max_objects=10,  # In one pass. More are tracked in groups.
         aligned=True,  # Sides of 16k + 1 with aligned corners, rather than 16k.
         frozen_bn=True,  # Otherwise BatchNorm learns, with statistics over all devices.
         fused_attention=False,  # AOT only: cuDNN's kernel, in bf16 or fp16 on GPUs since Ampere.
         dropout=dict(
-            path=0.1,
+            path=0.1,  # The chance that a residual path is dropped.
             path_rises=False,  # From 0 in the first block to `path` in the last.
             path_on_memory=False,  # Drop the path that reads the memories too, instead of its single values.
             channel=0.1,  # DeAOT only.
-            input=0.0,
-            identity=0.0,
+            input=0.0,  # Of the blocks' input.
+            identity=0.0,  # Of the labels' embedding.
             long=0.0,  # Of the long-term attention's weights.
-            short=0.0,
+            short=0.0,  # Of the short-term attention's.
         ),
     )
     config.train = dict(
@@ -62,20 +62,20 @@ def published() -> ConfigDict:
     )
     config.data.update(
         sets=[],  # Of davis, youtube and static, those to train on; empty: the videos that `root` holds.
-        train_split="train",
+        train_split="train",  # What is trained on.
         test_set="",  # davis or youtube, where `root` holds both; empty: the first.
-        davis=dict(year=2017, resolution="480p"),
-        youtube=dict(year=2019, max_gap=3, all_frames=False),
+        davis=dict(year=2017, resolution="480p"),  # Which of its lists and folders are read.
+        youtube=dict(year=2019, max_gap=3, all_frames=False),  # `all_frames` also tracks between the listed frames.
         masks=dict(
             white="auto",  # Whether 255 is an `object` or `void`; `auto`: an object if a mask has no other.
             threshold=0,  # If set, a mask is one object: the pixels at least this bright.
         ),
-        clip_length=5,
+        clip_length=5,  # Frames in a training clip.
         enable_prev_frame=False,  # Put a second reference frame before the clip.
         max_gap=12,  # Between two frames of a clip.
         short_edge=480,  # Frames are scaled to this, times a factor within `scale`, and then cropped.
-        scale=[0.7, 1.3],
-        crop=465,
+        scale=[0.7, 1.3],  # The lowest factor and the highest.
+        crop=465,  # The side of a training clip.
         min_object_pixels=100,  # Smaller objects of a clip's first frame become background.
         augmentation="v1",  # v2 adds colour jitter, greyscale and blur.
         merge=0.3,  # The chance of pasting in another clip's objects,
@@ -87,14 +87,14 @@ def published() -> ConfigDict:
         scenes=dict(size=[96, 128], frames=16, objects=[2, 4], held_out=32),  # Used while `root` is empty.
     )
     config.test = dict(
-        scales=[1.0],
-        flip=False,
+        scales=[1.0],  # The predictions at these scales are averaged,
+        flip=False,  # and those of the mirrored frames.
         min_size=0,  # A shorter short edge is enlarged to this,
         max_size=1040,  # and then a longer long edge is shrunk to this; 0: never.
-        memory_gap=NEVER,
+        memory_gap=NEVER,  # As in `train`.
         memory_frames=-1,  # The most in the long-term memory; 0: no limit; -1: 16, but no limit on data sets.
         short_term_skip=1,  # The short-term memory is this many frames back.
-        use_prev_prob=False,
+        use_prev_prob=False,  # As in `train`.
     )
     return config
 

@@ -1,18 +1,4 @@
-"""Train a model, or use a trained one.
-
-  python main.py --config=configs/vos.py                          the quick start
-  python main.py --config=configs/vos.py:PRESET,... [--workdir=RUN] [--weights=EARLIER]
-  python main.py --workdir=RUN                                    resume
-  python main.py --mode=eval    --workdir=RUN [--output=scores.json]
-  python main.py --mode=predict --workdir=RUN --input=VIDEO --mask=first.png --output=FOLDER
-  python main.py --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
-  python main.py --mode=export  --workdir=RUN --output=model.safetensors
-  python main.py --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
-  python main.py --mode=preview --config=CONFIG --output=FOLDER   the first batch, augmented
-
-Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
-every process.
-"""
+"""The command line: its flags, and how it ends."""
 
 import logging
 import os
@@ -26,12 +12,28 @@ from typing import NoReturn
 from absl import flags
 from ml_collections import ConfigDict
 
-from jaxtrain import runtime
-from jaxtrain.config import load_config, with_overrides
+from jaxtrain import explain, runtime
+from jaxtrain.config import config_file, load_config, with_overrides
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import Failure, Interrupted, UsageError, require_choice, require_writable
+from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice, require_writable
 from jaxtrain.paths import as_path, is_remote
 
+_USAGE = """Train a model, or use a trained one.
+
+  {0} --config=vos                                    the quick start
+  {0} --config=RECIPE:PRESET,... [--workdir=RUN] [--weights=EARLIER]
+  {0} --workdir=RUN                                   resume
+  {0} --mode=eval    --workdir=RUN [--output=scores.json]
+  {0} --mode=predict --workdir=RUN --input=VIDEO --mask=first.png --output=FOLDER
+  {0} --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
+  {0} --mode=export  --workdir=RUN --output=model.safetensors
+  {0} --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
+  {0} --mode=preview --config=CONFIG --output=FOLDER  the first batch, augmented
+  {0} --mode=config  --config=CONFIG                  every key, its value and its meaning
+
+Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
+every process.
+"""
 _COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id")
 # Each mode's required and optional flags, besides those.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
@@ -43,6 +45,7 @@ _MODES = {
     "export": (("output",), _WEIGHT_FLAGS),
     "pack": (("output",), ()),
     "preview": (("output",), ()),
+    "config": ((), ()),
 }
 
 
@@ -166,11 +169,16 @@ class _Formatter(logging.Formatter):
 def main(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     if {"--help", "-h"} & set(arguments):
-        print(__doc__, _define_flags().get_help(include_special_flags=False).split(":", 1)[1], sep="")
+        flags_help = _define_flags().get_help(include_special_flags=False).split(":", 1)[1]
+        print(_USAGE.format(COMMAND), flags_help, "\n\nRecipes and their presets:\n", explain.recipes(), sep="")
         return 0
     try:
         options, overrides = _parse(arguments)
-        _dispatch(options, *_config_and_workdir(options, overrides))
+        config, workdir = _config_and_workdir(options, overrides)
+        if options.mode == "config":
+            print(explain.explained(config, config_file(options.config) if options.config else None))
+        else:
+            _dispatch(options, config, workdir)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

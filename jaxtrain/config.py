@@ -39,15 +39,20 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The config that `FILE.py[:presets]` or `NAME[:presets]` names, with `overrides` by dotted key."""
-    source, _, presets = spec.partition(":")
+def config_file(spec: str) -> Path:
+    source = spec.partition(":")[0]
     path = Path(source)
     if path.suffix != ".py":
         require_choice("config", source, shipped_configs())
         path = shipped_configs()[source]
     if not path.is_file():
         raise UsageError(f"There is no config file {path}. Shipped configs: {', '.join(shipped_configs())}.")
+    return path
+
+
+def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The config that `FILE.py[:presets]` or `NAME[:presets]` names, with `overrides` by dotted key."""
+    path, presets = config_file(spec), spec.partition(":")[2]
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise UsageError(f"{path} is not a config: it defines no get_config(preset).")

@@ -7,6 +7,9 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+_IN_A_CHECKOUT = (Path(__file__).parent.parent / "pyproject.toml").exists()
+COMMAND = "python main.py" if _IN_A_CHECKOUT else "jaxtrain"  # For messages that say what to run.
+
 
 class UsageError(Exception):
     """The user's input is wrong. The command line prints the message and exits with status 2."""
@@ -44,7 +47,8 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        install = f"In the checkout, run: .venv/bin/uv pip install -e '.[{extra}]'"
+        in_checkout = f"In the checkout, run: .venv/bin/uv pip install -e '.[{extra}]'"
+        install = in_checkout if _IN_A_CHECKOUT else f"Run: pip install 'jaxtrain[{extra}]'"
         raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {install}") from error
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.config import flatten
@@ -23,7 +24,7 @@ from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.engine.state import TrainState, random_keys
 from jaxtrain.engine.task import Evaluation, Frozen, Pictures, Request, Task, Variables
 from jaxtrain.engine.workspace import Workspace
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import COMMAND, UsageError, some
 from jaxtrain.nn.weights import Tensors, serialise, to_torch
 from jaxtrain.paths import as_path, write_atomically
 from jaxtrain.runtime import releasing_compiler_memory, run_once
@@ -65,8 +66,9 @@ def train(
         if config.follows:
             log.warning(
                 "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
-                "    python main.py --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
+                "    %s --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
                 "and then add --weights=runs/earlier to this command.",
+                COMMAND,
                 config.follows,
             )
         frozen = {name: _frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
@@ -173,10 +175,14 @@ def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
     metadata |= {"weights": origin, "config": strict_json(config.to_dict())}
     tensors = to_torch(variables)
-    if not (chosen := {name: x for name, x in tensors.items() if matches(name, config.checkpoint.export)}):
-        raise UsageError(f"checkpoint.export={config.checkpoint.export} matches none of the tensors: {some(tensors)}.")
+    if not (chosen := {name: x for name, x in tensors.items() if matches(name, config.export.tensors)}):
+        raise UsageError(f"export.tensors={config.export.tensors} matches none of the tensors: {some(tensors)}.")
     write_atomically(output, serialise(chosen, metadata))
     log.info("Wrote %s.", output)
+    for name, (function, arguments) in (task.programs(variables) if len(chosen) == len(tensors) else {}).items():
+        program = jax.export.export(jax.jit(function), platforms=config.export.platforms or None)(*arguments)
+        write_atomically(file := output.with_suffix(f".{name}.stablehlo"), bytes(program.serialize()))
+        log.info("Wrote %s, for %s.", file, " and ".join(program.platforms))
 
 
 def pack(config: ConfigDict, output: Path) -> None:

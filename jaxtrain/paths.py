@@ -25,7 +25,7 @@ def as_path(text: str | Path) -> Path:
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        raise UsageError(f"Opening {text} needs a client. Run: .venv/bin/pip install {_CLIENTS[scheme]}") from error
+        raise UsageError(f"Opening {text} needs a client. Run: pip install {_CLIENTS[scheme]}") from error
     return cast(Path, epath.Path(text))
 
 

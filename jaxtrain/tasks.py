@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config import load_config, load_function, with_overrides
 from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.task import Evaluation, Frozen, Task, Variables
-from jaxtrain.errors import NothingToScore, UsageError
+from jaxtrain.errors import COMMAND, NothingToScore, UsageError
 
 
 def make_task(config: ConfigDict) -> Task:
@@ -49,7 +49,7 @@ def frozen_network(config: ConfigDict, name: str, own: Mapping[str, Any]) -> Fro
     """The one that the keys `name`.{weights,config,train_first} describe, on the same data and with `own` settings."""
     settings, root = config[name], config.data.root
     shared = {"data.root": root, "precision": config.precision}
-    command = shlex.join(["python", "main.py", f"--config={settings.config}", f"--config.data.root={root or 'PHOTOS'}"])
+    command = f"{COMMAND} " + shlex.join([f"--config={settings.config}", f"--config.data.root={root or 'PHOTOS'}"])
     return Frozen(
         load_config(settings.config, shared | dict(own)),
         settings.weights,

@@ -17,6 +17,7 @@ from jaxtrain.engine.checkpoint import read_checkpoint
 from tests.support import learned, read_rows
 
 RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"smoke {name}")) for name in shipped_configs()]
+NOT_DEPLOYED = ("invert", "reader", "speech", "track")
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
 
@@ -63,6 +64,7 @@ def workdir(recipe, run, tmp_path):
 def test_the_loss_falls(recipe, run):
     assert has_learned(recipe, run[0])
     assert list(run[0].glob("pictures/*/*.jpg"))
+    assert "Finished" in (run[0] / "report.html").read_text()
 
 
 def test_a_resume_is_exact(recipe, run, workdir):
@@ -91,7 +93,12 @@ def test_fp16_recovers_from_an_overflow_and_learns(recipe, run, workdir):
 
 def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
     export = tmp_path / "model.safetensors"
-    assert main(["--mode=export", f"--workdir={run[0]}", f"--output={export}"]) == 0
+    assert main(["--mode=export", f"--workdir={run[0]}", f"--output={export}", "--config.export.size=20,28"]) == 0
+    programs = [jax.export.deserialize(bytearray(path.read_bytes())) for path in tmp_path.glob("*.stablehlo")]
+    assert bool(programs) != (recipe in NOT_DEPLOYED)
+    for program in programs:
+        arguments, _ = jax.tree.unflatten(program.in_tree, [np.ones(x.shape, x.dtype) for x in program.in_avals])
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(program.call(*arguments)))
     sources = {
         "a": [f"--workdir={run[0]}"],
         "b": [f"--config={recipe}:smoke", "--config.precision=fp32", f"--weights={export}"],

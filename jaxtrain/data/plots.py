@@ -1,6 +1,7 @@
-"""Charts, as RGB uint8 images (H, W, 3). Labels are drawn as they are, never as formulas."""
+"""Charts, as RGB uint8 images (H, W, 3) or SVG files. Labels are drawn as they are, never as formulas."""
 
 from collections.abc import Callable, Mapping, Sequence
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,32 @@ def curves(title: str, values: Mapping[str, Curve], shares: Mapping[str, Curve])
         axes.figure.legend(handles=lines, loc="outside right upper")
 
     return _drawn((9, 4.5), draw)
+
+
+def small_curves(values: Mapping[str, Curve], baseline: float | None = None) -> bytes:
+    """Over the steps, as an SVG file that can be read on a phone."""
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
+        axes = Figure((3.8, 2.3)).add_axes((0.17, 0.12, 0.78, 0.8))  # A fitted layout takes twice as long.
+        for name, (steps, heights) in values.items():
+            axes.plot(steps, heights, ".-" if len(steps) < 30 else "-", label=name, linewidth=1.2)
+        if baseline is not None:
+            axes.axhline(baseline, color="grey", linestyle="--", label="baseline")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        everything = np.concatenate([heights for _, heights in values.values()])
+        if baseline is None and everything.min() > 0 and everything.max() > 30 * np.median(everything):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(axes.lines) > 1:
+            axes.legend(fontsize=8, frameon=False)
+        axes.figure.savefig(file := BytesIO(), format="svg")  # type: ignore[union-attr]
+    return file.getvalue()
 
 
 def _plain_log_labels() -> Any:

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config import flatten, refuse_together, require_bounds
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import UsageError
+from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.trees import matches
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,8 @@ _BOUNDS = {
     "checkpoint.keep": (1, inf),
     "checkpoint.keep_best": (1, inf),
     "checkpoint.keep_every": (0, inf),
+    "export.size": (1, 4096),
+    "export.batch_size": (1, inf),
     "divergence.patience": (0, inf),
     "divergence.rollbacks": (0, inf),
     "profile.after": (0, inf),
@@ -67,8 +69,8 @@ _BOUNDS = {
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
-    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "test.*", "*.pretrained"),
-    *("log_every", "eval_every", "picture_every", "picture_keep", "debug_every"),
+    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "export.*", "test.*"),
+    *("*.pretrained", "log_every", "eval_every", "picture_every", "picture_keep", "debug_every"),
     *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
     *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
     *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
@@ -85,6 +87,10 @@ def check_settings(config: ConfigDict) -> None:
         )
     if len(config.optimizer.betas) != 2:
         raise UsageError(f"optimizer.betas must be two numbers, not {config.optimizer.betas}.")
+    if len(config.export.size) != 2:
+        raise UsageError(f"export.size must be a height and a width, not {config.export.size}.")
+    for platform in config.export.platforms:
+        require_choice("entry of export.platforms", platform, ("cpu", "cuda", "rocm", "tpu"))
     if len(config.eval_changes) % 2:
         raise UsageError(f"eval_changes must be pairs of a step and a period, not {config.eval_changes}.")
     if len(momentum := config.schedule.onecycle.momentum) not in (0, 2):

@@ -24,6 +24,8 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     def cleaned(item: Any) -> Any:
         if isinstance(item, dict):
             return {key: cleaned(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return list(map(cleaned, item))
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(cleaned(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
@@ -62,6 +64,10 @@ class RunFolder:
         return self.path / "summary.json"
 
     @property
+    def page(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -86,6 +92,10 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
+
+    def read_summary(self) -> dict[str, Any]:
+        """Empty before the first evaluation."""
+        return json.loads(self.summary_file.read_bytes()) if self.summary_file.exists() else {}
 
     def drop_metrics_after(self, step: int) -> None:
         """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""

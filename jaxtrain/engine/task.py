@@ -23,6 +23,7 @@ Variables = dict[str, Any]  # Flax collections. `params` is what objectives trai
 Params = dict[str, Array]  # By their dotted names.
 Batch = dict[str, Any]  # Arrays whose first axis is the example.
 Pictures = dict[str, np.ndarray]  # Name -> uint8 (H, W, 3), or (H, W, 4) with alpha.
+Case = dict[str, Any]  # One video, class or question of an evaluation: text and numbers.
 
 
 @struct.dataclass
@@ -110,7 +111,8 @@ class Evaluation:
     baseline: float | None = None  # What a trivial method scores on the task's metric.
     details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
     pictures: Pictures = field(default_factory=dict)
-    cases: list[dict[str, str | float]] = field(default_factory=list)  # One row each, for a CSV file.
+    cases: list[Case] = field(default_factory=list)  # One row each, for a CSV file.
+    badness: Callable[[Case], float] | None = None  # Finds the worst cases, unless they have the task's metric.
 
 
 class Request(NamedTuple):
@@ -123,6 +125,21 @@ class Request(NamedTuple):
     def refuse_mask(self) -> None:
         if self.mask:
             raise UsageError("--mask has no use in this recipe.")
+
+
+class Program(NamedTuple):
+    """A function to deploy, with its weights inside. It takes and returns arrays in plain dicts, lists and tuples."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # As `jax.ShapeDtypeStruct`s.
+
+
+def pixels(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.uint8)
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.float32)
 
 
 class Frozen(NamedTuple):
@@ -168,6 +185,7 @@ class Task:
     pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
     preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
     predict: Callable[[Variables, Request], None] | None = None
+    programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}  # What `export` writes as StableHLO.
     score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
     score_needs_from_data: bool = True
     pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.

@@ -18,6 +18,7 @@ from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, gradient_flo
 from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks import standard_hooks
 from jaxtrain.engine.hooks.divergence import Diverging
+from jaxtrain.engine.hooks.page import WritePage
 from jaxtrain.engine.hooks.save import Save, restore_progress
 from jaxtrain.engine.loop import Hook, Run, run_loop
 from jaxtrain.engine.precision import resolve_precision
@@ -69,7 +70,7 @@ class _Trainer:
         loader = make_loader(self._task, config)
         epoch = loader.steps_per_epoch  # Opens the data, so that a mistake there shows before anything compiles.
         hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, config)]
-        run, saving = self._run_from(checkpoint), [Save(self._space.archive, hooks)] if processes.is_first() else []
+        run, save = self._run_from(checkpoint), Save(self._space.archive, hooks) if processes.is_first() else None
         del checkpoint
         processes.on_first(partial(self._announce, run))
         while True:
@@ -80,12 +81,12 @@ class _Trainer:
             batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
             try:
                 with closing(batches):
-                    run_loop(run, self._steps, batches, [*hooks, *saving])
+                    run_loop(run, self._steps, batches, [*hooks, *([WritePage(self._space), save] if save else [])])
                 return run.state
             except Diverging as diverging:
                 if len(run.rollbacks) >= config.divergence.rollbacks:
                     raise Diverged(self._diagnosis(run, loader, diverging)) from None
-                run, progress = self._rolled_back(run, diverging, saving[0].progress_at_start if saving else None)
+                run, progress = self._rolled_back(run, diverging, save.progress_at_start if save else None)
 
     def _run_from(self, checkpoint: Checkpoint | None) -> Run:
         initialise = partial(init_state, self._plan)
@@ -136,7 +137,7 @@ class _Trainer:
         overview = parameter_overview.get_parameter_overview(params, include_stats=False)
         (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")
         log.info(
-            "Training %s parameters in %s on %d x %s%s, into %s. The first step compiles.",
+            "Training %s parameters in %s on %d x %s%s, into %s (see report.html there). The first step compiles.",
             f"{sum(leaf.size for leaf in params.values()):,}",
             resolve_precision(run.config.precision),
             self._mesh.size,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -11,24 +10,10 @@ from ml_collections import ConfigDict
 from jaxtrain.config import require_bounds
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.labelled.listing import Listing, list_split
+from jaxtrain.data.labelled.settings import CACHE
 from jaxtrain.data.labelled.targets import KINDS, encode, find_classes
-from jaxtrain.data.labelled.transforms import CACHE, Example, pipeline
+from jaxtrain.data.labelled.transforms import Example, pipeline
 from jaxtrain.errors import UsageError, require_choice, some
-
-
-def data_settings() -> dict[str, Any]:
-    """The keys of a config's `data` that this package reads, besides the engine's."""
-    return dict(
-        kind="multiclass",  # Or binary, multilabel or regression.
-        classes=[],  # Their names, or those of the regressed quantities; empty: what the training data has.
-        train_split="train",
-        split="test",
-        label_columns=[],  # Of a CSV with a header, or the feature of a tfds data set; empty: all but the first.
-        size=32,  # The side of the network's input.
-        train_transforms=["resize", CACHE, "random_crop", "flip"],
-        test_transforms=["resize", "centre_crop"],
-        generated=dict(train=4000, test=500),  # Used while `root` is empty.
-    )
 
 
 def check_data(data: ConfigDict) -> None:

@@ -11,8 +11,6 @@ from jaxtrain.config import load_function
 from jaxtrain.data import colour
 from jaxtrain.errors import UsageError
 
-CACHE = "cache"  # What comes before it in a list is done once for each example, and kept.
-
 
 class Example(NamedTuple):
     image: np.ndarray  # RGB uint8 (H, W, 3).

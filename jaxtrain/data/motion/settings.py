@@ -49,7 +49,7 @@ def motion_settings() -> dict[str, Any]:
 
 def blur_settings() -> dict[str, Any]:
     return motion_settings() | dict(
-        crop=256,
+        crop=256,  # The side of a training example.
         flip=0.5,  # The chance that a clip is mirrored,
         reverse=0.5,  # and that it runs backwards.
         suffix="",  # Of the split folders to use, such as DVD in train_DVD; empty: all.
@@ -58,8 +58,8 @@ def blur_settings() -> dict[str, Any]:
         blur=dict(
             exposure=[0.2, 1.0],  # As a share of the time between two frames.
             shake=[0.0, 12.0],  # Pixels by which the camera jolts during an exposure, besides its smooth motion.
-            sub_frames=[7, 15],
-            noise=[0.0, 0.005],
+            sub_frames=[7, 15],  # That are averaged into a blurry frame.
+            noise=[0.0, 0.005],  # Its standard deviation, as a share of white.
             stride=1,  # Frames of the footage for each one made: 8 turns 240 a second into 30, with their real blur.
         ),
     )

@@ -1,5 +1,6 @@
 """Looking at the weights during training."""
 
+import heapq
 import logging
 import math
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from jaxtrain.engine import processes
 from jaxtrain.engine.devices import on_one_device
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.task import Batch, Evaluation, Pictures, Variables
+from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures, Variables
 
 log = logging.getLogger(__name__)
+_WORST_CASES = 10
 
 
 def describe(evaluation: Evaluation) -> str:
@@ -53,6 +55,16 @@ class Evaluate(Hook):
             "best": {"value": run.best_value, "step": run.best_step},
             "ranking": [{"value": value, "step": step} for step, value in run.ranking],
         }
+        if worst := _worst_cases(evaluation, run.task.metric, sign):
+            run.summary["worst"] = worst
+
+
+def _worst_cases(evaluation: Evaluation, metric: str, sign: int) -> list[Case]:
+    def by_the_metric(case: Case) -> float:
+        return math.nan if isinstance(score := case.get(metric, ""), str) else -sign * score
+
+    badness = evaluation.badness or by_the_metric
+    return heapq.nlargest(_WORST_CASES, (case for case in evaluation.cases if not math.isnan(badness(case))), badness)
 
 
 class FinalTest(Hook):

@@ -58,6 +58,8 @@ class Evaluator:
                 name: {"precision": metrics.ratio(right, found), "recall": metrics.ratio(right, true), "count": true}
                 for name, (right, found, true) in zip(classes, counts, strict=True)
             }
+            cases = [{"class": name, **own} for name, own in result.details["per_class"].items() if own["count"]]
+            result = replace(result, cases=cases, badness=lambda case: -case["recall"])
         if targets.ndim == 1 and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
             pairs = np.bincount(targets * len(classes) + predicted, minlength=len(classes) ** 2)
             result.pictures["confusion"] = plots.confusion_matrix(pairs.reshape(len(classes), -1), classes)

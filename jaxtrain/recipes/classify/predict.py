@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode
 from jaxtrain.data.ragged import filled
 from jaxtrain.data.tables import as_written, read_table, write_table
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, pixels
 from jaxtrain.errors import UsageError, some
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.imagenet import normalised
@@ -24,14 +25,15 @@ from jaxtrain.recipes.classify.model import make_model, transformed
 FILE = "predictions.csv"
 
 
+def _outputs(config: ConfigDict, variables: Variables, images: Array) -> Array:
+    with normalising_by("batch") if config.test.batch_statistics else nullcontext():
+        outputs, _ = make_model(config).apply(variables, normalised(images))
+    return transformed(config, "model.test_outputs", outputs)
+
+
 class Predictor:
     def __init__(self, config: ConfigDict):
-        self._config, self._forward = config, jax.jit(self._outputs)
-
-    def _outputs(self, variables: Variables, images: Array) -> Array:
-        with normalising_by("batch") if self._config.test.batch_statistics else nullcontext():
-            outputs, _ = make_model(self._config).apply(variables, normalised(images))
-        return transformed(self._config, "model.test_outputs", outputs)
+        self._config, self._forward = config, jax.jit(partial(_outputs, config))
 
     def __call__(self, variables: Variables, images: np.ndarray) -> np.ndarray:
         """RGB uint8 (B, H, W, 3), no more than `test.batch_size` -> outputs (B, K)."""
@@ -76,3 +78,8 @@ def read_predictions(config: ConfigDict, path: Path, names: Sequence[str]) -> np
         raise UsageError(f"{path} has no row for {some(missing)}.")
     classes = [_written_class(config, index) for index in range(len(config.data.classes))]
     return encode(config.data.kind, [found[name] for name in names], [], classes)
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    images = pixels(config.export.batch_size, config.data.size, config.data.size, 3)
+    return {"outputs": Program(partial(_outputs, config, variables), (images,))}

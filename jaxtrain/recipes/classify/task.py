@@ -15,7 +15,7 @@ from jaxtrain.recipes.classify import metrics, mixing
 from jaxtrain.recipes.classify.evaluate import Evaluator
 from jaxtrain.recipes.classify.losses import classification_loss, criterion
 from jaxtrain.recipes.classify.model import INITIALISERS, pretrained_variables, random_variables
-from jaxtrain.recipes.classify.predict import predict
+from jaxtrain.recipes.classify.predict import predict, programs
 
 _BOUNDS = {
     **dict.fromkeys(("mix.mixup", "mix.cutmix"), (0, inf)),
@@ -40,6 +40,7 @@ def make_task(config: ConfigDict) -> Task:
         metric=metric,
         higher_is_better=metric not in (*metrics.ERRORS, *config.test.errors),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda path: Evaluator(config).score_file(path),
         memory_settings=("data.size", "test.batch_size"),
     )

@@ -11,7 +11,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, open_footage, refuse_overwriting, saved_like
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
 from jaxtrain.recipes.deblur.data import held_out
 from jaxtrain.recipes.deblur.model import as_pixels, restored
 from jaxtrain.recipes.deblur.pixel_volume import grey
@@ -63,3 +63,8 @@ def predict(config: ConfigDict, restorer: Restorer, variables: Variables, reques
         with saved_like(footage, request.output / name) as save:
             for frame in restorer(variables, footage.watched()):
                 save(frame)
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    arguments = pixels(3, *config.export.size, 3), floats(*config.export.size), jax.ShapeDtypeStruct((), bool)
+    return {"step": Program(partial(_step, config, variables), arguments)}

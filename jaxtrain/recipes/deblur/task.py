@@ -14,7 +14,7 @@ from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.deblur import losses, model, pictures
 from jaxtrain.recipes.deblur.data import Recurrent
 from jaxtrain.recipes.deblur.evaluate import Evaluator
-from jaxtrain.recipes.deblur.predict import Restorer, predict
+from jaxtrain.recipes.deblur.predict import Restorer, predict, programs
 from jaxtrain.tasks import frozen_network
 
 _BOUNDS = {
@@ -44,6 +44,7 @@ def make_task(config: ConfigDict) -> Task:
         metric="psnr",
         pictures=partial(pictures.of_batch, restorer),
         predict=partial(predict, config, restorer),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config, restorer).score_folder(folder),
         memory_settings=("data.crop", "model.width", "test.size"),
     )

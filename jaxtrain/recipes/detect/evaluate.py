@@ -45,7 +45,7 @@ class Evaluator:
         (scores, per_class), data = self._scores(found), self._config.data
         rows = zip(data.classes, data.class_ids, per_class, strict=True)
         cases = [{"class": name, "id": id, "AP": value} for name, id, value in rows if value is not None]
-        return Evaluation(scores, self._baseline, cases=cases)
+        return Evaluation(scores, self._baseline, cases=cases, badness=lambda case: -case["AP"])
 
     def _scores(self, found: Sequence[Detections]) -> tuple[dict[str, float], list]:
         scores, per_class = metrics.coco_scores(self._images, found, len(self._config.data.classes))

@@ -1,6 +1,7 @@
 """From images of any size to the objects in them."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import cv2
@@ -13,7 +14,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.boxes.records import rectangles
 from jaxtrain.data.ragged import batches_by, filled
-from jaxtrain.engine.task import Variables
+from jaxtrain.engine.task import Program, Variables, pixels
 from jaxtrain.recipes.detect.augment import fitted, padded
 from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
 from jaxtrain.recipes.detect.model import Outputs, make_model
@@ -58,13 +59,14 @@ def letterboxed(image: np.ndarray, side: int, square: bool = False) -> np.ndarra
     return padded(image, *(side if square else min(side, (n // unit + 1) * unit) for n in image.shape[:2]))
 
 
+def _in_batch(config: ConfigDict, variables: Variables, images: Array) -> Detections:
+    outputs: Any = make_model(config).apply(variables, images)
+    return candidates(outputs, anchors_of(images.shape[1:3]), config.test.per_level)
+
+
 class Detector:
     def __init__(self, config: ConfigDict):
-        self._test, self._model, self._forward = config.test, make_model(config), jax.jit(self._candidates)
-
-    def _candidates(self, variables: Variables, images: Array) -> Detections:
-        outputs: Any = self._model.apply(variables, images)
-        return candidates(outputs, anchors_of(images.shape[1:3]), self._test.per_level)
+        self._test, self._forward = config.test, jax.jit(partial(_in_batch, config))
 
     def __call__(
         self, variables: Variables, images: Iterable[tuple[Key, np.ndarray]]
@@ -80,3 +82,8 @@ class Detector:
                 found = suppressed(Detections(*result), test.threshold, test.nms)
                 boxes = (found.boxes.astype(float) * max(size) / test.size).clip(0, np.tile(size[::-1], 2))
                 yield key, found._replace(boxes=boxes)
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    images = pixels(config.export.batch_size, config.test.size, config.test.size, 3)
+    return {"candidates": Program(lambda images: _in_batch(config, variables, images)._asdict(), (images,))}

@@ -17,6 +17,7 @@ from jaxtrain.recipes.detect import losses, metrics, model
 from jaxtrain.recipes.detect.boxes import STRIDES
 from jaxtrain.recipes.detect.data import Examples, training_categories
 from jaxtrain.recipes.detect.evaluate import Evaluator
+from jaxtrain.recipes.detect.inference import programs
 from jaxtrain.recipes.detect.pictures import training_batch
 from jaxtrain.recipes.detect.predict import predict
 
@@ -64,6 +65,7 @@ def make_task(config: ConfigDict) -> Task:
         pictures=lambda variables, batch: training_batch(config, batch),
         preview=partial(training_batch, config),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda path: Evaluator(config).score_file(path),
         memory_settings=("data.size", "augment.sizes", "test.batch_size"),
     )

@@ -1,17 +1,20 @@
 """Flow as `.flo` files and colour-wheel pictures."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.flow_files import colour_wheel, longest, write_flo
 from jaxtrain.data.footage import open_footage, refuse_overwriting
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, pixels
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow.data import held_out
 from jaxtrain.recipes.flow.model import network
@@ -19,10 +22,15 @@ from jaxtrain.recipes.flow.model import network
 _Pair = tuple[str, np.ndarray, np.ndarray]
 
 
+def _flow(config: ConfigDict, variables: Variables, first: Array, second: Array) -> Array:
+    flow: Any = network(config).apply({"params": variables["params"]}, first[None] / 255, second[None] / 255)
+    return flow[0]
+
+
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     request.refuse_mask()
     params = jax.device_put({"params": variables["params"]})
-    flow_of = jax.jit(lambda params, *frames: network(config).apply(params, *(x[None] / 255 for x in frames))[0])
+    flow_of = jax.jit(partial(_flow, config))
     for name, *frames in _of_footage(request.input, request.output) if request.input else _of_split(config):
         flow = np.asarray(flow_of(params, *frames))
         write_flo(request.output / f"{name}.flo", flow)
@@ -44,3 +52,7 @@ def _of_split(config: ConfigDict) -> Iterator[_Pair]:
         sample = case.read()
         current, previous = sample.get("blurry", sample["sharp"])
         yield case.name, current, previous
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    return {"flow": Program(partial(_flow, config, variables), (pixels(*config.export.size, 3),) * 2)}

@@ -16,7 +16,7 @@ from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.flow import losses, model, pictures
 from jaxtrain.recipes.flow.data import training_source
 from jaxtrain.recipes.flow.evaluate import Evaluator, deciding_metric, estimates
-from jaxtrain.recipes.flow.predict import predict
+from jaxtrain.recipes.flow.predict import predict, programs
 from jaxtrain.tasks import frozen_network
 
 
@@ -37,6 +37,7 @@ def make_task(config: ConfigDict) -> Task:
         higher_is_better=student,
         pictures=partial(_pictures, jax.jit(partial(estimates, config))),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
         memory_settings=("data.crop", "model.width", "test.size"),
     )

@@ -1,5 +1,6 @@
 """Generating images, their grid, and a walk through the latent space."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, floats
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.gan.model import Sampler
+from jaxtrain.recipes.gan.model import Gan, Sampler, make_model
 from jaxtrain.recipes.gan.pictures import on_white, tiled
 
 _LENGTH = 8  # In angles between the two latents, which is about two laps.
@@ -47,3 +48,8 @@ def _write_interpolation(sampler: Sampler, variables: Variables, test: ConfigDic
         frame.thumbnail((_LARGEST_GIF, _LARGEST_GIF))
         frames.append(frame.quantize())
     frames[0].save(output / "interpolation.gif", save_all=True, append_images=frames[1:], duration=_FRAME_MS, loop=0)
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    latents = floats(config.export.batch_size, config.model.latent_size)
+    return {"generate": Program(partial(make_model(config).apply, variables, method=Gan.generate), (latents,))}

@@ -15,7 +15,7 @@ from jaxtrain.recipes.gan.evaluate import Evaluator
 from jaxtrain.recipes.gan.generator import CHANNEL_GATES
 from jaxtrain.recipes.gan.model import random_variables
 from jaxtrain.recipes.gan.pictures import DrawSamples, augmentation_preview
-from jaxtrain.recipes.gan.predict import predict
+from jaxtrain.recipes.gan.predict import predict, programs
 
 _SIZES = [2**power for power in range(5, 11)]
 _BOUNDS = {
@@ -55,6 +55,7 @@ def make_task(config: ConfigDict) -> Task:
         hooks=lambda: [DrawSamples()],
         preview=partial(augmentation_preview, config),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
         memory_settings=("data.size", "model.widest", "test.batch_size"),
     )

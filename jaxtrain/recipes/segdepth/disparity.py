@@ -14,7 +14,7 @@ from PIL import Image
 
 from jaxtrain.config import flatten, with_overrides
 from jaxtrain.data.images import read_frame
-from jaxtrain.errors import UsageError, require_writable
+from jaxtrain.errors import COMMAND, UsageError, require_writable
 from jaxtrain.nn.weights import from_torch
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.mixing import stretched
@@ -30,7 +30,7 @@ class StoredDisparity:
         if not config.disparity.weights:
             raise UsageError(
                 "This method needs a depth network's disparities, and disparity.weights is empty. First run\n"
-                "    python main.py --config=segdepth:SIZE,depth1 --config.data.root=VIDEO --workdir=runs/depth\n"
+                f"    {COMMAND} --config=segdepth:SIZE,depth1 --config.data.root=VIDEO --workdir=runs/depth\n"
                 "and then add --config.disparity.weights=runs/depth to this command."
             )
         weights = Weights(as_path(config.disparity.weights))

@@ -102,5 +102,5 @@ class Evaluator:
             {"class": name, **{key: float(x[i]) for key, x in each.items()}} for i, name in enumerate(classes)
         ]
         baseline = metrics.label_scores(metrics.commonest_class(matrix))["miou"]
-        details = {"confusion": matrix.tolist()}
-        return Evaluation(metrics.label_scores(matrix) | scores, baseline, details, pictures.sheets(shown), cases)
+        scores, details = metrics.label_scores(matrix) | scores, {"confusion": matrix.tolist()}
+        return Evaluation(scores, baseline, details, pictures.sheets(shown), cases, lambda case: -case["iou"])

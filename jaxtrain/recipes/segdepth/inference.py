@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Variables
+from jaxtrain.engine.task import Program, Variables, pixels
 from jaxtrain.recipes.segdepth.data import resized
 from jaxtrain.recipes.segdepth.geometry import as_depth
 from jaxtrain.recipes.segdepth.model import Outputs, infer
@@ -43,11 +43,19 @@ def at_size(config: ConfigDict, logits: Array | None, disparity: Array | None, s
     return Prediction(labels, depth)
 
 
+def _maps(config: ConfigDict, variables: Variables, image: Array) -> tuple[Array | None, Array | None]:
+    return finest(infer(config, variables, image[None] / 255)[0])
+
+
 class Predictor:
     def __init__(self, config: ConfigDict, variables: Variables):
         self._config, self._variables = config, jax.device_put(variables)
-        self._run = jax.jit(lambda variables, image: finest(infer(config, variables, image[None] / 255)[0]))
+        self._run = jax.jit(partial(_maps, config))
 
     def __call__(self, image: np.ndarray) -> Prediction:
         found = self._run(self._variables, resized(image, self._config.data.size))
         return at_size(self._config, found[0], found[1], image.shape[:2])
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    return {"maps": Program(partial(_maps, config, variables), (pixels(*config.data.size, 3),))}

@@ -11,6 +11,7 @@ from jaxtrain.recipes.segdepth.checks import check
 from jaxtrain.recipes.segdepth.data import Streams, needs_stored_disparity
 from jaxtrain.recipes.segdepth.disparity import StoredDisparity
 from jaxtrain.recipes.segdepth.evaluate import Evaluator, deciding_metric
+from jaxtrain.recipes.segdepth.inference import programs
 from jaxtrain.recipes.segdepth.layouts import class_names
 from jaxtrain.recipes.segdepth.model import random_variables
 from jaxtrain.recipes.segdepth.objective import training_loss
@@ -37,6 +38,7 @@ def make_task(config: ConfigDict) -> Task:
         pictures=pictures.OfBatch(config),
         preview=partial(pictures.preview, config),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
         memory_settings=("data.crop", "model.rematerialise"),
     )

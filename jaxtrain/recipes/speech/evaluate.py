@@ -99,4 +99,4 @@ class Evaluator:
             {"audio": x.name, "truth": _shown(x.text), "heard": _shown(text), "edits": edits(x.text, text)}
             for x, text in zip(self._utterances, heard, strict=True)
         ]
-        return Evaluation(self._scores(heard), self._baseline, cases=cases)
+        return Evaluation(self._scores(heard), self._baseline, cases=cases, badness=lambda case: case["edits"])

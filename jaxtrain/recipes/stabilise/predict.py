@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, open_footage, refuse_overwriting, saved_like
 from jaxtrain.data.video_files import VideoWriter
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import open_split, resized, whole_videos
@@ -76,3 +76,9 @@ def _write(stabiliser: Stabiliser, variables: Variables, footage: Footage, path:
         for frame in stabiliser(variables, footage.watched()):
             save(frame.steady)
             beside.write(np.hstack([frame.shaky, frame.steady]))
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    frame = (*config.data.size, 3)
+    arguments = floats(max(HISTORY), *frame), pixels(*frame), jax.ShapeDtypeStruct((), np.int32)
+    return {"step": Program(partial(_step, config, tuple(config.export.size), variables), arguments)}

@@ -15,7 +15,7 @@ from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.stabilise import losses, model, pictures
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.evaluate import Evaluator
-from jaxtrain.recipes.stabilise.predict import Stabiliser, predict
+from jaxtrain.recipes.stabilise.predict import Stabiliser, predict, programs
 from jaxtrain.tasks import frozen_network
 
 _BOUNDS = {
@@ -48,6 +48,7 @@ def make_task(config: ConfigDict) -> Task:
         higher_is_better=False,
         pictures=pictures.OfBatch(config),
         predict=partial(predict, config, stabiliser),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config, stabiliser).score_folder(folder),
         memory_settings=("data.size", "test.size"),
     )

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Program, Request, Variables, floats
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.superres.data import padded
 from jaxtrain.recipes.superres.model import Networks, make_networks
@@ -81,3 +81,9 @@ def _held_out(config: ConfigDict) -> dict[str, Callable[[], Scan]]:
         return pair.read(config)[0]
 
     return {pair.name: partial(read, pair) for pair in list_pairs(config.data, config.data.split)}
+
+
+def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    restore = partial(make_networks(config).apply, variables, method=Networks.restore)
+    patches = floats(config.export.batch_size, config.data.height, config.data.width, config.data.channels)
+    return {"restore": Program(lambda patches: restore(patches).images, (patches,))}  # type: ignore[union-attr]

@@ -15,7 +15,7 @@ from jaxtrain.recipes.superres.data import Patches, slice_shape
 from jaxtrain.recipes.superres.evaluate import OnScans, make_evaluator
 from jaxtrain.recipes.superres.metrics import HIGHER_IS_BETTER
 from jaxtrain.recipes.superres.pictures import panels
-from jaxtrain.recipes.superres.predict import Restorer, predict
+from jaxtrain.recipes.superres.predict import Restorer, predict, programs
 
 _BOUNDS = {
     **dict.fromkeys(("model.width", "model.levels", "critic.steps", "test.batch_size"), (1, inf)),
@@ -61,6 +61,7 @@ def make_task(config: ConfigDict) -> Task:
             "patches": panels(batch["input"], restorer.patches(variables, batch["input"][:shown]), batch["target"])
         },
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda folder: OnScans(config, config.data.split).score_folder(folder),
         pack=partial(pairs.pack, config),
         memory_settings=("data.height", "data.width", "model.width", "test.batch_size"),

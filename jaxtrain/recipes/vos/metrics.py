@@ -60,4 +60,5 @@ def summarise(objects: Mapping[str, np.ndarray]) -> Evaluation:
     }
     means = {key: float(np.mean([row[key] for row in per_object.values()])) for key in next(iter(per_object.values()))}
     j, f = means.pop("J"), means.pop("F")
-    return Evaluation({"J&F": (j + f) / 2, "J": j, "F": f}, details=means | {"per_object": per_object})
+    cases = [{"object": name, "J&F": (x["J"] + x["F"]) / 2, "J": x["J"], "F": x["F"]} for name, x in per_object.items()]
+    return Evaluation({"J&F": (j + f) / 2, "J": j, "F": f}, details=means | {"per_object": per_object}, cases=cases)

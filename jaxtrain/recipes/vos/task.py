@@ -11,6 +11,7 @@ from jaxtrain.recipes.vos.catalogue import pack
 from jaxtrain.recipes.vos.checks import check_config
 from jaxtrain.recipes.vos.data import ClipSource
 from jaxtrain.recipes.vos.datasets import training_sets
+from jaxtrain.recipes.vos.deploy import programs
 from jaxtrain.recipes.vos.encoders import pretrained_variables
 from jaxtrain.recipes.vos.evaluate import Evaluator
 from jaxtrain.recipes.vos.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
@@ -45,6 +46,7 @@ def make_task(config: ConfigDict) -> Task:
         metric="J&F",
         pictures=partial(training_clip, config),
         predict=partial(predict, config),
+        programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_files(folder),
         pack=partial(pack, config.data),
         memory_settings=("train.rematerialise", "data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),

@@ -31,8 +31,8 @@ from jaxtrain.recipes.vos.model import OPTIONAL_TENSORS, Features, Segmenter
 from jaxtrain.weights import Weights
 
 MAX_OBJECTS = 100
-_NEVER = 9999  # A gap of this or more keeps predicted frames out of the long-term memory, as in the original.
-_DEFAULT_MEMORY_FRAMES = 16
+NEVER = 9999  # A gap of this or more keeps predicted frames out of the long-term memory, as in the original.
+DEFAULT_MEMORY_FRAMES = 16
 _MULTI_SCALE_SHORT_EDGE = 624
 
 
@@ -43,6 +43,13 @@ def output_size(size: tuple[int, ...], height: int) -> Size:
 def at_height(image: np.ndarray, height: int) -> np.ndarray:
     """Labels or a frame at the given height; 0 keeps their own."""
     return nearest(image[None], output_size(image.shape, height))[0] if height else image  # type: ignore[arg-type, return-value]
+
+
+def views_of(size: tuple[int, ...], test: ConfigDict, aligned: bool) -> list[View]:
+    max_short = _MULTI_SCALE_SHORT_EDGE if len(test.scales) > 1 else 0
+    enlarged = tuple(np.multiply(size[:2], max(1, test.min_size / min(size[:2]))).round())
+    sizes = (inference.input_size(enlarged, aligned, x, test.max_size, max_short) for x in test.scales)
+    return [View(size, mirrored) for size in sizes for mirrored in ((False, True) if test.flip else (False,))]
 
 
 @dataclass
@@ -68,7 +75,7 @@ class Tracker:
     def __init__(self, config: ConfigDict, variables: Variables, *, benchmark: bool = False, output_height: int = 0):
         """On a `benchmark` the memory has no limit unless the config sets one."""
         self._model, self._variables, self._test = Segmenter.from_config(config), jax.device_put(variables), config.test
-        default_limit = 0 if benchmark else _DEFAULT_MEMORY_FRAMES
+        default_limit = 0 if benchmark else DEFAULT_MEMORY_FRAMES
         self._limit = default_limit if config.test.memory_frames < 0 else config.test.memory_frames
         self._output_height = output_height
         self.reset()
@@ -105,7 +112,8 @@ class Tracker:
         frame, mask = np.asarray(frame), None if mask is None else np.asarray(mask)
         given = self._checked_ids(frame, mask)
         if not self._streams:
-            self._size, self._streams = frame.shape, [_Stream(view) for view in self._views(frame.shape)]
+            views = views_of(frame.shape, self._test, self._model.aligned)
+            self._size, self._streams = frame.shape, [_Stream(view) for view in views]
         size = output_size(frame.shape, self._output_height)
         if not (self.ids or given):
             return np.zeros(size, np.uint8)
@@ -136,13 +144,6 @@ class Tracker:
             raise UsageError(f"This mask makes {count} objects; the limit is {MAX_OBJECTS}.")
         return ids
 
-    def _views(self, size: tuple[int, ...]) -> list[View]:
-        test = self._test
-        max_short = _MULTI_SCALE_SHORT_EDGE if len(test.scales) > 1 else 0
-        enlarged = tuple(np.multiply(size[:2], max(1, test.min_size / min(size[:2]))).round())
-        sizes = (inference.input_size(enlarged, self._model.aligned, x, test.max_size, max_short) for x in test.scales)
-        return [View(size, mirrored) for size in sizes for mirrored in ((False, True) if test.flip else (False,))]
-
     def _predict(self, size: Size) -> Array:
         """The labels of the views' mean probabilities."""
         for stream in self._streams:
@@ -167,7 +168,7 @@ class Tracker:
         pasted = at_height(numbers, self._output_height)
 
         self._since_stored = 0
-        slots = 1 if self._test.memory_gap >= _NEVER else self._limit or _DEFAULT_MEMORY_FRAMES
+        slots = 1 if self._test.memory_gap >= NEVER else self._limit or DEFAULT_MEMORY_FRAMES
         for stream in self._streams:
             labels = numbers if first else np.where(pasted > 0, pasted, stream.labels)
             for group in range(math.ceil(len(self.ids) / self._model.max_objects)):
@@ -181,7 +182,7 @@ class Tracker:
     def _remember(self) -> None:
         """Each view remembers its own prediction, not the mean's."""
         self._since_stored += 1
-        long_term = self._test.memory_gap < _NEVER and self._since_stored % self._test.memory_gap == 0
+        long_term = self._test.memory_gap < NEVER and self._since_stored % self._test.memory_gap == 0
         for stream in self._streams:
             labels = stream.probabilities() if self._test.use_prev_prob and stream.probabilities else stream.labels
             for group, (bank, kept) in enumerate(zip(stream.banks, stream.kept, strict=True)):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, uniform_filter
 from skimage.color import hsv2rgb, rgb2hsv
 
 import jaxtrain
@@ -58,7 +58,18 @@ def test_each_step_of_the_depth_loss():
         return found | {"smooth_per_scale": rough, "loss_per_scale": by_scale(learned)}
 
     for name, found in steps(LEARNED).items():
-        close(found, DEPTH[name], err_msg=name)
+        # The original's float32 variances are themselves up to 2.1e-5 from exact. The next test is exact.
+        close(found, DEPTH[name], err_msg=name, atol=3e-5 if name.startswith("photo") else 1e-5)
+
+
+@pytest.mark.parametrize("side", SIDES)
+def test_the_photometric_error_against_float64(side):
+    a, b = DEPTH[f"warped_{side}_s0"].astype(float), PYRAMID[0].astype(float)
+    x, y, products, squares = (uniform_filter(z, (1, 3, 3, 1), mode="mirror") for z in (a, b, a * b, a**2 + b**2))
+    ssim = (2 * x * y + 1e-4) * (2 * (products - x * y) + 9e-4) / (x**2 + y**2 + 1e-4) / (squares - x**2 - y**2 + 9e-4)
+    exact = (0.85 * ((1 - ssim) / 2).clip(0, 1) + 0.15 * np.abs(a - b)).mean(-1)
+    close(jax.jit(monodepth.photometric_error)(a, b), exact)
+    close(DEPTH[f"photo_{side}_s0"][..., 0], exact, atol=3e-5)
 
 
 def test_the_depth_loss_and_its_gradients():

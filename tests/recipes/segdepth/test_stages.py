@@ -53,12 +53,12 @@ def test_a_frozen_encoder_stays_at_no_distance_from_imagenet(depth, imagenet, tm
     last = read_rows(depth)[-1]
     assert last["train/feature"] < 1e-3 and last["train/skipped"] == 0
     assert {"eval/mono_loss", "eval/abs_rel", "eval/constant_abs_rel"} < last.keys()
-    encoder = exported(depth, tmp_path / "encoder.safetensors", "--config.checkpoint.export=encoder.*")
+    encoder = exported(depth, tmp_path / "encoder.safetensors", "--config.export.tensors=encoder.*")
     np.testing.assert_equal(encoder, {f"encoder.{k}": x for k, x in safetensors.numpy.load_file(imagenet).items()})
 
 
 def test_each_group_loads_on_its_own(depth, imagenet, tmp_path):
-    decoder = exported(depth, tmp_path / "depth.safetensors", "--config.checkpoint.export=depth.*")
+    decoder = exported(depth, tmp_path / "depth.safetensors", "--config.export.tensors=depth.*")
     config = config_of(
         "depth1", {"model.load.depth": f"{tmp_path}/depth.safetensors", "model.pose.pretrained": str(imagenet)}
     )
@@ -103,7 +103,12 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
 
 @pytest.fixture(scope="module")
 def pad(depth):
-    settings = {"mix.unmixed_too": True, "loss.confidence": 0.1, "loss.weights.consistency": 2.0, "loss.weights.mono": 3.0}
+    settings = {
+        "mix.unmixed_too": True,
+        "loss.confidence": 0.1,
+        "loss.weights.consistency": 2.0,
+        "loss.weights.mono": 3.0,
+    }
     settings |= {
         "model.pose.frames": "all",
         "optimizer.clip": 1.0,

@@ -1,0 +1,43 @@
+"""Keeping `report.html` fresh."""
+
+import logging
+import time
+
+from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.page import write_page
+from jaxtrain.engine.workspace import Workspace
+
+log = logging.getLogger(__name__)
+_FIRST_AFTER_S, _LEAST_PERIOD_S = 30.0, 120.0
+_PAUSE_FACTOR = 100  # A page that is slow to write comes less often, so that it costs at most 1% of a run.
+
+
+class WritePage(Hook):
+    """Comes before `Save`, so that it closes after the last checkpoint is whole."""
+
+    def __init__(self, space: Workspace):
+        self._space = space
+
+    def start(self, run: Run) -> None:
+        self._run, self._due = run, time.monotonic() + _FIRST_AFTER_S
+
+    def after_step(self, run: Run) -> None:
+        if run.scalars and time.monotonic() >= self._due and not (run.finished or run.failure):
+            with run.aside():
+                started = time.monotonic()
+                self._write("Training", last=False)
+            self._due = started + max(_LEAST_PERIOD_S, _PAUSE_FACTOR * (time.monotonic() - started))
+
+    def close(self) -> None:
+        run = self._run
+        paused = run.step == run.config.stop_at < run.config.steps
+        self._write("Finished" if run.finished and not (run.failure or paused) else "Stopped", last=True)
+
+    def _write(self, state: str, last: bool) -> None:
+        space = self._space
+        try:
+            write_page(space.folder, space.name, self._run.config.steps, state)
+            if last and space.archive.mirror:  # Earlier pages go with the next checkpoint.
+                space.archive.mirror.push_reports()
+        except Exception as error:  # No run ends for its page's sake, and bucket clients raise their own kinds.
+            log.warning("Could not write the page of %s: %r.", space.name, error)

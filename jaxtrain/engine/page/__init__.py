@@ -1,0 +1,84 @@
+"""`report.html`: one page that shows a run, made from its folder alone and with everything inside it."""
+
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from jaxtrain.config import flatten
+from jaxtrain.data.images import list_pictures
+from jaxtrain.engine.archive import saved_steps
+from jaxtrain.engine.page.charts import charts
+from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.paths import write_atomically
+
+_PICTURED_KINDS, _PICTURED_STEPS, _THUMBNAIL = 6, 4, (900, 900)
+_LONGEST_TEXT = 300
+
+
+def write_page(folder: RunFolder, name: str, steps: int, state: str) -> None:
+    """`steps` is the run's whole length, and `state` a word for what it is doing."""
+    rows, summary = folder.read_metrics(), folder.read_summary()
+    latest = {key: value for row in rows for key, value in row.items()}
+    page = _TEMPLATES.get_template("report.html").render(
+        name=name,
+        steps=steps,
+        state=state,
+        written=datetime.now().astimezone(),
+        summary=summary,
+        latest=latest,
+        charts=charts(rows, summary),
+        pictures=dict(_pictures_over_time(folder.path / "pictures")),
+        checkpoints=list(_checkpoints(folder, rows, summary)),
+        config=flatten(folder.read_config()),
+    )
+    write_atomically(folder.page, page.encode(errors="backslashreplace"))
+
+
+def _pictures_over_time(folder: Path) -> Iterator[tuple[str, dict[int, bytes]]]:
+    """The first few kinds of each section, each from its first step to its last."""
+    sections: dict[str, dict[str, dict[int, Path]]] = defaultdict(lambda: defaultdict(dict))
+    for path in list_pictures(folder):
+        kind, _, step = path.relative_to(folder).with_suffix("").as_posix().rpartition("_")
+        if step.isdecimal() and not kind.startswith("history/"):
+            sections[kind.partition("/")[0]][kind][int(step)] = path
+    for kinds in sections.values():
+        for kind, files in list(kinds.items())[:_PICTURED_KINDS]:
+            shown = np.array(sorted(files))[np.linspace(len(files) - 1, 0, _PICTURED_STEPS).round().astype(int)]
+            yield kind, {step: _thumbnail(files[step]) for step in np.unique(shown).tolist()}
+
+
+def _thumbnail(path: Path) -> bytes:
+    with Image.open(path) as image:
+        image.thumbnail(_THUMBNAIL)
+        image.save(encoded := BytesIO(), "WEBP", quality=80, method=0)
+    return encoded.getvalue()
+
+
+def _checkpoints(folder: RunFolder, rows: list[dict[str, Any]], summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    scores = {row["step"]: row.get(f"eval/{summary.get('metric')}") for row in rows}
+    for step in saved_steps(folder.checkpoints):
+        size = sum(file.stat().st_size for file in (folder.checkpoints / str(step)).rglob("*") if file.is_file())
+        yield {"step": step, "score": scores.get(step), "size": size}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.4g}"
+    return "-" if value is None else _shortened(value)
+
+
+def _shortened(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__name__, ""), autoescape=True)
+_TEMPLATES.filters |= {"shown": _shown, "shortened": _shortened, "base64": lambda data: b64encode(data).decode()}
