@@ -15,8 +15,8 @@ def defaults() -> ConfigDict:
     config = base_config()
     config.update(task="jaxtrain.recipes.detect.task:make_task", batch_size=64, accumulate=4, history=True)
     config.update(epochs=301.0, eval_epochs=10.0, log_every=10)
-    # The original's decay is 5e-4 / accumulate.
-    config.optimizer.update(name="sgd", lr=0.01, summed=True, weight_decay=1.25e-4)
+    config.optimizer.update(name="sgd", lr=0.01, summed=True)
+    config.optimizer.weight_decay = 1.25e-4  # The original's is 5e-4 / accumulate.
     config.schedule.update(name="whole_cosine", per_epoch=True, min_lr=5e-4, rest_ratio=15 / 301)
     config.schedule.update(warmup_ratio=1 / 301, warmup_start=0.00066667)
     config.ema.update(decay=0.9999, rule="ramp")
@@ -58,7 +58,7 @@ def defaults() -> ConfigDict:
         metric="AP",  # Decides the best checkpoint; or AP50, AP75 or VOC_AP.
         size=640,  # An image's long side in evaluation and prediction.
         square=False,  # Pad every image to one shape, which compiles once and changes scores slightly.
-        batch_size=8,  # Likewise.
+        batch_size=8,  # In evaluation and prediction.
         per_level=1000,  # Candidates that each level keeps.
         threshold=0.005,  # The lowest score that is kept.
         nms=0.6,  # The overlap above which the weaker of two boxes goes.

@@ -44,7 +44,7 @@ def defaults() -> ConfigDict:
         random_crop=0.0,  # The chance of a random crop instead of the central one.
         drop_last=True,
         train_split="",  # A folder inside `root` to train on; empty: all of it.
-        split="",  # Likewise, for what generated images are compared with.
+        split="",  # A folder inside `root` that generated images are compared with; empty: all of it.
         images=0,  # How many there are to train on; 0: counted.
         generated=2000,  # Used while `root` is empty.
     )

@@ -9,8 +9,8 @@ from jaxtrain.config import choose_presets
 def defaults() -> ConfigDict:
     """The published recipe for Natural Questions and TriviaQA."""
     config = base_config()
-    # `batch_size` counts passages. It is `data.passages` times the questions of a step.
-    config.update(task="jaxtrain.recipes.reader.task:make_task", batch_size=128, steps=200_000, eval_every=20_000)
+    config.update(task="jaxtrain.recipes.reader.task:make_task", steps=200_000, eval_every=20_000)
+    config.batch_size = 128  # In passages: `data.passages` times the questions of a step.
     config.update(log_every=50, history=True)
     config.optimizer.update(name="adamw", lr=2e-5, weight_decay=0.01, decay_vectors=True, clip=5.0)
     config.schedule.update(name="linear", warmup_ratio=0.1)

@@ -20,7 +20,7 @@ def defaults() -> ConfigDict:
         levels=5,  # Fewer if the patches are small.
         norm="instance",  # Or batch or none.
         activation="leaky_relu",  # Of its hidden layers.
-        dropout=0.0,  # Its rate.
+        dropout=0.0,  # In the U-Nets.
         residual=False,  # Ours: the network corrects its input, rather than paint the output anew.
     )
     config.critic = dict(
@@ -29,7 +29,7 @@ def defaults() -> ConfigDict:
         steps=1,  # Its updates before each of the model's.
         lr=2e-4,  # Of its Adam, constant.
         width=0,  # 0: the model's.
-        blocks=1,  # Its depth.
+        blocks=1,  # Of dcgan.
         dropout=0.2,  # Its rate.
         label_smoothing=False,  # Its targets get noise.
     )

@@ -73,7 +73,7 @@ def defaults() -> ConfigDict:
         scale=0.0,  # like this.
         rotation=0.0,  # The deviation, in degrees.
         flip=0.5,  # The chance, left to right.
-        colour=0.4,  # The jitter of brightness, contrast and saturation.
+        colour=0.4,  # The jitter of brightness, contrast and saturation; unless 0, with lighting noise.
         frame_gap=2,  # How far the previous frame may be, in either direction.
         same_crop=False,  # Unless it is this frame, its crop is not jittered.
         prior=dict(jitter=0.05, lost=0.4, false=0.1),  # How far peaks stray; the chances of none and of a second.

@@ -13,6 +13,7 @@ _HOMES = {
     "Loss": "engine.task",
     "Objective": "engine.task",
     "PerExample": "engine.task",
+    "Program": "engine.task",
     "Task": "engine.task",
     "Terms": "engine.task",
     "Hook": "engine.loop",

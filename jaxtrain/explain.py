@@ -5,7 +5,7 @@ import inspect
 import runpy
 import textwrap
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ def recipes() -> str:
 
 
 def explained(config: ConfigDict, file: Path | None) -> str:
-    """Each key and its value, with the comment beside its default. A saved run names no file, but its task does."""
-    file = file or next((path for name, path in shipped_configs().items() if f".{name}." in config.task), None)
-    meanings = _meanings(file)
+    """Each key and its value, with the comment beside its default."""
+    shipped = [path for name, path in shipped_configs().items() if f"recipes.{name}." in config.task]
+    meanings = _meanings([*shipped, file] if file else shipped)
     values, lines = flatten(config), []
     groups = {key.rsplit(".", depth)[0] for key in values for depth in range(1, key.count(".") + 1)}
     places = {key: place for place, key in enumerate(meanings)}
@@ -54,12 +54,14 @@ def _typed(value: Any) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
-def _meanings(file: Path | None) -> dict[str, str]:
-    """From the file's functions without arguments. A comment there replaces the engine's, and silence does not."""
+def _meanings(files: Iterable[Path]) -> dict[str, str]:
+    """From `get_config` and the functions without arguments. A later comment wins, and silence does not."""
     found = dict(_Source(base_config).keys(""))
-    for function in filter(inspect.isfunction, runpy.run_path(str(file)).values() if file else ()):
-        if function.__code__.co_filename == str(file) and not function.__code__.co_argcount:
-            found |= {key: meaning or found.get(key, "") for key, meaning in _Source(function).keys("")}
+    for file in files:
+        for function in filter(inspect.isfunction, runpy.run_path(str(file)).values()):
+            code = function.__code__
+            if code.co_filename == str(file) and (code.co_name == "get_config" or not code.co_argcount):
+                found |= {key: meaning or found.get(key, "") for key, meaning in _Source(function).keys("")}
     return found
 
 

@@ -37,7 +37,7 @@ def require_known_format(origin: object, version: int) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, strict_json(value, indent=2).encode())
+    write_atomically(path, strict_json(value, indent=2).encode(errors="backslashreplace"))
 
 
 @dataclass(frozen=True)

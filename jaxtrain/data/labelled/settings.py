@@ -10,8 +10,8 @@ def data_settings() -> dict[str, Any]:
     return dict(
         kind="multiclass",  # Or binary, multilabel or regression.
         classes=[],  # Their names, or those of the regressed quantities; empty: what the training data has.
-        train_split="train",  # What is trained on,
-        split="test",  # and what is evaluated.
+        train_split="train",  # What is trained on.
+        split="test",
         label_columns=[],  # Of a CSV with a header, or the feature of a tfds data set; empty: all but the first.
         size=32,  # The side of the network's input.
         # In order. Each is a built-in one or `file.py:function`.

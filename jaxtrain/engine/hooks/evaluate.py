@@ -4,6 +4,7 @@ import heapq
 import logging
 import math
 from collections.abc import Callable
+from numbers import Real
 
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine import processes
@@ -61,10 +62,11 @@ class Evaluate(Hook):
 
 def _worst_cases(evaluation: Evaluation, metric: str, sign: int) -> list[Case]:
     def by_the_metric(case: Case) -> float:
-        return math.nan if isinstance(score := case.get(metric, ""), str) else -sign * score
+        return -sign * float(score) if isinstance(score := case.get(metric), Real) else math.nan
 
     badness = evaluation.badness or by_the_metric
-    return heapq.nlargest(_WORST_CASES, (case for case in evaluation.cases if not math.isnan(badness(case))), badness)
+    worst = heapq.nlargest(_WORST_CASES, (case for case in evaluation.cases if not math.isnan(badness(case))), badness)
+    return [{key: float(x) if isinstance(x, Real) else str(x) for key, x in case.items()} for case in worst]
 
 
 class FinalTest(Hook):

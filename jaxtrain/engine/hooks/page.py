@@ -3,6 +3,8 @@
 import logging
 import time
 
+from jaxtrain.engine.archive import saved_steps
+from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.page import write_page
 from jaxtrain.engine.workspace import Workspace
@@ -30,13 +32,14 @@ class WritePage(Hook):
 
     def close(self) -> None:
         run = self._run
-        paused = run.step == run.config.stop_at < run.config.steps
-        self._write("Finished" if run.finished and not (run.failure or paused) else "Stopped", last=True)
+        paused, saved = run.step == run.config.stop_at < run.config.steps, saved_steps(run.folder.checkpoints)
+        state = "Finished" if run.finished and run.step in saved and not (run.failure or paused) else "Stopped"
+        self._write("Diverged" if isinstance(run.failure, Diverging) else state, last=True)
 
     def _write(self, state: str, last: bool) -> None:
         space = self._space
         try:
-            write_page(space.folder, space.name, self._run.config.steps, state)
+            write_page(space.archive, space.name, state, self._run.step, self._run.config.steps)
             if last and space.archive.mirror:  # Earlier pages go with the next checkpoint.
                 space.archive.mirror.push_reports()
         except Exception as error:  # No run ends for its page's sake, and bucket clients raise their own kinds.

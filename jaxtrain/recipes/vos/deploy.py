@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
+from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Program, Variables, pixels
 from jaxtrain.recipes.vos import inference
 from jaxtrain.recipes.vos.inference import View
@@ -22,11 +23,14 @@ State = dict[str, Any]
 
 def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     """`start(frame, mask) -> state` and `step(state, frame) -> state, labels`."""
-    model, test, size = Segmenter.from_config(config), config.test, tuple(config.export.size)
+    model = Segmenter.from_config(config).clone(fused_attention=False)  # cuDNN's kernel cannot be exported.
+    test, size = config.test, tuple(config.export.size)
     views, limit = views_of(size, test, model.aligned), test.memory_frames
     slots = 1 if test.memory_gap >= NEVER else limit if limit > 0 else DEFAULT_MEMORY_FRAMES
 
     def start(frame: Array, mask: Array) -> State:
+        alone = ((mask == 0) | (mask == VOID)).all()  # As in mask files, 255 is then the object, and otherwise void.
+        mask = jnp.where(mask == VOID, alone, mask)
         tops = (inference.encode(model, variables, _as_seen(frame, view)).top for view in views)
         entries = [inference.refer(model, x, variables, top, mask, 0) for x, top in zip(views, tops, strict=True)]
         return {

@@ -37,6 +37,7 @@ def test_the_docs_loop_gives_predicts_masks(settings, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     frames = rng.integers(0, 256, (9, 5, 7, 3), np.uint8).repeat(8, 1).repeat(8, 2)
     mask = rng.integers(0, 4, (5, 7), np.uint8).repeat(8, 0).repeat(8, 1)
+    mask[:3] = 255
     for time, frame in enumerate(frames):
         write_picture(tmp_path / "clip" / f"{time}.png", frame)
     write_mask(tmp_path / "first.png", mask)
