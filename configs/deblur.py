@@ -19,6 +19,7 @@ def defaults() -> ConfigDict:
         deep_width=128,  # Of the blocks at a quarter of the size.
         blocks=12,  # Residual ones, at that size.
         differences=False,  # Ours: the network sees its inputs less the local brightness, and learns faster.
+        aligned=False,  # Ours: it sees both neighbours warped onto the frame, and may mix them into its output.
         start_neutral=False,  # Ours: the first output is the input.
     )
     config.loss = dict(name="mse")  # Or mae, or psnr, which weighs each frame as the score does.
@@ -35,7 +36,7 @@ def defaults() -> ConfigDict:
 
 
 ON_A_CPU = {
-    "model": dict(width=16, deep_width=32, blocks=3, differences=True, start_neutral=True),
+    "model": dict(width=16, deep_width=32, blocks=3, differences=True, aligned=True, start_neutral=True),
     **{"optimizer.lr": 1e-3, "optimizer.clip": 1.0, "loss.name": "psnr", "data.crop": 48, "data.clip_length": 4},
 }
 PUBLISHED = {
@@ -63,7 +64,7 @@ RECIPES: dict[str, dict] = {
         **{"steps": 30, "batch_size": 4, "optimizer.lr": 3e-3, "flow.train_first": True},
         **{"data.crop": 16, "data.clip_length": 4, "data.generated": dict(count=4, size=32)},
         **{"model": dict(width=4, deep_width=4, blocks=1), "test": dict(clips=1, frames=2, size=[16, 24])},
-        "data.motion.speed": [0.0, 1.0],
+        **{"data.motion.speed": [0.0, 1.0], "data.blur.shake": [0.0, 0.0]},
     },
 }
 FLOWS = {"quick": "flow:quick,teacher", "small": "flow:small,teacher", "smoke": "flow:smoke"}

@@ -17,7 +17,6 @@ from jaxtrain.config import flatten
 from jaxtrain.data.images import list_pictures
 from jaxtrain.engine.archive import Archive
 from jaxtrain.engine.page.charts import charts
-from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.paths import write_atomically
 
 _PICTURED_KINDS, _PICTURED_STEPS, _THUMBNAIL = 6, 4, (900, 900)

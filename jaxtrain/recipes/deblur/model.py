@@ -15,6 +15,7 @@ from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import Conv, TransposedConv
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
 from jaxtrain.nn.resize import padded_to_multiple
+from jaxtrain.nn.warp import warp
 from jaxtrain.nn.weights import Tensors
 from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
 
@@ -32,6 +33,7 @@ class PVDNet(nn.Module):
     deep_width: int = 128
     blocks: int = 12
     differences: bool = False
+    aligned: bool = False
     start_neutral: bool = False
     dtype: DTypeLike = jnp.float32
 
@@ -55,7 +57,11 @@ class PVDNet(nn.Module):
         for name, skip in (("dconv1", half), ("dconv2", full)):
             x = relu(_Conv(width, 5, name=f"{name}_end.1")(relu(TransposedConv(width, name=name)(x) + skip)))
         start = nn.initializers.zeros if self.start_neutral else nn.initializers.xavier_uniform()
-        return current + _Conv(3, 5, kernel_init=start, name="end")(x)[:, : current.shape[1], : current.shape[2]]
+        x = _Conv(5 if self.aligned else 3, 5, kernel_init=start, name="end")(x)
+        x = x[:, : current.shape[1], : current.shape[2]]
+        if self.aligned:  # Two more channels say how much of each neighbour to mix in.
+            x = x[..., :3] + _GAIN * (x[..., 3:4] * (previous - current) + x[..., 4:] * (following - current))
+        return current + x
 
 
 def network(config: ConfigDict) -> PVDNet:
@@ -81,11 +87,20 @@ def restored(config: ConfigDict, variables: Variables, blurry: Array, earlier: A
     previous blurry frame stands in.
     """
     flow_network = LiteFlowNet(Shape(**config.flow.model), compute_dtype(config.precision))
-    flow: Any = flow_network.apply(variables["frozen"]["flow"], blurry[:, 1] / 255, blurry[:, 0] / 255)
-    blurry = signed(blurry)
-    volume = pixel_volume(jnp.where(follows[:, None, None], earlier, grey(blurry[:, 0])), flow, grey(blurry[:, 1]))
-    output: Any = network(config).apply({"params": variables["params"]}, volume, blurry)
+    flow_to: Any = partial(flow_network.apply, variables["frozen"]["flow"], blurry[:, 1] / 255)
+    (previous, current, following), back = jnp.unstack(signed(blurry), axis=1), flow_to(blurry[:, 0] / 255)
+    volume = pixel_volume(jnp.where(follows[:, None, None], earlier, grey(previous)), back, grey(current))
+    if config.model.aligned:
+        previous, following = _onto(current, previous, back), _onto(current, following, flow_to(blurry[:, 2] / 255))
+    frames = jnp.stack([previous, current, following], 1)
+    output: Any = network(config).apply({"params": variables["params"]}, volume, frames)
     return output
+
+
+def _onto(current: Array, neighbour: Array, flow: Array) -> Array:
+    """Where the flow leaves the frame, the current one stands in."""
+    warped, mask = warp(neighbour, flow)
+    return warped + (1 - mask) * current
 
 
 def adapt_tensors(tensors: Tensors) -> Tensors:

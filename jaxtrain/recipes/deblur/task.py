@@ -36,7 +36,7 @@ def make_task(config: ConfigDict) -> Task:
         init=partial(model.random_variables, config),
         frozen={"flow": frozen_network(config, "flow", flatten(config.flow.model, "model.") | length | unwatched)},
         adapt_tensors=model.adapt_tensors,
-        weights_depend_on=("model.differences", "flow.model.normalised"),
+        weights_depend_on=("model.differences", "model.aligned", "flow.model.normalised"),
         objectives={"deblur": make_objective(config, partial(losses.frame_loss, config))},
         carry=losses.carry_shapes(config),
         source=partial(Recurrent, config.data),

@@ -28,6 +28,18 @@ def test_pvdnet_has_the_originals_output():
     np.testing.assert_allclose(jax.jit(PVDNet().apply)(variables, *inputs), expected, atol=1e-4)
 
 
+def test_an_aligned_network_starts_neutral_and_can_take_a_neighbour():
+    inputs = noise("volume", (1, 8, 8, 25)), noise("frames", (1, 3, 8, 8, 3))
+    network = PVDNet(4, 4, 1, aligned=True, start_neutral=True)
+    variables = jax.tree.map(
+        lambda x: np.zeros(x.shape, np.float32), jax.eval_shape(network.init, jax.random.key(0), *inputs)
+    )
+    restore = jax.jit(network.apply)
+    np.testing.assert_array_equal(restore(variables, *inputs), inputs[1][:, 1])
+    variables["params"]["end"]["bias"][4] = 0.25
+    np.testing.assert_allclose(restore(variables, *inputs), inputs[1][:, 2], atol=1e-6)
+
+
 def test_the_originals_file_fills_both_networks():
     tensors = dict.fromkeys(["PVDNet.d0.weight", "BIMNet.moduleFeatures.moduleOne.0.bias", "d1.0.bias"])
     assert list(adapt_tensors(tensors)) == ["d0.weight", "flow.params.moduleFeatures.moduleOne.0.bias", "d1.0.bias"]
