@@ -43,7 +43,7 @@ class PVDNet(nn.Module):
         (previous, current, following), width = jnp.unstack(blurry, axis=1), self.width
         frames = jnp.concatenate([current, previous, following], -1)
         if self.differences:
-            around = nn.avg_pool(current, (7, 7), padding="SAME", count_include_pad=False)
+            around = nn.avg_pool(jnp.pad(current, [(0, 0), (3, 3), (3, 3), (0, 0)], "edge"), (7, 7))
             volume, frames = _GAIN * (volume - grey(current)[..., None]), _GAIN * (frames - jnp.tile(around, 3))
         volume, frames = (padded_to_multiple(x.astype(self.dtype), 4) for x in (volume, frames))
         joined = jnp.concatenate([_two_convs(volume, "PV_dec", width), _two_convs(frames, "img_dec", width // 2)], -1)
