@@ -27,7 +27,7 @@ def defaults() -> ConfigDict:
     config.mix = dict(
         mixup=0.0,  # The alpha of the Beta distribution that the share is drawn from, usually 1; 0: off.
         cutmix=0.0,  # Likewise.
-        probability=1.0,  # The chance of any mixing.
+        chance=1.0,  # The chance of any mixing.
         switch=0.5,  # The chance of CutMix when both are on.
         mode="batch",  # What gets a share of its own: each batch, pair or element.
     )
@@ -109,13 +109,14 @@ RECIPES: dict[str, dict] = {
         "test.batch_size": 10,
     },
 }
+RECIPES["quick"] = RECIPES["small"]
 PRESETS = (*MODELS, *RECIPES)
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
-    config.update_from_flattened_dict(RECIPES[recipe or "small"] | ({"model.name": model} if model else {}))
+    config.update_from_flattened_dict(RECIPES[recipe or "quick"] | ({"model.name": model} if model else {}))
     if recipe == "finetune":
         if config.model.name in ("resnet8", "resnet20"):
             raise UsageError(f"The presets {model} and finetune cannot go together: {model} has no ImageNet weights.")

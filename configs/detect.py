@@ -25,7 +25,7 @@ def defaults() -> ConfigDict:
         pretrained="",  # A file with the backbone's weights.
         shared_bn=False,  # BatchNorm takes its statistics over all devices.
     )
-    config.loss = dict(obj=1.0, cls=1.0, box=5.0)  # The weights of objectness, class and box.
+    config.loss = dict(weights=dict(obj=1.0, cls=1.0, box=5.0))  # Of objectness, class and box.
     config.data.update(
         format="auto",  # Or coco, voc or yolo.
         train_split="train",  # A+B joins two.
@@ -33,7 +33,7 @@ def defaults() -> ConfigDict:
         class_ids=[],  # What outputs call them.
         size=640,  # The side of a training example.
         min_box=8.0,  # A box's shorter side must exceed this after augmentation, to be trained on.
-        max_boxes=300,  # In an example. More are left out and counted.
+        max_objects=300,  # In an example. More are left out and counted.
         limit=0,  # Use only the first so many images of each split; 0: all.
         drop_last=True,
         threads=8,
@@ -107,7 +107,7 @@ ON_A_CPU = {
     "ema.ramp": 100,
     "data.size": 320,
     "data.min_box": 2.0,
-    "data.max_boxes": 100,
+    "data.max_objects": 100,
     "data.drop_last": False,
     "data.threads": 2,
     "augment.sizes": [],
@@ -118,7 +118,8 @@ ON_A_CPU = {
 }
 UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("mosaic", "translate", "scale", "flip")} | {"augment.hsv": [0.0] * 3}
 RECIPES: dict[str, dict] = {
-    "quick": ON_A_CPU | {"steps": 500, "data.size": 128, "data.max_boxes": 30, "test.size": 128, "test.metric": "AP50"},
+    "quick": ON_A_CPU
+    | {"steps": 500, "data.size": 128, "data.max_objects": 30, "test.size": 128, "test.metric": "AP50"},
     "small": ON_A_CPU | {"steps": 2000, "eval_every": 500},
     # Whether a model can learn 16 training images by heart, which checks the data and says nothing of accuracy.
     "fit": ON_A_CPU | UNAUGMENTED | {"steps": 600, "data.limit": 16, "data.split": "train", "test.metric": "AP50"},
@@ -143,7 +144,7 @@ RECIPES: dict[str, dict] = {
         "optimizer.frozen": [f"{a}.*.{b}" for a in ("backbone", "neck", "fpn") for b in ("kernel", "scale", "bias")],
         "optimizer.lr": 1e-2,
         "data.size": 64,
-        "data.max_boxes": 4,
+        "data.max_objects": 4,
         "data.generated": dict(train=8, test=4, size=64),
         "test.size": 64,
         "test.batch_size": 4,

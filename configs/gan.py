@@ -36,17 +36,17 @@ def defaults() -> ConfigDict:
     )
     config.augment = dict(
         kinds=["cutout", "translation"],  # Also color, offset, offset_h and offset_v.
-        probability=-1.0,  # Negative: by the number of images, at most 0.3.
+        chance=-1.0,  # Negative: by the number of images, at most 0.3.
     )
     config.data.update(
         size=256,  # The images' side.
         colours="rgb",  # Or rgba or grey.
-        random_crop=0.0,  # The chance of a random crop instead of the central one.
+        crop_chance=0.0,  # The chance of a random crop instead of the central one.
         drop_last=True,
         train_split="",  # A folder inside `root` to train on; empty: all of it.
         split="",  # A folder inside `root` that generated images are compared with; empty: all of it.
         images=0,  # How many there are to train on; 0: counted.
-        generated=2000,  # Used while `root` is empty.
+        generated=dict(train=2000),  # Used while `root` is empty.
     )
     config.test = dict(
         inception="",  # pytorch-fid's weights file. With it the score is FID.
@@ -96,7 +96,7 @@ RECIPES: dict[str, dict] = {
         "model.latent_size": 8,
         "model.widest": 16,
         "loss.penalty_every": 1,
-        "data.generated": 4,
+        "data.generated.train": 4,
         "test.images": 16,
         "test.grid": 2,
         "test.samples": 4,

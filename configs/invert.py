@@ -1,6 +1,6 @@
 """Recovering images from a frozen classifier (`invert`), or learning to undo a distortion with it (`reconstruct`).
 
-Presets are a goal, a length, or both: `configs/invert.py:reconstruct,thesis`. With none, this is the quick start.
+Presets are a goal, a length, or both: `configs/invert.py:reconstruct,published`. With none, this is the quick start.
 """
 
 from ml_collections import ConfigDict
@@ -15,7 +15,7 @@ def network(seed: int) -> dict:
         weights="",  # A run folder of `classify`, or its export. Empty: trained first, inside this run's folder,
         config="classify:small",  # by this config
         overrides=dict(),  # with these settings.
-        model="resnet8",  # Its backbone.
+        model=dict(name="resnet8"),  # Its backbone.
         seed=seed,  # Of that training.
     )
 
@@ -33,9 +33,11 @@ def defaults() -> ConfigDict:
     # The distortion's strength, and the correction's size.
     config.reconstruct = dict(distortion=0.3, blocks=4, width=4)
     config.loss = dict(
-        cross_entropy=1.0,  # The weights of the classifier's loss,
-        statistics=10.0,  # of the distance between feature statistics,
-        prior=0.001,  # and of the image prior.
+        weights=dict(
+            cross_entropy=1.0,  # Of the classifier's loss,
+            statistics=10.0,  # of the distance between feature statistics,
+            prior=0.001,  # and of the image prior.
+        ),
         features="all",  # none, last, all, untrained, projections, relu_projections or combined.
         by_class=False,  # Match each class's statistics on their own.
         std=False,  # Match standard deviations, rather than variances.
@@ -64,11 +66,11 @@ LENGTHS: dict[str, dict] = {
     "small": both(overrides=dict(steps=200))
     | {
         **{"epochs": 0.0, "steps": 150, "schedule.name": "half_cosine", "schedule.warmup_ratio": 0.04},
-        **{"optimizer.betas": [0.9, 0.9], "loss.cross_entropy": 10.0, "loss.by_class": True},
+        **{"optimizer.betas": [0.9, 0.9], "loss.weights.cross_entropy": 10.0, "loss.by_class": True},
     },
     # The original's: 100 epochs for the classifiers and for the goal.
-    "thesis": both(
-        model="resnet20",
+    "published": both(
+        model=dict(name="resnet20"),
         overrides=dict(
             epochs=100.0,
             optimizer=dict(name="adam", lr=0.01, weight_decay=0.0),
@@ -84,15 +86,18 @@ LENGTHS: dict[str, dict] = {
 }
 # Small classifiers agree with each other only on smooth images, which takes a far stronger prior than the original's.
 SMALL = {
-    "invert": {"optimizer.lr": 0.4, "loss.prior": 0.3, "loss.jitter": 2},
-    "reconstruct": {"optimizer.lr": 0.05, "loss.prior": 0.1},
+    "invert": {"optimizer.lr": 0.4, "loss.weights.prior": 0.3, "loss.jitter": 2},
+    "reconstruct": {"optimizer.lr": 0.05, "loss.weights.prior": 0.1},
 }
+LENGTHS["quick"] = LENGTHS["small"]
 PRESETS = (*GOALS, *LENGTHS)
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     goal, length = choose_presets(preset, goal=GOALS, length=LENGTHS)
-    goal, length = goal or "invert", length or "small"
-    config.update_from_flattened_dict(GOALS[goal] | LENGTHS[length] | (SMALL[goal] if length == "small" else {}))
+    goal, length = goal or "invert", length or "quick"
+    config.update_from_flattened_dict(
+        GOALS[goal] | LENGTHS[length] | (SMALL[goal] if length in ("quick", "small") else {})
+    )
     return config.lock()

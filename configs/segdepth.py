@@ -72,7 +72,7 @@ def defaults() -> ConfigDict:
         val_share=0.15,  # Of your own images or videos, unless they are in train/ and val/.
         max_side=1024,  # Video files are held in memory at no more than this size,
         cached_gb=8.0,  # and up to this total.
-        generated=dict(train=400, val=100),  # Used while `root` is empty.
+        generated=dict(train=400, test=100),  # Used while `root` is empty.
     )
     config.test = dict(pictures=20)  # How many held-out images are drawn.
     return config
@@ -106,7 +106,7 @@ SIZES: dict[str, dict] = {
         **{"steps": 30, "batch_size": 8, "optimizer.lr": 2e-2, "loss.mono.scales": 1, "test.pictures": 1},
         "model": dict(name="resnet10", width=4, head=dict(width=4), pose=dict(name="resnet10", width=4)),
         "model.decoder": dict(widths=[4] * 5, rates=[1], dropout=0.1),
-        "data": dict(size=[32, 48], crop=[32, 32], labelled=4, generated=dict(train=12, val=2)),
+        "data": dict(size=[32, 48], crop=[32, 32], labelled=4, generated=dict(train=12, test=2)),
     },
 }
 DEPTH = {

@@ -26,7 +26,7 @@ def defaults() -> ConfigDict:
     config.critic = dict(
         name="none",  # Or dcgan or dense.
         weight=0.0,  # Of its verdict in the model's loss. With 0 it is still trained and reported.
-        steps=1,  # Its updates before each of the model's.
+        repeats=1,  # Its updates before each of the model's.
         lr=2e-4,  # Of its Adam, constant.
         width=0,  # 0: the model's.
         blocks=1,  # Of dcgan.
@@ -36,8 +36,7 @@ def defaults() -> ConfigDict:
     config.loss = dict(name="bce")  # Or mse, mae, ssim or `file.py:function`.
     config.data.update(
         match="*",  # The files under `root` to use.
-        height=64,  # Of a patch; 0: of the first scan's slices.
-        width=64,  # Likewise.
+        size=[64, 64],  # A patch's height and width; empty: those of the first scan's slices.
         channels=0,  # 1: each sequence or colour on its own; 0: as many as the first scan has, together.
         patches_per_scan=500,  # In an epoch; 0: one from each slice.
         slice_axis=1,  # The original's is 0 for its `warp` scans.
@@ -78,8 +77,7 @@ ON_A_CPU = {
     "model.norm": "none",
     "model.residual": True,
     "loss.name": "mae",
-    "data.height": 32,
-    "data.width": 32,
+    "data.size": [32, 32],
     "data.patches_per_scan": 20,
 }
 RECIPES: dict[str, dict] = {
@@ -94,8 +92,7 @@ RECIPES: dict[str, dict] = {
         "early_stop.patience": 10,
         "early_stop.grace": 50,
         "test.metric": "loss",
-        "data.height": 0,
-        "data.width": 0,
+        "data.size": [],
         "data.patches_per_scan": 0,
     },
     # A check of seconds that everything runs.
@@ -109,8 +106,7 @@ RECIPES: dict[str, dict] = {
         "critic.name": "dcgan",
         "critic.weight": 0.001,
         "loss.name": "mse",
-        "data.height": 16,
-        "data.width": 16,
+        "data.size": [16, 16],
         "data.patches_per_scan": 4,
         "data.generated": dict(count=10, size=24),
         "test.batch_size": 8,

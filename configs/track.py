@@ -48,10 +48,10 @@ def defaults() -> ConfigDict:
             first_stage_weight=1.0,  # Of the first stage's loss.
         ),
     )
+    config.loss = dict(rot_over_all_slots=False)  # As CenterTrack does, which counts the empty ones too.
     # A weight of 0 removes its head.
-    config.loss = dict(hm=1.0, wh=0.1, reg=1.0, ltrb=0.1, hps=1.0, hm_hp=1.0, dep=1.0, dim=1.0, rot=1.0)
-    config.loss.update(amodel_offset=1.0, ltrb_amodal=0.1, tracking=1.0, nuscenes_att=1.0, velocity=1.0)
-    config.loss.rot_over_all_slots = False  # As CenterTrack does, which counts the empty ones too.
+    config.loss.weights = dict(hm=1.0, wh=0.1, reg=1.0, ltrb=0.1, hps=1.0, hm_hp=1.0, dep=1.0, dim=1.0, rot=1.0)
+    config.loss.weights.update(amodel_offset=1.0, ltrb_amodal=0.1, tracking=1.0, nuscenes_att=1.0, velocity=1.0)
     config.data.update(
         train_split="",  # Empty: train, or train_half where the data has no val, which then means val_half.
         classes=[],  # Their names; empty: those of the training split.
@@ -71,7 +71,7 @@ def defaults() -> ConfigDict:
         random_crop=True,  # Otherwise the middle is jittered by `shift` and `scale`, as the previous frame's crop is.
         shift=0.0,  # As a share of the size,
         scale=0.0,  # like this.
-        rotation=0.0,  # The deviation, in degrees.
+        rotation_std=0.0,  # In degrees.
         flip=0.5,  # The chance, left to right.
         colour=0.4,  # The jitter of brightness, contrast and saturation; unless 0, with lighting noise.
         frame_gap=2,  # How far the previous frame may be, in either direction.
@@ -123,8 +123,8 @@ ON_A_CPU = {
     "schedule.name": "cosine",
     "schedule.per_epoch": False,
     "schedule.warmup_ratio": 0.05,
-    "loss.wh": 0.5,
-    "loss.ltrb_amodal": 0.5,
+    "loss.weights.wh": 0.5,
+    "loss.weights.ltrb_amodal": 0.5,
     "data.whole_frame": True,
     "data.drop_last": False,
     "data.threads": 2,
@@ -138,7 +138,7 @@ ON_A_CPU = {
 UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")}
 ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [288, 512], "batch_size": 2, "optimizer.lr": 5e-3}
 ON_REAL_FRAMES |= {"model.widths": [4, 16, 32, 64, 128], "model.head_width": 48, "optimizer.betas": [0.9, 0.99]}
-ON_REAL_FRAMES |= {"loss.hm": 3.0, "loss.wh": 0.1, "test.threshold": 0.3, "test.prior_threshold": 0.0}
+ON_REAL_FRAMES |= {"loss.weights.hm": 3.0, "loss.weights.wh": 0.1, "test.threshold": 0.3, "test.prior_threshold": 0.0}
 GENERATED = ON_A_CPU | {"steps": 800, "steps_per_epoch": 50.0, "data.max_objects": 16, "model.history.slots": 8}
 RECIPES: dict[str, dict] = {
     # With a more trustworthy heat map, some runs copy it and keep their false tracks.

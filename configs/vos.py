@@ -37,6 +37,7 @@ def published() -> ConfigDict:
         aligned=True,  # Sides of 16k + 1 with aligned corners, rather than 16k.
         frozen_bn=True,  # Otherwise BatchNorm learns, with statistics over all devices.
         fused_attention=False,  # AOT only: cuDNN's kernel, in bf16 or fp16 on GPUs since Ampere.
+        rematerialise=False,  # Compute each frame again in the backward pass: far less memory, and more time.
         dropout=dict(
             path=0.1,  # The chance that a residual path is dropped.
             path_rises=False,  # From 0 in the first block to `path` in the last.
@@ -52,7 +53,6 @@ def published() -> ConfigDict:
         memory_gap=NEVER,  # Frames between two that join the long-term memory.
         seq_start_ratio=0.5,  # After this share of the steps, the memory holds predicted labels instead of true ones.
         use_prev_prob=False,  # Predicted probabilities, rather than their argmax.
-        rematerialise=False,  # Compute each frame again in the backward pass: far less memory, and more time.
     )
     config.loss = dict(
         aux_weight=1.0,  # Of the reference frame's loss, which fades out
@@ -84,7 +84,7 @@ def published() -> ConfigDict:
         repeats=5,  # Clips per video and epoch, except in YouTube-VOS.
         threads=8,
         cached_frames=0,  # Decoded frames kept in memory.
-        scenes=dict(size=[96, 128], frames=16, objects=[2, 4], held_out=32),  # Used while `root` is empty.
+        generated=dict(size=[96, 128], frames=16, objects=[2, 4], test=32),  # Used while `root` is empty.
     )
     config.test = dict(
         scales=[1.0],  # The predictions at these scales are averaged,
@@ -224,19 +224,20 @@ TINY = QUICK_START | {
     "data.short_edge": 33,
     "data.crop": 33,
     "data.min_object_pixels": 4,
-    "data.scenes.size": [33, 49],
-    "data.scenes.frames": 4,
-    "data.scenes.held_out": 1,
+    "data.generated.size": [33, 49],
+    "data.generated.frames": 4,
+    "data.generated.test": 1,
 }
-PRESETS = (*MODELS, *STAGES, "smoke")
+WHOLE = {"quick": QUICK_START, "smoke": TINY}  # With a model of their own.
+PRESETS = (*MODELS, *STAGES, *WHOLE)
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = published()
-    if preset in ("", "smoke"):
-        config.update_from_flattened_dict(TINY if preset else QUICK_START)
+    model, stage = choose_presets(preset, model=[*MODELS, *WHOLE], stage=[*STAGES, *WHOLE])
+    if stage in WHOLE or not (model or stage):
+        config.update_from_flattened_dict(WHOLE[stage or "quick"])
         return config.lock()
-    model, stage = choose_presets(preset, model=MODELS, stage=STAGES)
     model = model or ("r18_deaott" if stage == "small" else "aott")
     config.update_from_flattened_dict(MODELS[model] | STAGES.get(stage, {}))
     if stage == "small":

@@ -36,7 +36,8 @@ def extend(task, config):
         drift = optax.tree.norm(optax.tree.sub(variables["params"], context.ema["params"]), squared=True)
         return loss._replace(value=loss.value + config.loss.anchor * drift, metrics={**loss.metrics, "drift": drift})
 
-    return replace(task, objectives={"segment": replace(objective, loss=anchored)}, hooks=lambda: [CountObjects()])
+    objectives = {"segment": replace(objective, loss=anchored)}
+    return replace(task, objectives=objectives, hooks=lambda: [*task.hooks(), CountObjects()])
 
 
 def get_config(preset=""):

@@ -125,7 +125,7 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
 
 
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
-    from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain import modes, training  # Only now, so that help and typing mistakes do not wait for JAX.
     from jaxtrain.engine import cluster, processes
     from jaxtrain.engine.task import Request
     from jaxtrain.weights import Weights
@@ -146,7 +146,7 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
-        modes.train(config, workdir, weights if options.weights else None)
+        training.train(config, workdir, weights if options.weights else None)
     elif options.mode == "eval":
         modes.evaluate(config, weights, output)
     elif options.mode == "score" and source:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ml_collections import ConfigDict
 
-from jaxtrain.defaults import ALTERNATIVES
+from jaxtrain.defaults import ALTERNATIVES, base_config
 from jaxtrain.errors import UsageError, require_choice, unknown
 
 
@@ -53,7 +53,7 @@ def config_file(spec: str) -> Path:
 def load_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """The config that `FILE.py[:presets]` or `NAME[:presets]` names, with `overrides` by dotted key."""
     path, presets = config_file(spec), spec.partition(":")[2]
-    get_config = runpy.run_path(str(path)).get("get_config")
+    get_config = runpy.run_path(str(path.resolve())).get("get_config")
     if get_config is None:
         raise UsageError(f"{path} is not a config: it defines no get_config(preset).")
     return with_overrides(get_config(presets), overrides or {})
@@ -65,7 +65,9 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     for key, value in overrides.items():
         if key not in current:
             raise unknown("config key", key, current)
-        config.update_from_flattened_dict({key: _parse(key, value, current[key]) if isinstance(value, str) else value})
+        # An empty list does not show the type of its items.
+        like = flatten(base_config()).get(key, []) if current[key] == [] else current[key]
+        config.update_from_flattened_dict({key: _parse(key, value, like) if isinstance(value, str) else value})
     for pair in ALTERNATIVES.items():
         if all(key in overrides and config[key] for key in pair):
             raise UsageError(f"{' and '.join(f'{key}={config[key]}' for key in pair)} say the same thing. Set one.")
@@ -123,3 +125,17 @@ def require_bounds(config: ConfigDict, bounds: Mapping[str, tuple[float, float]]
         if not values or not all(low <= value <= high for value in values):
             allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise UsageError(f"{key} must be {allowed}, not {config[key]}.")
+
+
+def require_size_setting(config: ConfigDict, key: str, least: int = 8) -> None:
+    require_bounds(config, {key: (least, 4096)})
+    if len(config[key]) != 2:
+        raise UsageError(f"{key} must be a height and a width, not {config[key]}.")
+
+
+def require_ranges(config: ConfigDict, bounds: Mapping[str, Any]) -> None:
+    """`require_bounds`, and every list must be the two ends of a range."""
+    require_bounds(config, bounds)
+    for key in bounds:
+        if isinstance(ends := config[key], list) and (len(ends) != 2 or ends[0] > ends[1]):
+            raise UsageError(f"{key} must be two numbers, the lower first, not {ends}.")

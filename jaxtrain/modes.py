@@ -1,149 +1,45 @@
-"""What the command line can do with a config: train, eval, predict, score, export, pack and preview."""
+"""What the command line can do with a config, besides training: eval, predict, score, export, pack and preview."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten
 from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.data.tables import write_records
-from jaxtrain.engine import devices, processes
-from jaxtrain.engine import train as engine
-from jaxtrain.engine.epochs import in_steps, make_loader
+from jaxtrain.engine import processes
+from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks.evaluate import describe
-from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.memory import explained_exhaustion
 from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
-from jaxtrain.engine.state import TrainState, random_keys
-from jaxtrain.engine.task import Evaluation, Frozen, Pictures, Request, Task, Variables
-from jaxtrain.engine.workspace import Workspace
-from jaxtrain.errors import COMMAND, UsageError, some
-from jaxtrain.nn.weights import Tensors, serialise, to_torch
-from jaxtrain.paths import as_path, write_atomically
-from jaxtrain.runtime import releasing_compiler_memory, run_once
+from jaxtrain.engine.task import Evaluation, Pictures, Request, Task
+from jaxtrain.errors import UsageError, some
+from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.paths import write_atomically
 from jaxtrain.tasks import completed, make_task
-from jaxtrain.trees import matches, named_leaves, with_leaves
-from jaxtrain.weights import Weights, saved_checkpoints
+from jaxtrain.training import load_variables, trained_otherwise
+from jaxtrain.trees import matches
+from jaxtrain.weights import Weights
 
 log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def train(
-    config: ConfigDict, workdir: str | Path, weights: str | Path | Weights | None = None, hooks: Sequence[Hook] = ()
-) -> TrainState:
-    """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given."""
-    workdir, chosen = as_path(workdir), Weights(as_path(weights)) if isinstance(weights, str | Path) else weights
-    task, config = completed(config, partial(_model_settings, workdir, chosen))
-    if (resolved := in_steps(task, config)) is not config:
-        task = make_task(resolved)
-    if weights is None and task.frozen and not processes.gather(saved_checkpoints(workdir))[0]:
-        devices.require_divisible(config.batch_size, config.accumulate, devices.all_devices())
-        _train_frozen_networks(task, workdir)
-
-    def drawn_except(given: Variables) -> Variables:
-        # Replaced inside the program, so that nothing is drawn for the part that is given.
-        return run_once(lambda x: with_leaves(task.init(random_keys(config.seed)["init"]), x), named_leaves(given))
-
-    def initial_variables() -> Variables:
-        if chosen:
-            if changed := _trained_otherwise(task, config, chosen):
-                log.warning("%s To draw layers anew, name them in leave_out.", changed)
-            named = {name: _frozen_variables(name, x, workdir) for name, x in task.frozen.items() if x.weights}
-            partly = replace(
-                task,
-                adapt_tensors=lambda x: _without(config.leave_out, task.adapt_tensors(x)) | to_torch({"frozen": named}),
-            )
-            loaded, _ = _load(partly, chosen, [*task.replaceable_tensors, *config.leave_out])
-            return loaded if "params" in loaded else drawn_except(loaded)
-        if config.follows:
-            log.warning(
-                "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
-                "    %s --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
-                "and then add --weights=runs/earlier to this command.",
-                COMMAND,
-                config.follows,
-            )
-        frozen = {name: _frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
-        return task.prepare(drawn_except(task.pretrained(engine.variable_shapes(task)) | {"frozen": frozen}))
-
-    with (
-        explained_exhaustion(task, config, training=True),
-        releasing_compiler_memory(),
-        Workspace(workdir, config) as space,
-    ):
-        return engine.train(task, resolved, space, initial_variables, hooks)
-
-
-def _model_settings(workdir: Path, weights: Weights | None) -> dict[str, Any]:
-    """Of the run that is resumed, or else of the weights, so that `model.pretrained` need no longer exist."""
-    origin = Weights(workdir) if saved_checkpoints(workdir) else weights
-    return {key: value for key, value in (origin.settings() if origin else {}).items() if key.startswith("model.")}
-
-
-def _without(patterns: Sequence[str], tensors: Tensors) -> Tensors:
-    for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in tensors):
-            raise UsageError(f"leave_out has {pattern!r}, which matches none of the tensors: {some(tensors)}.")
-    return {name: x for name, x in tensors.items() if not matches(name, patterns)}
-
-
-def _trained_otherwise(task: Task, config: ConfigDict, weights: Weights) -> str:
-    """A sentence with the settings that the weights depend on, if this config has others."""
-    given = {key: value for key, value in flatten(config).items() if matches(key, task.weights_depend_on)}
-    saved = weights.settings() if given else {}
-    differences = "; ".join(f"{key}={saved[key]}, not {x}" for key, x in given.items() if saved.get(key, x) != x)
-    return differences and f"{weights.path} was trained with {differences}."
-
-
 def _for_weights(config: ConfigDict, weights: Weights) -> tuple[Task, ConfigDict]:
     task, config = completed(config, weights.settings)
-    if changed := _trained_otherwise(task, config, weights):
+    if changed := trained_otherwise(task, config, weights):
         raise UsageError(f"{changed} Its results would be wrong, so give the same values.")
     return task, config
-
-
-def _train_frozen_networks(task: Task, workdir: Path) -> None:
-    """Those whose weights were not given. Each is a run of its own, which resumes like any other."""
-    for name, network in task.frozen.items():
-        if network.weights:
-            _frozen_variables(name, network, workdir)  # A mistake here shows before the others train.
-        elif network.command:
-            raise UsageError(
-                f"This preset needs a trained {name} network, and {name}.weights is empty. First run\n"
-                f"    {network.command} --workdir=runs/{name}\n"
-                f"and then add --config.{name}.weights=runs/{name} to this command."
-            )
-    for name, network in task.frozen.items():
-        if not network.weights:
-            log.info("First, the %s.", name)
-            train(network.config, workdir / name)
-
-
-def _frozen_variables(name: str, network: Frozen, workdir: Path) -> Variables:
-    task, weights = make_task(network.config), Weights(as_path(network.weights or workdir / name))
-    settings = weights.settings()
-    if changed := _trained_otherwise(task, network.config, weights):
-        raise UsageError(f"The {name} network does not fit this config: {changed}")
-    for key in task.from_data:
-        if settings.get(key, network.config[key]) != network.config[key]:
-            raise UsageError(
-                f"The {name} in {weights.path} has {key}={settings[key]}, and this run {network.config[key]}."
-            )
-    return _load(task, weights)[0]
 
 
 def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
     task, config = _for_weights(config, weights)
     evaluator = _supported(task.evaluator, "eval")()
-    variables, origin = _load(task, weights)
+    variables, origin = load_variables(task, weights)
     with explained_exhaustion(task, config):
         evaluation = evaluator(variables)
     if not processes.is_first():
@@ -156,7 +52,7 @@ def evaluate(config: ConfigDict, weights: Weights, output: Path | None) -> None:
 def predict(config: ConfigDict, weights: Weights, request: Request) -> None:
     task, config = _for_weights(config, weights)
     with explained_exhaustion(task, config):
-        _supported(task.predict, "predict")(_load(task, weights)[0], request)
+        _supported(task.predict, "predict")(load_variables(task, weights)[0], request)
     log.info("Wrote %s.", request.output)
 
 
@@ -171,7 +67,7 @@ def export(config: ConfigDict, weights: Weights, output: Path) -> None:
     if output.suffix != ".safetensors":
         raise UsageError(f"--output={output} must name a .safetensors file.")
     task, config = _for_weights(config, weights)
-    variables, origin = _load(task, weights)
+    variables, origin = load_variables(task, weights)
     metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
     metadata |= {"weights": origin, "config": strict_json(config.to_dict())}
     tensors = to_torch(variables)
@@ -203,10 +99,6 @@ def preview(config: ConfigDict, output: Path) -> None:
 def _write_pictures(folder: Path, pictures: Pictures) -> None:
     for name, picture in pictures.items():
         write_picture(picture_file(folder, name, picture), picture)
-
-
-def _load(task: Task, weights: Weights, replaceable: Collection[str] = ()) -> tuple[Variables, str]:
-    return weights.load(engine.variable_shapes(task), task.optional_tensors, replaceable, task.adapt_tensors)
 
 
 def _supported(function: Function | None, mode: str) -> Function:

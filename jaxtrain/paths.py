@@ -59,3 +59,11 @@ def write_atomically(path: Path, content: bytes | Path) -> None:
             shutil.copyfileobj(source, target, 2**22)
     if draft != path:
         draft.replace(path)
+
+
+def refuse_overwriting(source: Path, *written: Path) -> None:
+    """Of files and of folders to write into: none may be the source or lie in it, or be the folder of its file."""
+    source = source.expanduser().resolve()
+    for path in written:
+        if path.resolve().is_relative_to(source) or (path.resolve() == source.parent and source.is_file()):
+            raise UsageError(f"Writing {path} would overwrite or add to {source}. Choose another --output.")

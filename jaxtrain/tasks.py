@@ -29,9 +29,13 @@ def make_task(config: ConfigDict) -> Task:
 
 
 def _built(config: ConfigDict) -> Task:
+    """Of `test.metric=SPLIT/METRIC`, the recipe sees only the metric."""
+    split, slash, metric = config.get("test", {}).get("metric", "").rpartition("/")
+    config = with_overrides(config, {"test.metric": metric}) if split else config
     task = load_function("task", config.task)(config)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
+    task = replace(task, metric=split + slash + task.metric)
     return replace(task, init=partial(_with_frozen_networks, task)) if task.frozen else task
 
 

@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 Tree = TypeVar("Tree")
 
@@ -31,7 +30,3 @@ def with_leaves(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether any shell-style pattern matches the whole name."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

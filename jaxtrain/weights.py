@@ -3,14 +3,15 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxtrain.config import flatten
 from jaxtrain.engine.archive import saved_steps
-from jaxtrain.engine.checkpoint import DamagedCheckpoint, read_checkpoint
+from jaxtrain.engine.checkpoint import DamagedCheckpoint, ranking, read_checkpoint
 from jaxtrain.engine.run_folder import RunFolder, require_known_format
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
@@ -66,7 +67,8 @@ class Weights:
         """Those of the run that made the weights, by dotted key, where it left them."""
         self._require_existence()
         if not self.path.is_dir():
-            metadata = read_metadata(self.path)
+            with _on_this_machine(self.path) as file:
+                metadata = read_metadata(file)
             return flatten(json.loads(metadata["config"])) if metadata.get("producer") == "jaxtrain" else {}
         folder = RunFolder.of_weights(self.path)
         return flatten(folder.read_config()) if folder.config_file.exists() else {}
@@ -99,18 +101,24 @@ class Weights:
         require_choice("--checkpoint", self.checkpoint, ["latest", "best", *steps])
         if self.checkpoint != "best":
             return folder / (steps[-1] if self.checkpoint == "latest" else self.checkpoint)
-        if (best := read_checkpoint(folder / steps[-1]).progress["best_step"]) is None:
+        if not (ranked := ranking(read_checkpoint(folder / steps[-1]).progress)):
             raise UsageError(f"{self.path} has no best checkpoint, because it was never evaluated.")
-        if str(best) not in steps:
+        if (best := str(ranked[0][0])) not in steps:
             raise UsageError(f"The best checkpoint of {self.path}, step {best}, is gone. It has {', '.join(steps)}.")
-        return folder / str(best)
+        return folder / best
 
 
-def _read_file(path: Path) -> Tensors:
+@contextmanager
+def _on_this_machine(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         local = Path(scratch, path.name) if is_remote(path) else path
         if is_remote(path):
             write_atomically(local, path)
+        yield local
+
+
+def _read_file(path: Path) -> Tensors:
+    with _on_this_machine(path) as local:
         if (metadata := read_metadata(local)).get("producer") == "jaxtrain":
             require_known_format(path, int(metadata["format_version"]))
         return read_tensors(local)

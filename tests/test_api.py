@@ -5,26 +5,40 @@ import re
 import shlex
 import subprocess
 import sys
+from operator import attrgetter
 
 import pytest
 
 import jaxtrain
 from jaxtrain import cli
 from jaxtrain.config import flatten, shipped_configs
+from jaxtrain.engine.loop import Run
+from jaxtrain.engine.state import TrainState
+from jaxtrain.engine.task import Request
 from tests.support import ROOT, reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+METHODS = [f"Hook.{name}" for name in ("start", "after_step", "after_epoch", "close", "state", "restore")]
+METHODS += ["Tracker.load", "Tracker.track", "Tracker.reset", "Plan.from_config", "Context.drawing_for"]
+RUN = ("config", "task", "step", "epoch", "batch", "due", "scalars", "pictures", "stop_at", "state", "metrics")
 
 
 def interface():
     def arguments(thing):
-        return [] if thing is jaxtrain.UsageError else list(inspect.signature(thing).parameters)
+        given = [] if thing is jaxtrain.UsageError else inspect.signature(thing).parameters.values()
+        return [x.name + "=" * (x.kind is x.KEYWORD_ONLY) for x in given]
+
+    things = {name: getattr(jaxtrain, name) for name in jaxtrain.__all__} | {
+        x.__name__: x for x in (Request, TrainState)
+    }
+    things |= {name: attrgetter(name)(jaxtrain) for name in METHODS}
+    assert {*RUN} <= {*dir(Run), *Run.__annotations__}
 
     engine = flatten(jaxtrain.base_config())
     own = {name: flatten(jaxtrain.load_config(name)).keys() - engine.keys() for name in shipped_configs()}
     return {
         "flags": " ".join(sorted(cli._define_flags())),
-        "names": {name: " ".join(arguments(getattr(jaxtrain, name))) for name in jaxtrain.__all__},
+        "names": {name: " ".join(arguments(thing)) for name, thing in things.items()},
         "keys": {name: " ".join(sorted(keys)) for name, keys in {"engine": engine, **own}.items()},
     }
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from jaxtrain import UsageError, load_config
-from jaxtrain.config import flatten
+from jaxtrain import UsageError, load_config, make_task
+from jaxtrain.config import flatten, shipped_configs, with_overrides
 from tests.support import ROOT
 
 
@@ -40,3 +40,19 @@ def test_configs_are_locked_json_by_name_or_by_file(presets):
 
 def test_the_order_of_presets_does_not_matter():
     assert load_config("vos:small,aotl") == load_config("vos:aotl,small")
+
+
+def test_an_emptied_list_of_the_engine_keeps_its_type():
+    emptied = load_config("vos", {"schedule.onecycle.momentum": ""})
+    assert with_overrides(emptied, {"schedule.onecycle.momentum": "0.8,0.9"}).schedule.onecycle.momentum == [0.8, 0.9]
+
+
+@pytest.mark.parametrize("recipe", shipped_configs())
+def test_quick_is_every_recipes_default(recipe):
+    assert load_config(f"{recipe}:quick") == load_config(recipe)
+
+
+@pytest.mark.parametrize(("recipe", "metric", "higher"), [("superres", "mae", False), ("detect", "AP50", True)])
+def test_a_further_split_may_decide_in_any_recipe(recipe, metric, higher):
+    task = make_task(load_config(recipe, {"data.more_splits": "train", "test.metric": f"train/{metric}"}))
+    assert (task.metric, task.higher_is_better) == (f"train/{metric}", higher)

@@ -50,14 +50,6 @@ def open_footage(source: Path) -> Footage:
     return Footage(map(checked, chain([first], frames)), video.length, video.rate)
 
 
-def refuse_overwriting(source: Path, *written: Path) -> None:
-    """Of files and of folders to write into: none may be the source or lie in it, or be the folder of its file."""
-    source = source.expanduser().resolve()
-    for path in written:
-        if path.resolve().is_relative_to(source) or (path.resolve() == source.parent and source.is_file()):
-            raise UsageError(f"Writing {path} would overwrite or add to {source}. Choose another --output.")
-
-
 def refuse_foreign(folder: Path, witness: Path) -> None:
     """A folder with files in it is an earlier prediction's only if that one's `witness` is there too."""
     if children(folder) and not witness.exists():

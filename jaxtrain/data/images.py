@@ -6,14 +6,14 @@ from io import BytesIO
 from pathlib import Path
 from typing import Protocol
 
+import cv2
 import numpy as np
 from natsort import natsorted, ns
 from PIL import ExifTags, Image, ImageOps
 
 from jaxtrain.errors import UsageError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
-PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, ".bmp", ".tif", ".tiff", ".webp")
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 FRAME_SIDE, PHOTO_SIDE = 4096, 8192  # Of a square with the largest area: of what is kept whole, or scaled down at once.
 
 
@@ -52,17 +52,13 @@ def by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[
     return files
 
 
-def list_images(folder: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[Path]:
+def list_frames(folder: Path) -> list[Path]:
     """Frames in natural order, without what operating systems leave behind."""
     images: dict[str, Path] = {}
     for path in _visible(folder):
-        if path.suffix.lower() in suffixes and images.setdefault(path.stem, path) != path:
+        if path.suffix.lower() in PICTURE_SUFFIXES and images.setdefault(path.stem, path) != path:
             raise UsageError(f"{path} and {images[path.stem].name} are both frame {path.stem!r}. Move one away.")
     return list(images.values())
-
-
-def list_frames(folder: Path) -> list[Path]:
-    return list_images(folder, PICTURE_SUFFIXES)
 
 
 def list_folders(folder: Path) -> list[Path]:
@@ -134,3 +130,12 @@ def picture_file(folder: Path, name: str, picture: np.ndarray) -> Path:
 def write_picture(path: Path, picture: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(picture).save(path, quality=92)
+
+
+def shrunk(image: np.ndarray, max_side: int) -> np.ndarray:
+    return scaled(image, min(1, max_side / max(image.shape[:2])))
+
+
+def scaled(image: np.ndarray, factor: float) -> np.ndarray:
+    size = [max(1, round(side * factor)) for side in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if factor < 0.5 else cv2.INTER_LINEAR)

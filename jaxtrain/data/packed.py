@@ -17,6 +17,7 @@ from jaxtrain.data.images import File
 from jaxtrain.data.tfds import import_tfds, open_builder
 from jaxtrain.errors import UsageError
 
+_FORMAT_VERSION = 1
 _CACHED_RECORDS = 32
 
 
@@ -48,7 +49,7 @@ def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], i
             features = tfds.features.FeaturesDict(
                 {"files": tfds.features.Sequence(tfds.features.Tensor(shape=(), dtype=np.str_))}
             )
-            metadata = tfds.core.MetadataDict(names=names, index=index)
+            metadata = tfds.core.MetadataDict(format_version=_FORMAT_VERSION, names=names, index=index)
             return tfds.core.DatasetInfo(builder=self, features=features, metadata=metadata, disable_shuffling=True)
 
         def _split_generators(self, _: Any) -> dict[str, Iterator]:
@@ -71,6 +72,8 @@ def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
     metadata = builder.info.metadata
     if not metadata or "names" not in metadata:
         raise UsageError(f"{folder} is a tfds data set, but not one that --mode=pack wrote.")
+    if (version := metadata["format_version"]) > _FORMAT_VERSION:
+        raise UsageError(f"{folder} has format {version}; this jaxtrain reads up to {_FORMAT_VERSION}. Upgrade it.")
 
     def groups(split: str) -> list[list[File]]:
         source = builder.as_data_source(split)

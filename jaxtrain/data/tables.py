@@ -6,6 +6,7 @@ from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import write_atomically
 
@@ -21,12 +22,7 @@ class Row(NamedTuple):
 
 def read_table(path: Path, is_key: Callable[[str], bool]) -> list[Row]:
     """The rows that are not empty. The delimiter is the one that most often leaves a key in the first cell."""
-    try:
-        lines = StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as CSV UTF-8.") from error
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    lines = StringIO(read_text(path)).readlines()
 
     def rows(text: Sequence[str], delimiter: str) -> list[Row]:
         found = []

@@ -1,8 +1,8 @@
 """One checkpoint. The only module that knows orbax.
 
-A checkpoint holds the state as one flat dict of named arrays, and the host's progress as JSON. It therefore depends
-neither on the devices that wrote it nor on the classes of optax. A manifest lists every file's SHA-256, because orbax
-restores a flipped bit without a word.
+A checkpoint holds the state as one flat dict of named arrays, and the host's progress as JSON. It therefore does not
+depend on the devices that wrote it. The optimiser's arrays are named by their path in optax's state, so a changed chain
+needs a migration. A manifest lists every file's SHA-256, because orbax restores a flipped bit without a word.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ class DamagedCheckpoint(UsageError):
 class Checkpoint(NamedTuple):
     path: Path
     arrays: Arrays
-    progress: dict[str, Any]  # `best_step`, `best_value`, `runners_up`, `rollbacks`, and the `hooks`' states.
+    progress: dict[str, Any]  # As `Save` writes it: the ranking, the rollbacks and the hooks' states.
 
     @property
     def step(self) -> int:
@@ -55,8 +55,7 @@ class Checkpoint(NamedTuple):
 
 def ranking(progress: dict[str, Any]) -> list[tuple[int, float]]:
     """The best steps with their scores, from the best."""
-    ranked = [(progress["best_step"], progress["best_value"]), *progress.get("runners_up", [])]
-    return [(step, value) for step, value in ranked if step is not None]
+    return [(entry["step"], entry["value"]) for entry in progress["ranking"]]
 
 
 def _checkpointer() -> ocp.Checkpointer:

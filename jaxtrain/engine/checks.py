@@ -1,14 +1,18 @@
 """What is refused before training starts."""
 
 import logging
+from collections.abc import Mapping
 from math import inf
+from pathlib import PurePath
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxtrain.config import flatten, refuse_together, require_bounds
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.trees import matches
+from jaxtrain.engine.task import Task, Variables
+from jaxtrain.errors import UsageError, require_choice, some
+from jaxtrain.trees import matches, named_leaves
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +73,11 @@ _BOUNDS = {
 }
 # Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
 _HARMLESS = (
-    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "checkpoint.*", "export.*", "test.*"),
-    *("*.pretrained", "log_every", "eval_every", "picture_every", "picture_keep", "debug_every"),
-    *("divergence.*", "data.root", "data.split", "data.test_set", "data.*.all_frames", "data.masks.threshold"),
-    *("data.threads", "data.cached_*", "data.max_unreadable", "data.scenes.held_out", "data.workers"),
-    *("profile.*", "*.rematerialise", "*.fused_attention", "eval_epochs", "data.more_splits", "history"),
-    *("model.load.*", "disparity.cache", "disparity.ahead"),
-    *("early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor", "eval_changes", "*.weights", "data.store"),
+    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "history", "checkpoint.*", "export.*", "test.*"),
+    *("log_every", "eval_every", "eval_epochs", "eval_changes", "picture_every", "picture_keep", "debug_every"),
+    *("divergence.*", "profile.*", "early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor"),
+    *("data.root", "data.split", "data.more_splits", "data.threads", "data.workers", "data.max_unreadable"),
+    *("*.pretrained", "model.rematerialise", "data.cached_*"),  # Every recipe that has them spells them so.
 )
 
 
@@ -87,6 +89,9 @@ def check_settings(config: ConfigDict) -> None:
         )
     if len(config.optimizer.betas) != 2:
         raise UsageError(f"optimizer.betas must be two numbers, not {config.optimizer.betas}.")
+    for name, group in config.optimizer.groups.items():
+        for key in group:
+            require_choice(f"key of optimizer.groups.{name}", key, ("match", "lr_scale", "weight_decay"))
     if len(config.export.size) != 2:
         raise UsageError(f"export.size must be a height and a width, not {config.export.size}.")
     for platform in config.export.platforms:
@@ -132,15 +137,44 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
 
 def _steering(config: ConfigDict) -> list[str]:
     """Settings that are harmless to change in most runs, but not in this one."""
-    keys = ["test.metric", *(["accumulate"] if config.optimizer.summed or config.optimizer.penalty else [])]
+    keys = ["accumulate"] if config.optimizer.summed or config.optimizer.penalty else []
     return keys + (["eval_every", "eval_epochs", "eval_changes"] if config.plateau.metric.startswith("eval/") else [])
 
 
-def check_resume(folder: RunFolder, config: ConfigDict) -> None:
+def _comparable(config: ConfigDict) -> dict[str, Any]:
+    """A user's files may move."""
+    moved = {"task": PurePath(config.task).name, "extend": [PurePath(name).name for name in config.extend]}
+    return flatten(config) | moved
+
+
+def check_ranking(folder: object, task: Task, progress: Mapping[str, Any]) -> None:
+    """Scores of two kinds cannot be ranked together."""
+    saved, given = (progress["metric"], progress["higher_is_better"]), (task.metric, task.higher_is_better)
+    if progress["ranking"] and saved != given:
+        was, now = (f"the {'highest' if higher else 'lowest'} {metric}" for metric, higher in (saved, given))
+        raise UsageError(
+            f"{folder} keeps the checkpoint with {was}, and these test.* settings ask for {now}. "
+            "Resume with the earlier ones, and pass the new ones to --mode=eval."
+        )
+
+
+def check_patterns(config: ConfigDict, variables: Variables) -> None:
+    """A list of patterns that matches nothing is a typing mistake."""
+    whole = named_leaves(variables)
+    inner = [name.partition(".")[2] for name in whole]
+    for key, names in (("optimizer.frozen", inner), ("optimizer.clip_only", inner), ("ema.match", whole)):
+        if config[key] and names and not any(matches(name, config[key]) for name in names):
+            raise UsageError(
+                f"{key}={config[key]} matches no variable. A pattern must fit a whole name: {some(names)}."
+            )
+
+
+def check_resume(folder: RunFolder, task: Task, config: ConfigDict) -> None:
     """Refuses to go on with a run under settings that would make it another one."""
-    saved, given = flatten(folder.read_config()), flatten(config)
+    saved, given = _comparable(folder.read_config()), _comparable(config)
+    harmless = [*_HARMLESS, *task.may_change_on_resume, *(f"{name}.weights" for name in task.frozen)]
     changed = [key for key in saved if key in given and saved[key] != given[key]]
-    changed = [key for key in changed if key in _steering(config) or not matches(key, _HARMLESS)]
+    changed = [key for key in changed if key in _steering(config) or not matches(key, harmless)]
     # Data may move, but not turn into generated data, and a plateau's metric may be corrected, but not added.
     changed += [key for key in ("data.root", "plateau.metric") if bool(saved[key]) != bool(given[key])]
     length = "epochs" if saved["epochs"] else "steps"

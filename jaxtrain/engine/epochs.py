@@ -22,4 +22,4 @@ def in_steps(task: Task, config: ConfigDict) -> ConfigDict:
         return config
     epoch = config.steps_per_epoch or make_loader(task, config).steps_per_epoch
     steps = {key: max(1, math.ceil(count * epoch - 1e-9)) for key, count in epochs.items()}
-    return with_overrides(config, steps | {"steps_per_epoch": float(epoch)})
+    return with_overrides(config, steps | {"steps_per_epoch": float(epoch), "eval_changes": config.eval_changes})

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, PerExample, Sam, Variables
 from jaxtrain.nn.behaviour import normalising_by
-from jaxtrain.trees import select, with_leaves
+from jaxtrain.trees import with_leaves
 
 # (parameters to differentiate, all variables, batch, context) -> gradients, and the loss with no plain scalar metric.
 GradientFunction = Callable[[Params, Variables, Batch, Context], tuple[Params, Loss]]
@@ -118,7 +118,7 @@ def sharpness_aware(gradient: GradientFunction, sam: Sam | None) -> GradientFunc
         uphill = optax.tree.add_scale(params, sam.radius, _direction(sam.clip(first)))
         with normalising_by("running") if sam.running_statistics else nullcontext():
             second, loss_there = gradient(uphill, variables, batch, context)
-        return select(jnp.isfinite(loss_there.value), second, optax.tree.full_like(second, jnp.nan)), loss
+        return optax.tree.where(jnp.isfinite(loss_there.value), second, optax.tree.full_like(second, jnp.nan)), loss
 
     return uphill_gradient
 

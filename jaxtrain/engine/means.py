@@ -1,6 +1,8 @@
-"""Summing the steps' metrics up on the host, without waiting for the device until the sums are needed."""
+"""Means on the host: of the steps' metrics, without waiting for the device until they are needed, and of scores."""
 
 import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import jax
@@ -41,3 +43,10 @@ class Means:
                 parts = [self._means.get(name, Average(0.0, 0)), *([value] if math.isfinite(value.total) else [])]
                 self._means[name] = jax.tree.map(lambda *sums: sum(sums), *parts)
         self._pending = []
+
+
+def mean_scores(cases: Sequence[Mapping[str, float]], skip_unknown: bool = False) -> dict[str, float]:
+    """Each score's mean over the cases or, with `skip_unknown`, over those where it is not NaN."""
+    columns = {name: [case[name] for case in cases] for name in (cases[0] if cases else ())}
+    known = {name: [x for x in column if not (skip_unknown and math.isnan(x))] for name, column in columns.items()}
+    return {name: fmean(column) if column else math.nan for name, column in known.items()}

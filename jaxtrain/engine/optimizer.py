@@ -142,8 +142,8 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
 def make_objective(
     config: ConfigDict,
     loss: LossFunction,
-    paused: Mapping[Hashable, Collection[str]] | None = None,
     *,
+    paused: Mapping[Hashable, Collection[str]] | None = None,
     trains: Collection[str] = ("*",),
     repeats: int = 1,
     every: int = 1,

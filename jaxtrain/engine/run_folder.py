@@ -49,7 +49,7 @@ class RunFolder:
         """The run that a run folder or a checkpoint folder belongs to."""
         if not path.is_dir():
             raise UsageError(f"{path} is not a run folder, so its config must be named too, such as `vos:r50_deaotl`.")
-        return cls(path.resolve().parents[1] if path.resolve().parent.name == "checkpoints" else path)
+        return cls(path.resolve().parents[1] if (path / "state").is_dir() else path)
 
     @property
     def config_file(self) -> Path:

@@ -1,6 +1,6 @@
 """Everything on the devices that the next step depends on."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -43,6 +43,7 @@ class Plan:
     """Everything static about a step."""
 
     objectives: dict[str, Objective]
+    _: KW_ONLY
     seed: int = 0
     accumulate: int = 1
     scaler: LossScaler = field(default_factory=LossScaler)
@@ -56,7 +57,15 @@ class Plan:
         weighted = {name: replace(x.objective, loss=x.loss) for name, x in weightings.items()}
         carry = jax.tree.map(lambda x: x.update(shape=(config.batch_size, *x.shape)), task.carry)
         objectives = {**task.objectives, **weighted}
-        return cls(objectives, config.seed, config.accumulate, scaler, make_ema(config), weightings, carry)
+        return cls(
+            objectives,
+            seed=config.seed,
+            accumulate=config.accumulate,
+            scaler=scaler,
+            ema=make_ema(config),
+            weightings=weightings,
+            carry=carry,
+        )
 
 
 def trained_parameters(objective: Objective, variables: Variables) -> dict[str, Array]:

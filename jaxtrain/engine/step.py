@@ -15,7 +15,7 @@ from jaxtrain.engine.replay import replayed
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
 from jaxtrain.engine.task import Batch, Context, Loss, Params, Variables
 from jaxtrain.engine.transforms import rate_factor
-from jaxtrain.trees import matches, select, with_leaves
+from jaxtrain.trees import matches, with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
 Metrics = dict[str, Any]
@@ -39,7 +39,7 @@ def train_step(
         if objective.learning_rate:
             reported["lr"] = objective.learning_rate(before.updates) * rate_factor(before.optimizer)
         metrics |= {metric_prefix(plan.objectives, name) + key: value for key, value in reported.items()}
-    ema = select(moved, plan.ema.update(state.variables, state.ema)[1], state.ema) if plan.ema else None
+    ema = optax.tree.where(moved, plan.ema.update(state.variables, state.ema)[1], state.ema) if plan.ema else None
     return state._replace(step=state.step + 1, ema=ema), metrics
 
 
@@ -94,9 +94,11 @@ def _update(plan: Plan, name: str, state: TrainState, batch: Batch, context: Con
     balance, metrics = None, loss.metrics
     if own.balance:
         balance, metrics = plan.weightings[name].update(own.balance, metrics, state.step)
-    balance = select(finite, balance, own.balance)
+    balance = optax.tree.where(finite, balance, own.balance)
     after = ObjectiveState(optimizer, plan.scaler.adjust(scale, finite), own.updates + finite, streak, balance)
-    carry = state.carry if loss.carry is None else select(finite, loss.carry, optax.tree.zeros_like(loss.carry))
+    carry = (
+        state.carry if loss.carry is None else optax.tree.where(finite, loss.carry, optax.tree.zeros_like(loss.carry))
+    )
     state = state._replace(variables=variables, objectives=state.objectives | {name: after}, carry=carry)
     return state, {**metrics, "loss": as_metric(loss.value)}, scale
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -89,6 +89,7 @@ class Objective:
 
     loss: LossFunction
     optimizer: optax.GradientTransformation  # Sees a flat dict of the trained parameters.
+    _: KW_ONLY
     trains: Callable[[str], bool] = lambda name: True
     # Phase -> patterns of trained parameters that it leaves untouched, with their optimiser state.
     paused: Mapping[Hashable, Collection[str]] = field(default_factory=dict)
@@ -109,6 +110,7 @@ class Objective:
 class Evaluation:
     scores: dict[str, float]
     baseline: float | None = None  # What a trivial method scores on the task's metric.
+    _: KW_ONLY
     details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
     pictures: Pictures = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)  # One row each, for a CSV file.
@@ -157,6 +159,7 @@ class Task:
     init: Callable[[Array], Variables]  # From a key; pure, so that it can be jitted or only traced.
     objectives: Mapping[str, Objective]  # Run in order within a step. All but the last report under their names.
     source: Callable[[], Source]  # Opens the training data.
+    _: KW_ONLY
     # Opens the held-out data, so that a mistake there shows before training, and returns what scores weights on it.
     # That runs in every process, and may split its work with `processes.share` and `processes.gather`.
     evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
@@ -174,6 +177,7 @@ class Task:
     from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     # Patterns of the keys that give the weights their meaning, and whose change no tensor's shape need betray.
     weights_depend_on: Collection[str] = ()
+    may_change_on_resume: Collection[str] = ()  # Patterns of the task's own keys that do not alter what is learned.
     hooks: Callable[[], Sequence["Hook"]] = tuple
     summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.

@@ -14,6 +14,7 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import devices, processes
 from jaxtrain.engine.checkpoint import Checkpoint
+from jaxtrain.engine.checks import check_patterns, check_ranking
 from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, gradient_flow
 from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks import standard_hooks
@@ -59,12 +60,16 @@ class _Trainer:
         self._stop_at = min(config.stop_at or config.steps, config.steps)
 
     def train(self, users_hooks: Sequence[Hook]) -> TrainState:
-        config, checkpoint = self._config, processes.on_first(self._space.resume_point)
+        config, checkpoint = self._config, processes.on_first(partial(self._space.resume_point, self._task))
         step, progress = processes.gather((checkpoint.step, checkpoint.progress) if checkpoint else (0, None))[0]
         if step >= self._stop_at:
             more = f" Pass --config.stop_at=0 to go on to step {config.steps}." if step < config.steps else ""
             log.info("%s is finished, at step %d.%s", self._space.name, step, more)
+            if progress["failed"]:
+                log.warning("That step ended in an error. If it has no scores, get them with --mode=eval.")
             return self._run_from(checkpoint).state
+        if progress:
+            check_ranking(self._space.name, self._task, progress)
         if checkpoint:
             log.info("Resuming from %s.", checkpoint.path)
         loader = make_loader(self._task, config)
@@ -91,6 +96,7 @@ class _Trainer:
     def _run_from(self, checkpoint: Checkpoint | None) -> Run:
         initialise = partial(init_state, self._plan)
         shapes = jax.eval_shape(initialise, variable_shapes(self._task))
+        check_patterns(self._config, shapes.variables)
         own = processes.on_first(
             lambda: checkpoint.state(shapes) if checkpoint else run_once(initialise, self._initial())
         )

@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.gradients import as_metric
 from jaxtrain.engine.task import Batch, Context, Loss, Objective, Variables
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.trees import named_leaves, select, with_leaves
+from jaxtrain.trees import named_leaves, with_leaves
 
 STRATEGIES = ("none", "uniform", "dwa", "uncertainty", "gradnorm", "threshold")
 _OPTIMIZERS = {"adam": optax.adam, "sgd": optax.sgd}
@@ -94,9 +94,11 @@ class Weighting:
             balance = self._equalised(balance, losses[0], jnp.linalg.norm(metrics[_GRADIENTS].compute(), axis=1))
         elif self.settings.name == "threshold":
             nudged = self._nudged(balance.values, losses[0])
-            balance = balance._replace(values=select(self._epoch(step + 1) > self._epoch(step), balance.values, nudged))
+            balance = balance._replace(
+                values=optax.tree.where(self._epoch(step + 1) > self._epoch(step), balance.values, nudged)
+            )
         balance = balance._replace(total=balance.total + losses[0], updates=balance.updates + 1)
-        return select(self._epoch(step + 1) > balance.epoch, self._after_epoch(balance), balance), reported
+        return optax.tree.where(self._epoch(step + 1) > balance.epoch, self._after_epoch(balance), balance), reported
 
     def _epoch(self, steps: Array) -> Array:
         """How many are finished."""

@@ -13,6 +13,7 @@ from jaxtrain.engine.checks import check_resume
 from jaxtrain.engine.locks import leased, locked
 from jaxtrain.engine.mirror import Mirror
 from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_writable
 from jaxtrain.paths import as_path, is_remote
 
@@ -39,7 +40,7 @@ class Workspace(ExitStack):
         self.archive = Archive(self.folder, mirror, config.checkpoint.keep, config.checkpoint.keep_every)
         self._places = [self.folder, *([mirror.folder] if mirror else [])]
 
-    def resume_point(self) -> Checkpoint | None:
+    def resume_point(self, task: Task) -> Checkpoint | None:
         """The newest sound checkpoint, once the config is known to continue its run. A new run gets no folder yet."""
         for place, setting in zip(self._places, ("--workdir", "checkpoint.mirror"), strict=False):
             if not is_remote(place.path):
@@ -50,7 +51,7 @@ class Workspace(ExitStack):
         if trained := [place for place in self._places if saved_steps(place.checkpoints)]:
             self.claim()
         for place in trained:
-            check_resume(place, self.config)
+            check_resume(place, task, self.config)
         if (checkpoint := self.archive.newest()) is None:
             return None
         if self.archive.mirror and checkpoint.path.parent != self.folder.checkpoints:

@@ -31,10 +31,19 @@ def torch_name(name: str) -> str:
 
 def _torch_axes(name: str, rank: int) -> tuple[int, ...]:
     """Kernels are (..., in, out) in Flax and (out, in, ...) in PyTorch."""
-    return (rank - 1, rank - 2, *range(rank - 2)) if name.endswith(".kernel") else tuple(range(rank))
+    return (rank - 1, rank - 2, *range(rank - 2)) if name.endswith(".kernel") and rank > 1 else tuple(range(rank))
+
+
+def require_distinct_names(variables: Any) -> None:
+    """A tensor's name does not say its collection, and `kernel` and `scale` both become `weight`."""
+    seen: dict[str, str] = {}
+    for name in named_leaves(variables):
+        if (other := seen.setdefault(torch_name(name), name)) != name:
+            raise UsageError(f"The variables {other} and {name} would both be saved as {torch_name(name)}. Rename one.")
 
 
 def to_torch(variables: Any) -> Tensors:
+    require_distinct_names(variables)
     return {
         torch_name(name): np.asarray(leaf).transpose(_torch_axes(name, leaf.ndim)).copy()
         for name, leaf in named_leaves(variables).items()

@@ -91,7 +91,7 @@ def test_each_kind_of_target(root, text, settings, classes, targets):
         ("a;1,234\nb;7\n", {"kind": "regression"}, "row 1: '1,234' may mark thousands"),
         ("a;1.234\nb;7,5\n", {"kind": "regression"}, "row 1: '1.234' may mark thousands"),
         (CLEAN + "a.png,cow\n", {"kind": "binary"}, "binary cannot go with the 3 data.classes"),
-        (CLEAN.encode("utf-16"), {}, "not UTF-8"),
+        (CLEAN.encode("utf-16"), {}, "as UTF-8 text"),
         ("", {}, "has no row"),
         (CLEAN, {"test_transforms": ["blur"]}, "Unknown transform in data.test_transforms 'blur'"),
         (CLEAN, {"test_transforms": ["centre_crop=3"]}, "cannot take"),

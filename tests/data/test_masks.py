@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from jaxtrain.data.images import image_size, list_images, read_frame
+from jaxtrain.data.images import image_size, list_frames, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VISIBLE_PALETTE, VOID, MaskReader, object_ids, write_mask
 from jaxtrain.errors import UsageError
 from tests.support import real_data
@@ -155,12 +155,12 @@ def test_frames_come_in_natural_order_without_stray_files(tmp_path):
     frames = ["кадр 1.png", "Кадр 2.JPG", "кадр 10.jpeg"]
     for name in (*frames, "._кадр 1.png", ".DS_Store", "Thumbs.db"):
         (tmp_path / name).touch()
-    assert [path.name for path in list_images(tmp_path)] == frames
+    assert [path.name for path in list_frames(tmp_path)] == frames
     with pytest.raises(UsageError, match=r"кадр 1.png: it is not an image"):
         read_frame(tmp_path / frames[0])
     (tmp_path / "кадр 1.jpg").touch()
     with pytest.raises(UsageError, match="both frame"):
-        list_images(tmp_path)
+        list_frames(tmp_path)
 
 
 def test_frames_read_alike_in_any_mode_and_upright(tmp_path):

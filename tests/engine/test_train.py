@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import shutil
 import signal
+from dataclasses import replace
 
 import jax
 import pytest
@@ -13,8 +15,11 @@ from jaxtrain.engine import devices
 from jaxtrain.engine.archive import saved_steps
 from jaxtrain.engine.checkpoint import read_checkpoint
 from jaxtrain.errors import Interrupted
+from jaxtrain.weights import Weights
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
+
+MAKE_TASK = toy.make_task
 
 
 class Crash(jaxtrain.Hook):
@@ -152,3 +157,54 @@ def test_a_batch_that_does_not_divide_is_refused(tmp_path):
     with pytest.raises(jaxtrain.UsageError, match=r"batch_size=8 does not divide .* accumulate=3"):
         jaxtrain.train(toy.config(accumulate=3), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_failed_last_evaluation_is_not_passed_over_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(toy, "evaluate", lambda variables: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jaxtrain.train(toy.config(), tmp_path)
+    assert jaxtrain.train(toy.config(), tmp_path).step == 20
+    assert "--mode=eval" in caplog.text
+
+
+def extended(monkeypatch, **fields):
+    monkeypatch.setattr(toy, "make_task", lambda config: replace(MAKE_TASK(config), **fields))
+
+
+def test_a_resume_takes_only_the_changes_that_the_task_allows_and_keeps_its_metric(tmp_path, monkeypatch):
+    def config(weights, stop_at=0):
+        with (own := toy.config(stop_at=stop_at)).unlocked():
+            own.loss = {"weights": weights}
+        return own
+
+    jaxtrain.train(config([1], stop_at=2), tmp_path)
+    with pytest.raises(jaxtrain.UsageError, match=r"loss.weights is \[2\]"):
+        jaxtrain.train(config([2]), tmp_path)
+    extended(monkeypatch, higher_is_better=True)
+    with pytest.raises(jaxtrain.UsageError, match=r"the lowest error, .* the highest error"):
+        jaxtrain.train(config([1]), tmp_path)
+    extended(monkeypatch, may_change_on_resume=["loss.*"])
+    assert jaxtrain.train(config([2], stop_at=3), tmp_path).step == 3
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fields", "message"),
+    [
+        ({"optimizer__frozen": ["hidden"]}, {}, "matches no variable.*hidden.kernel"),
+        ({"ema__match": ["out.*"]}, {}, "matches no variable.*params.out.kernel"),
+        ({}, {"metric": ""}, "must name one of the scores"),
+        ({}, {"init": lambda key: toy.init(key) | {"other": {"out": {"scale": 1.0}}}}, "both be saved as out.weight"),
+    ],
+)
+def test_what_would_go_wrong_in_silence_or_late_is_refused_at_the_start(
+    tmp_path, monkeypatch, overrides, fields, message
+):
+    extended(monkeypatch, **fields)
+    with pytest.raises(jaxtrain.UsageError, match=message):
+        jaxtrain.train(toy.config(**overrides), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_may_lie_in_a_folder_called_checkpoints(whole, tmp_path):
+    run = shutil.copytree(whole[0], tmp_path / "checkpoints/mine")
+    assert Weights(run).settings() == Weights(run / "checkpoints/20").settings() != {}

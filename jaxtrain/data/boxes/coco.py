@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.boxes.records import Annotated, Listing, coco_box, read_json, require_image
+from jaxtrain.data.boxes.records import Annotated, Listing, coco_box, require_image
+from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 
 _FILES = (

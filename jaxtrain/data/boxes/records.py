@@ -1,6 +1,5 @@
 """What every layout is read into. Boxes are x1, y1, x2, y2, and an image spans 0 to its width and height."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,17 +91,3 @@ def require_image(where: object, file: Path) -> Path:
     if not file.is_file():
         raise UsageError(f"{where}: there is no image {file}.")
     return file
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path} as JSON: {error}") from error

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.boxes.records import read_json
+from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import write_atomically
 

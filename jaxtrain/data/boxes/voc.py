@@ -3,8 +3,9 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jaxtrain.data.boxes.records import Annotated, Listing, checked_box, read_text
+from jaxtrain.data.boxes.records import Annotated, Listing, checked_box
 from jaxtrain.data.images import by_stem, list_pictures
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError
 
 LAYOUT = "ImageSets/Main/{0}.txt with Annotations/ and JPEGImages/, or XML files beside the images in {0}/"

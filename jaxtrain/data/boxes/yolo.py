@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.boxes.records import Annotated, Box, Listing, checked_box, read_text
+from jaxtrain.data.boxes.records import Annotated, Box, Listing, checked_box
 from jaxtrain.data.images import by_stem
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError, import_extra, some
 
 LAYOUT = "images/{0}/ with labels/{0}/"

@@ -8,7 +8,6 @@ from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
@@ -22,6 +21,7 @@ from jaxtrain.data.images import (
     list_folders,
     list_frames,
     read_frame,
+    shrunk,
 )
 from jaxtrain.data.scenes import collage
 from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
@@ -76,15 +76,6 @@ class FrameStore:
                 "Raise it, or save each video as a folder of frames."
             )
         return _Held(path, f"{time:05d}", content.getvalue())
-
-
-def shrunk(image: np.ndarray, max_side: int) -> np.ndarray:
-    return scaled(image, min(1, max_side / max(image.shape[:2])))
-
-
-def scaled(image: np.ndarray, factor: float) -> np.ndarray:
-    size = [max(1, round(side * factor)) for side in image.shape[1::-1]]
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if factor < 0.5 else cv2.INTER_LINEAR)
 
 
 @lru_cache(_DECODED)

@@ -5,8 +5,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import require_bounds
-from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.config import require_ranges
+from jaxtrain.errors import require_choice
 
 SPLITS = ("train", "val", "test", "all")
 _BOUNDS = {
@@ -73,17 +73,3 @@ def check_motion(config: ConfigDict) -> None:
 def check_blur(config: ConfigDict) -> None:
     check_motion(config)
     require_ranges(config, _BLUR_BOUNDS)
-
-
-def require_size_setting(config: ConfigDict, key: str) -> None:
-    require_bounds(config, {key: (8, 4096)})
-    if len(config[key]) != 2:
-        raise UsageError(f"{key} must be a height and a width, not {config[key]}.")
-
-
-def require_ranges(config: ConfigDict, bounds: Any) -> None:
-    """`require_bounds`, and every list must be the two ends of a range."""
-    require_bounds(config, bounds)
-    for key in bounds:
-        if isinstance(ends := config[key], list) and (len(ends) != 2 or ends[0] > ends[1]):
-            raise UsageError(f"{key} must be two numbers, the lower first, not {ends}.")

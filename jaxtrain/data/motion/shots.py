@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.motion.reels import Reel, scaled
+from jaxtrain.data.images import scaled
+from jaxtrain.data.motion.reels import Reel
 from jaxtrain.data.scenes import blob
 
 _GAMMA = 2.2

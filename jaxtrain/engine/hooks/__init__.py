@@ -45,6 +45,8 @@ def _evaluation(task: Task, config: ConfigDict) -> list[Hook]:
         refuse_together(config, needs[0], "eval_every", "It needs regular evaluations.")
     if needs and not task.evaluator:
         raise UsageError(f"{needs[0]} needs evaluations, and task={config.task} has no evaluator.")
+    if task.evaluator and not task.metric:
+        raise UsageError(f"task={config.task} has an evaluator, so its Task must name one of the scores as `metric`.")
     try:
         return [Evaluate(task.evaluator())] if task.evaluator and config.eval_every >= 0 else []
     except NothingToScore as reason:

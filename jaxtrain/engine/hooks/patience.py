@@ -26,7 +26,7 @@ def _sign(section: str, mode: str, metric: str, task: Task) -> int:
         return 1 if mode == "min" else -1
     if task.metric and metric.endswith(f"/{task.metric}"):
         return -1 if task.higher_is_better else 1
-    if metric.endswith("loss"):
+    if metric.endswith("loss") or "/loss_" in metric:
         return 1
     raise UsageError(f"{section}.mode=auto cannot tell which way {section}.metric={metric} should go. Say min or max.")
 
@@ -39,14 +39,14 @@ def _look_up(section: str, metric: str, values: Mapping[str, float]) -> float:
 class ReduceOnPlateau(Hook):
     """PyTorch's rule; optax's cuts one value earlier. The factor itself is in the optimisers' states."""
 
-    _best: float | None
-    _bad: int
-    _cooling: int
+    _best: float | None = None
+    _bad = 0
+    _cooling = 0
 
     def __init__(self, task: Task, config: ConfigDict):
         self._settings, self._lr = config.plateau, config.optimizer.lr
         self._sign = _sign("plateau", config.plateau.mode, config.plateau.metric, task)
-        self.restore([None, 0, 0, {}])
+        self._means = Means()
 
     def after_step(self, run: Run) -> None:
         metric = self._settings.metric
@@ -83,24 +83,23 @@ class ReduceOnPlateau(Hook):
         run.state = run.state._replace(objectives=objectives)
 
     def state(self) -> Any:
-        return [self._best, self._bad, self._cooling, self._means.state()]
+        return {"best": self._best, "bad": self._bad, "cooling": self._cooling, "means": self._means.state()}
 
     def restore(self, state: Any) -> None:
-        self._best, self._bad, self._cooling = state[:3]
-        self._means = Means(state[3])
+        self._best, self._bad, self._cooling = state["best"], state["bad"], state["cooling"]
+        self._means = Means(state["means"])
 
 
 class StopEarly(Hook):
     """Ends the run after `patience` evaluations in a row without improvement, or at one that is NaN."""
 
-    _best: float | None
-    _bad: int
+    _best: float | None = None
+    _bad = 0
 
     def __init__(self, task: Task, config: ConfigDict):
         self._settings = config.early_stop
         self._metric = "eval/" + (self._settings.metric or task.metric).removeprefix("eval/")
         self._sign = _sign("early_stop", self._settings.mode, self._metric, task)
-        self.restore([None, 0])
 
     def start(self, run: Run) -> None:
         if self._bad >= self._settings.patience:
@@ -122,7 +121,7 @@ class StopEarly(Hook):
         self.start(run)
 
     def state(self) -> Any:
-        return [self._best, self._bad]
+        return {"best": self._best, "bad": self._bad}
 
     def restore(self, state: Any) -> None:
-        self._best, self._bad = state
+        self._best, self._bad = state["best"], state["bad"]

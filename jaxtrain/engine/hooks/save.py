@@ -13,7 +13,7 @@ from jaxtrain.engine.archive import Archive
 from jaxtrain.engine.checkpoint import Arrays, ranking
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.errors import Failure
+from jaxtrain.errors import Failure, Interrupted
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -68,9 +68,14 @@ class Save(Hook):
             raise Failure(f"{problem} Mend that and run the same command again.")
 
     def _progress(self, run: Run) -> dict[str, Any]:
-        states = {name: hook.state() for name, hook in self._hooks.items()}
-        best = {"best_step": run.best_step, "best_value": run.best_value, "runners_up": run.ranking[1:]}
-        return deepcopy(best | {"rollbacks": run.rollbacks, "hooks": states})
+        return {
+            "metric": run.task.metric,
+            "higher_is_better": run.task.higher_is_better,
+            "ranking": [{"step": step, "value": value} for step, value in run.ranking],
+            "rollbacks": deepcopy(run.rollbacks),
+            "failed": bool(run.failure) and not isinstance(run.failure, Interrupted),
+            "hooks": {name: deepcopy(hook.state()) for name, hook in self._hooks.items()},
+        }
 
     def _write(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> str:
         """What went wrong, if anything."""

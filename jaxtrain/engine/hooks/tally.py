@@ -27,7 +27,7 @@ class Tally(Hook):
         run.scalars[self._name] = self._total
 
     def state(self) -> Any:
-        return [self._total, self._pending]
+        return {"total": self._total, "pending": self._pending}
 
     def restore(self, state: Any) -> None:
-        self._total, self._pending = state[0], state[1] if processes.is_first() else 0
+        self._total, self._pending = state["total"], state["pending"] if processes.is_first() else 0

@@ -38,7 +38,7 @@ class CountUnreadable(Hook):
             )
 
     def state(self) -> Any:
-        return [self._count, self._pending]
+        return {"count": self._count, "pending": self._pending}
 
     def restore(self, state: Any) -> None:
-        self._count, self._pending = state[0], state[1] if processes.is_first() else []
+        self._count, self._pending = state["count"], state["pending"] if processes.is_first() else []

@@ -25,7 +25,7 @@ def _own_pixels(settings: ConfigDict, key: Array, size: tuple[int, ...]) -> Arra
     cut_chance = settings.switch if settings.mixup and settings.cutmix else float(settings.cutmix > 0)
     cuts = jax.random.bernoulli(cut_key, cut_chance)
     alpha = jnp.where(cuts, settings.cutmix, settings.mixup)
-    share = jnp.where(jax.random.bernoulli(mix_key, settings.probability), jax.random.beta(share_key, alpha, alpha), 1)
+    share = jnp.where(jax.random.bernoulli(mix_key, settings.chance), jax.random.beta(share_key, alpha, alpha), 1)
 
     sides = jnp.array(size)
     centre, half = jax.random.randint(centre_key, (2,), 0, sides), (sides * jnp.sqrt(1 - share)).astype(int) // 2

@@ -19,7 +19,7 @@ from jaxtrain.recipes.classify.predict import predict, programs
 
 _BOUNDS = {
     **dict.fromkeys(("mix.mixup", "mix.cutmix"), (0, inf)),
-    **dict.fromkeys(("mix.probability", "mix.switch", "loss.smoothing"), (0, 1)),
+    **dict.fromkeys(("mix.chance", "mix.switch", "loss.smoothing"), (0, 1)),
     "model.dropout": (0, 0.99),
     "test.batch_size": (1, inf),
     "test.number_classes_from": (-1, inf),
@@ -31,6 +31,7 @@ def make_task(config: ConfigDict) -> Task:
     metric = next(iter(metrics.chosen_metrics(config)))
     return Task(
         from_data={"data.classes": partial(training_classes, config.data)},
+        weights_depend_on=("data.kind",),
         init=partial(random_variables, config),
         pretrained=partial(pretrained_variables, config.model.pretrained),
         objectives={"classify": make_objective(config, partial(classification_loss, config))},

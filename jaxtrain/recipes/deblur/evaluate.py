@@ -10,26 +10,15 @@ from jaxtrain.data.ahead import alongside
 from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
 from jaxtrain.engine import processes
+from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.nn.image_quality import psnr, ssim
 from jaxtrain.recipes.deblur.data import Video, held_out
+from jaxtrain.recipes.deblur.metrics import measured
 from jaxtrain.recipes.deblur.pictures import SHOWN, side_by_side
 from jaxtrain.recipes.deblur.predict import Restorer
 
 _Frames = Iterator[tuple[np.ndarray, Clip]]  # Each output, with its input and its truth.
-
-
-def _measured(output: np.ndarray, pair: Clip) -> dict[str, float]:
-    ours, given, truth = (pixels / np.float32(255) for pixels in (output, *pair))
-    error = ((ours - truth) ** 2).mean()
-    scores = {"psnr": psnr(error), "ssim": ssim(ours, truth), "error": 4 * error}  # Training's range is 2.
-    scores |= {"input_psnr": psnr(((given - truth) ** 2).mean()), "input_ssim": ssim(given, truth)}
-    return {name: float(x) for name, x in scores.items()}
-
-
-def _mean(frames: list[dict[str, float]]) -> dict[str, float]:
-    return {name: float(np.mean([frame[name] for frame in frames])) for name in frames[0]}
 
 
 class Evaluator:
@@ -59,11 +48,11 @@ class Evaluator:
         for position, video in processes.share(list(enumerate(self._videos))):
             scores = []
             for output, pair in frames_of(video):
-                scores.append(_measured(output, pair))
+                scores.append(measured(output, pair))
             own.append((position, scores))
             if len(pictures) < SHOWN:
                 pictures[f"video{position}"] = side_by_side([(pair.blurry, output, pair.sharp)])
         by_video = processes.gather_in_order(own)
-        overall = _mean([frame for frames in by_video for frame in frames])
-        cases: list = [{"video": video.name, **_mean(x)} for video, x in zip(self._videos, by_video, strict=True)]
+        overall = mean_scores([frame for frames in by_video for frame in frames])
+        cases: list = [{"video": video.name, **mean_scores(x)} for video, x in zip(self._videos, by_video, strict=True)]
         return Evaluation(overall, overall["input_psnr"], pictures=pictures, cases=cases)

@@ -25,7 +25,7 @@ def frame_loss(config: ConfigDict, variables: Variables, batch: Batch, context: 
     """The stamps differ at a clip's start, after a skipped step and after a rollback."""
     follows = context.carry["stamp"] + 1 == batch["stamp"]
     output, sharp = restored(config, variables, batch["blurry"], context.carry["grey"], follows), signed(batch["sharp"])
-    errors = {"error": output - sharp, "input_error": signed(batch["blurry"][:, 1]) - sharp}
+    errors = {"mse": output - sharp, "input_mse": signed(batch["blurry"][:, 1]) - sharp}
     metrics = {name: (x**2).mean() for name, x in errors.items()} | {"carried": follows.mean()}
     carry = {"grey": grey(output), "stamp": batch["stamp"]}
-    return Loss(LOSSES[config.loss.name](errors["error"]).mean(), metrics, carry=carry)
+    return Loss(LOSSES[config.loss.name](errors["mse"]).mean(), metrics, carry=carry)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, open_footage, refuse_overwriting, saved_like
+from jaxtrain.data.footage import Footage, open_footage, saved_like
 from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.deblur.data import held_out
 from jaxtrain.recipes.deblur.model import as_pixels, restored
 from jaxtrain.recipes.deblur.pixel_volume import grey

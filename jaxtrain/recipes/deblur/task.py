@@ -5,8 +5,8 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, require_bounds
-from jaxtrain.data.motion.settings import check_blur, require_size_setting
+from jaxtrain.config import flatten, require_bounds, require_size_setting
+from jaxtrain.data.motion.settings import check_blur
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
@@ -31,10 +31,11 @@ def make_task(config: ConfigDict) -> Task:
     require_bounds(config, _BOUNDS)
     require_choice("loss.name", config.loss.name, losses.LOSSES)
     restorer, length = Restorer(config), {"steps": config.flow.steps} if config.flow.steps else {}
-    unwatched = {"eval_every": -1, "picture_every": -1}
+    inner = flatten(config.flow.model, "model.") | length | {"eval_every": -1, "picture_every": -1}
+    inner |= {f"data.{key}": config.data[key] for key in ("suffix", "stills", "val_share", "max_side", "cached_gb")}
     return Task(
         init=partial(model.random_variables, config),
-        frozen={"flow": frozen_network(config, "flow", flatten(config.flow.model, "model.") | length | unwatched)},
+        frozen={"flow": frozen_network(config, "flow", inner)},
         adapt_tensors=model.adapt_tensors,
         weights_depend_on=("model.differences", "model.aligned", "flow.model.normalised"),
         objectives={"deblur": make_objective(config, partial(losses.frame_loss, config))},

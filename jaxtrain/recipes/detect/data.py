@@ -68,11 +68,11 @@ class Examples:
         image, boxes, labels = augment.mirrored(sample) if rng.random() < settings.flip else sample
 
         large = np.flatnonzero((boxes[:, 2:] - boxes[:, :2]).min(1) > data.min_box)
-        kept = np.sort(rng.choice(large, data.max_boxes, replace=False)) if len(large) > data.max_boxes else large
+        kept = np.sort(rng.choice(large, data.max_objects, replace=False)) if len(large) > data.max_objects else large
         return {
             "image": augment.padded(image, self._side, self._side),
-            "boxes": np.pad(boxes[kept], ((0, data.max_boxes - len(kept)), (0, 0))).astype(np.float32),
-            "labels": np.pad(labels[kept], (0, data.max_boxes - len(kept)), constant_values=-1),
+            "boxes": np.pad(boxes[kept], ((0, data.max_objects - len(kept)), (0, 0))).astype(np.float32),
+            "labels": np.pad(labels[kept], (0, data.max_objects - len(kept)), constant_values=-1),
             "dropped": np.int32(len(large) - len(kept)),
         }
 

@@ -40,7 +40,7 @@ def detection_loss(config: ConfigDict, variables: Variables, batch: Batch, conte
     with evaluation_mode(config.optimizer.frozen):
         outputs, mutable = model.apply(variables, images, mutable=["batch_stats"])
     terms = loss_terms(outputs, anchors_of(images.shape[1:3]), boxes, batch["labels"], context.axis)
-    total: Any = sum(weight * terms[f"loss_{name}"] for name, weight in config.loss.items())
+    total: Any = sum(weight * terms[f"loss_{name}"] for name, weight in config.loss.weights.items())
     return Loss(total, terms | {"size": images.shape[1]}, mutable)
 
 

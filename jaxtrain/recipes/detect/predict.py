@@ -15,6 +15,7 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.detect.inference import Detector
 from jaxtrain.recipes.detect.pictures import SHOWN, drawn
 from jaxtrain.recipes.detect.results import as_results, write_results
@@ -32,9 +33,8 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
         images = _unlabelled(source, output)
         results = _in_images(config, variables, images, output, pictured=len(images), named=True)
-    elif source.resolve() == (output / _VIDEO).resolve():
-        raise UsageError(f"--output={output} would overwrite {source}. Choose another folder.")
     else:
+        refuse_overwriting(source, output / _VIDEO)
         results = _in_video(config, variables, VideoFile(source), output)
     write_results(output, results)
 
@@ -51,7 +51,7 @@ def _in_images(
     config: ConfigDict, variables: Variables, images: list[Annotated], output: Path, pictured: int, named: bool
 ) -> Iterator[dict[str, Any]]:
     found = Detector(config)(variables, _readable(images))
-    for place, ours in sorted(tqdm(found, total=len(images), unit="image"), key=lambda pair: pair[0]):
+    for place, ours in sorted(tqdm(found, total=len(images), unit="image", disable=None), key=lambda pair: pair[0]):
         image = images[place]
         if place < pictured:
             name = image.name if named else Path(image.name).name  # An annotation's path may lead anywhere.
@@ -74,6 +74,6 @@ def _in_video(config: ConfigDict, variables: Variables, video: VideoFile, output
     """A frame's id is its number from 1."""
     found = Detector(config)(variables, ((frame, frame) for frame in video))
     with VideoWriter(output / _VIDEO, video.rate) as writer:
-        for number, (frame, ours) in enumerate(tqdm(found, total=video.length, unit="frame"), 1):
+        for number, (frame, ours) in enumerate(tqdm(found, total=video.length, unit="frame", disable=None), 1):
             writer.write(drawn(config, frame, ours))
             yield from as_results(config.data, number, ours)

@@ -25,11 +25,13 @@ _SHARES = ("mosaic", "nine_tiles", "mixup", "plain_ratio", "translate", "hsv", "
 _BOUNDS = {
     **{f"augment.{key}": (0, 1) for key in _SHARES},
     **{f"test.{key}": (0, 1) for key in ("threshold", "nms", "shown_from")},
-    **dict.fromkeys(("loss.obj", "loss.cls", "loss.box", "data.limit", "data.min_box"), (0, inf)),
+    **dict.fromkeys(
+        ("loss.weights.obj", "loss.weights.cls", "loss.weights.box", "data.limit", "data.min_box"), (0, inf)
+    ),
     **dict.fromkeys(("augment.size_every", "test.batch_size", "test.per_level"), (1, inf)),
     **dict.fromkeys(("data.generated.train", "data.generated.test"), (1, inf)),
     "data.generated.size": (32, 4096),
-    "data.max_boxes": (1, 10_000),
+    "data.max_objects": (1, 10_000),
     "augment.scale": (0, 0.99),
     "augment.rotation": (0, 180),
     "augment.shear": (0, 44),
@@ -41,7 +43,7 @@ def make_task(config: ConfigDict) -> Task:
     config = with_whole_numbers(config, "augment.sizes", "data.class_ids")
     _check(config)
     categories = cache(partial(training_categories, config.data))
-    terms = Terms([f"loss_{name}" for name in config.loss], shared="fpn.head_conv_1.convs.0.kernel")
+    terms = Terms([f"loss_{name}" for name in config.loss.weights], shared="fpn.head_conv_1.convs.0.kernel")
     return Task(
         from_data={
             "data.classes": lambda: list(categories().values()),
@@ -59,7 +61,7 @@ def make_task(config: ConfigDict) -> Task:
             Tally(
                 "dropped",
                 "data/dropped_boxes",
-                f"boxes were left out so far, past data.max_boxes={config.data.max_boxes}",
+                f"boxes were left out so far, past data.max_objects={config.data.max_objects}",
             )
         ],
         pictures=lambda variables, batch: training_batch(config, batch),

@@ -1,13 +1,13 @@
 """Frames and their flow, one sample to a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jaxtrain.data.drawing import sheet
 from jaxtrain.data.flow_files import colour_wheel, longest
-from jaxtrain.engine.task import Pictures
+from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.data import Sample
 
@@ -30,3 +30,8 @@ def sheets(rows: Sequence[Sequence[np.ndarray]]) -> Pictures:
     if len({cells[0].shape for cells in rows}) == 1:
         return {"flow": sheet(rows)}
     return {f"flow{number}": sheet([cells]) for number, cells in enumerate(rows)}
+
+
+def of_batch(estimate: Callable, variables: Variables, batch: Batch) -> Pictures:
+    samples = [{name: x[row] for name, x in batch.items()} for row in range(len(batch["sharp"]))[:SHOWN]]
+    return sheets([row(x, jax.device_get(estimate(variables, x))) for x in samples])

@@ -12,10 +12,11 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.flow_files import colour_wheel, longest, write_flo
-from jaxtrain.data.footage import open_footage, refuse_overwriting
+from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.task import Program, Request, Variables, pixels
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.flow.data import held_out
 from jaxtrain.recipes.flow.model import network
 

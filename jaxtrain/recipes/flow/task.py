@@ -1,16 +1,15 @@
 """The recipe as the engine sees it."""
 
-from collections.abc import Callable
 from functools import partial
 from math import inf
 
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, require_bounds
-from jaxtrain.data.motion.settings import check_blur, require_size_setting
+from jaxtrain.config import flatten, require_bounds, require_size_setting
+from jaxtrain.data.motion.settings import check_blur
 from jaxtrain.engine.optimizer import make_objective
-from jaxtrain.engine.task import Batch, Pictures, Task, Variables
+from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.liteflownet import check_shape
 from jaxtrain.recipes.flow import losses, model, pictures
@@ -35,17 +34,12 @@ def make_task(config: ConfigDict) -> Task:
         evaluator=partial(Evaluator, config),
         metric=deciding_metric(config),
         higher_is_better=student,
-        pictures=partial(_pictures, jax.jit(partial(estimates, config))),
+        pictures=partial(pictures.of_batch, jax.jit(partial(estimates, config))),
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
         memory_settings=("data.crop", "model.width", "test.size"),
     )
-
-
-def _pictures(estimate: Callable, variables: Variables, batch: Batch) -> Pictures:
-    samples = [{name: x[row] for name, x in batch.items()} for row in range(len(batch["sharp"]))[: pictures.SHOWN]]
-    return pictures.sheets([pictures.row(x, jax.device_get(estimate(variables, x))) for x in samples])
 
 
 def _check(config: ConfigDict) -> None:

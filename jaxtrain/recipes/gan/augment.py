@@ -46,9 +46,9 @@ KINDS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-def probability(config: ConfigDict) -> float:
+def chance(config: ConfigDict) -> float:
     automatic = min(0.5, max(_PLENTY - config.data.images, 0) * 3e-6)
-    return config.augment.probability if config.augment.probability >= 0 else automatic
+    return config.augment.chance if config.augment.chance >= 0 else automatic
 
 
 def augmented(images: Array, kinds: Sequence[str], chance: float, keys: Array, batch_key: Array) -> Array:

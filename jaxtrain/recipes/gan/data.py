@@ -43,14 +43,16 @@ class Images:
 
     @classmethod
     def for_training(cls, data: ConfigDict) -> "Images":
-        entries = image_files(Path(data.root, data.train_split).expanduser()) if data.root else range(data.generated)
-        return cls(data, entries, data.random_crop)
+        entries = (
+            image_files(Path(data.root, data.train_split).expanduser()) if data.root else range(data.generated.train)
+        )
+        return cls(data, entries, data.crop_chance)
 
     @classmethod
     def for_comparison(cls, data: ConfigDict, most: int) -> "Images":
         """Evenly spread over the split. Generated ones are not among those of training."""
         if not data.root:
-            return cls(data, range(data.generated, data.generated + most))
+            return cls(data, range(data.generated.train, data.generated.train + most))
         files = image_files(Path(data.root, data.split).expanduser())
         return cls(data, [files[i] for i in np.linspace(0, len(files) - 1, min(most, len(files)), dtype=int)])
 

@@ -39,7 +39,7 @@ class Evaluator:
         (real, baseline), features = self._reference, self._features(images)
         distance = metrics.frechet_distance(features, real)
         counts = {"real_images": len(real), "generated_images": len(features)}
-        return Evaluation({metrics.metric_name(self._config.test): distance}, baseline, counts)
+        return Evaluation({metrics.metric_name(self._config.test): distance}, baseline, details=counts)
 
     @cached_property
     def _reference(self) -> tuple[np.ndarray, float]:

@@ -111,9 +111,7 @@ def _generated(config: ConfigDict, variables: Variables, context: Context) -> An
 
 
 def _augmented(config: ConfigDict, images: Array, context: Context) -> Array:
-    return augment.augmented(
-        images, config.augment.kinds, augment.probability(config), context.keys, _batch_key(context)
-    )
+    return augment.augmented(images, config.augment.kinds, augment.chance(config), context.keys, _batch_key(context))
 
 
 def _batch_key(context: Context) -> Array:

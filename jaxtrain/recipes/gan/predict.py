@@ -40,7 +40,9 @@ def on_great_circle(start: np.ndarray, end: np.ndarray, position: float) -> np.n
 def _write_interpolation(sampler: Sampler, variables: Variables, test: ConfigDict, output: Path) -> None:
     start, end = np.split(sampler.latents(2 * test.grid**2), 2)
     frames = []
-    for number, position in enumerate(tqdm(np.linspace(0, _LENGTH, test.interpolation_frames).tolist(), unit="frame")):
+    for number, position in enumerate(
+        tqdm(np.linspace(0, _LENGTH, test.interpolation_frames).tolist(), unit="frame", disable=None)
+    ):
         picture = tiled([on_white(image) for image in sampler(variables, on_great_circle(start, end, position))])
         if test.save_frames:
             write_picture(output / "interpolation" / f"{number:06d}.png", picture)

@@ -19,12 +19,14 @@ from jaxtrain.recipes.gan.predict import predict, programs
 
 _SIZES = [2**power for power in range(5, 11)]
 _BOUNDS = {
-    **dict.fromkeys(("model.attention_heads", "loss.penalty_every", "data.generated", "test.batch_size"), (1, inf)),
+    **dict.fromkeys(
+        ("model.attention_heads", "loss.penalty_every", "data.generated.train", "test.batch_size"), (1, inf)
+    ),
     **dict.fromkeys(("loss.penalty", "discriminator.lr_scale", "data.images", "test.seed"), (0, inf)),
     **dict.fromkeys(("test.early_steps", "test.early_picture_every"), (0, inf)),
-    **dict.fromkeys(("loss.top_k_decay", "data.random_crop"), (0, 1)),
+    **dict.fromkeys(("loss.top_k_decay", "data.crop_chance"), (0, 1)),
     "loss.top_k_least": (0.01, 1),
-    "augment.probability": (-1, 1),
+    "augment.chance": (-1, 1),
     "test.images": (2, 10**6),
     "test.samples": (0, 10**6),
     "test.grid": (1, 16),
@@ -38,6 +40,7 @@ def make_task(config: ConfigDict) -> Task:
     own_rate = {key: config[key] * scale for key in ("optimizer.lr", "schedule.min_lr")}
     return Task(
         from_data={"data.images": lambda: len(Images.for_training(config.data))},
+        weights_depend_on=("model.antialias",),
         init=partial(random_variables, config),
         objectives={
             "discriminator": make_objective(

@@ -16,9 +16,9 @@ from jaxtrain.nn.image_quality import psnr, ssim
 from jaxtrain.nn.imagenet import as_pixels
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import network
+from jaxtrain.recipes.invert.pictures import judged
 
 _COLUMNS, _MOST_SHOWN = 10, 100
-_BLACK, _RED = (0, 0, 0), (210, 0, 0)
 
 
 def _verdicts(config: ConfigDict, variables: Variables, images: Array) -> dict[str, Array]:
@@ -27,11 +27,6 @@ def _verdicts(config: ConfigDict, variables: Variables, images: Array) -> dict[s
         score: network(config, name).apply(variables["frozen"][name], images)[0].argmax(-1)
         for name, score in (("judge", "judge_accuracy"), ("classifier", "accuracy"))
     }
-
-
-def _judged(config: ConfigDict, image: np.ndarray, label: int, verdict: int) -> np.ndarray:
-    """Over its class, which is red if the judge sees another."""
-    return captioned(image, config.data.classes[label], _BLACK if verdict == label else _RED)
 
 
 def inversion_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
@@ -46,20 +41,20 @@ def inversion_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]
         return Evaluation(
             {score: float(np.mean(said[score] == labels)) for score in ("judge_accuracy", "accuracy")},
             baseline=1 / len(config.data.classes),
-            pictures={"images": grid([_judged(config, *x) for x in shown], _COLUMNS)},
+            pictures={"images": grid([judged(config, *x) for x in shown], _COLUMNS)},
         )
 
     return evaluate
 
 
 def reconstruction_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
-    """On the held-out split. The baseline, and the scores named `distorted_*`, are those without the correction."""
+    """On the held-out split. The baseline, and the scores named `input_*`, are those without the correction."""
     held_out = LabelledImages.of_split(config.data, config.data.split)
 
     @jax.jit
     def versions(variables: Variables, images: Array) -> dict[str, tuple[Array, dict[str, Array]]]:
         distorted = model.distorted(variables, images)
-        both = {"": model.corrected(config, variables, distorted), "distorted_": distorted}
+        both = {"": model.corrected(config, variables, distorted), "input_": distorted}
         return {prefix: (x, _verdicts(config, variables, x)) for prefix, x in both.items()}
 
     def evaluate(variables: Variables) -> Evaluation:
@@ -77,9 +72,9 @@ def reconstruction_evaluator(config: ConfigDict) -> Callable[[Variables], Evalua
                 values[prefix + "psnr"] += list(psnr(np.square(ours - true).mean((1, 2, 3))))
                 values[prefix + "ssim"] += list(ssim(ours, true))
                 shown = zip(as_pixels(images[:_COLUMNS]), labels, said["judge_accuracy"], strict=False)
-                rows.setdefault(prefix, [_judged(config, *x) for x in shown])
+                rows.setdefault(prefix, [judged(config, *x) for x in shown])
         scores = {name: float(np.mean(x)) for name, x in values.items()}
-        picture = grid([*rows["true"], *rows["distorted_"], *rows[""]], len(rows[""]))
-        return Evaluation(scores, scores["distorted_judge_accuracy"], pictures={"true_distorted_corrected": picture})
+        picture = grid([*rows["true"], *rows["input_"], *rows[""]], len(rows[""]))
+        return Evaluation(scores, scores["input_judge_accuracy"], pictures={"true_distorted_corrected": picture})
 
     return evaluate

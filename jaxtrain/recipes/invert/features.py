@@ -28,7 +28,7 @@ CHOICES = {
 
 def network(config: ConfigDict, name: str) -> Classifier:
     """The `classifier` or the `judge`."""
-    return Classifier(config[name].model, len(config.data.classes), compute_dtype(config.precision))
+    return Classifier(config[name].model.name, len(config.data.classes), compute_dtype(config.precision))
 
 
 def random_constants(config: ConfigDict, key: Array) -> Variables:

@@ -57,5 +57,5 @@ def inversion_loss(config: ConfigDict, variables: Variables, batch: Batch, conte
         "statistics": statistics_distance(found, variables.get("targets", {}), settings.std),
         "prior": image_prior(images),
     }
-    metrics = {f"[terms] {name}": term for name, term in terms.items()} | {"accuracy": logits.argmax(-1) == labels}
-    return Loss(jnp.stack([settings[name] * term for name, term in terms.items()]).sum(), metrics, mutable)
+    metrics = {f"loss_{name}": term for name, term in terms.items()} | {"accuracy": logits.argmax(-1) == labels}
+    return Loss(jnp.stack([settings.weights[name] * term for name, term in terms.items()]).sum(), metrics, mutable)

@@ -1,12 +1,10 @@
 """The recipe as the engine sees it."""
 
-from dataclasses import dataclass
 from functools import partial
 from math import inf
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
@@ -17,28 +15,16 @@ from jaxtrain.engine.task import Frozen, Task, Variables
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.recipes.invert import evaluate, features, model, predict, statistics
+from jaxtrain.recipes.invert.data import Slots
 from jaxtrain.recipes.invert.losses import inversion_loss
 
 _NETWORKS = ("classifier", "judge")
 _BOUNDS = {
-    **{f"loss.{key}": (0, inf) for key in ("cross_entropy", "statistics", "prior", "jitter")},
+    **{f"loss.weights.{key}": (0, inf) for key in ("cross_entropy", "statistics", "prior")},
     **dict.fromkeys(("loss.projections", "invert.images", "reconstruct.width", "test.batch_size"), (1, inf)),
-    **dict.fromkeys(("reconstruct.blocks", "reconstruct.distortion"), (0, inf)),
+    **dict.fromkeys(("loss.jitter", "reconstruct.blocks", "reconstruct.distortion"), (0, inf)),
     "data.size": (11, 4096),  # SSIM's window.
 }
-
-
-@dataclass(frozen=True)
-class _Slots:
-    """The optimised images as training data: which they are, and what they should show."""
-
-    labels: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def example(self, entry: int, rng: np.random.Generator) -> dict:
-        return {"index": np.int32(entry), "target": self.labels[entry]}
 
 
 def make_task(config: ConfigDict) -> Task:
@@ -51,7 +37,7 @@ def make_task(config: ConfigDict) -> Task:
         prepare=partial(statistics.with_measured_targets, config),
         objectives={config.goal: make_objective(config, partial(inversion_loss, config))},
         source=lambda: (
-            _Slots(model.intended_classes(config)) if inverts else LabelledImages.of_split(data, data.train_split, True)
+            Slots(model.intended_classes(config)) if inverts else LabelledImages.of_split(data, data.train_split, True)
         ),
         evaluator=partial(evaluate.inversion_evaluator if inverts else evaluate.reconstruction_evaluator, config),
         metric="judge_accuracy",
@@ -77,8 +63,8 @@ def _init(config: ConfigDict, key: Array) -> Variables:
 def _frozen(config: ConfigDict, name: str) -> Frozen:
     """A run of `classify` on the same data."""
     settings = config[name]
-    own = {"model.name": settings.model, "seed": settings.seed, "precision": config.precision, "history": False}
-    own |= flatten(settings.overrides)
+    own = {"seed": settings.seed, "precision": config.precision, "history": False}
+    own |= flatten(settings.model, "model.") | flatten(settings.overrides)
     return Frozen(load_config(settings.config, flatten(config.data, "data.") | own), settings.weights)
 
 
@@ -88,7 +74,7 @@ def _check(config: ConfigDict) -> None:
     require_choice("goal", config.goal, ("invert", "reconstruct"))
     require_choice("loss.features", config.loss.features, features.CHOICES)
     for name in _NETWORKS:
-        load_function(f"{name}.model", config[name].model, BACKBONES)
+        load_function(f"{name}.model.name", config[name].model.name, BACKBONES)
     if config.data.kind != "multiclass":
         refuse_together(config, "data.kind", "goal", "It needs a multiclass classifier.")
     if config.goal == "invert" and config.batch_size > config.invert.images:

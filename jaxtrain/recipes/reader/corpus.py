@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.records import read_json
-from jaxtrain.data.json_lines import read_lines
+from jaxtrain.data.text import read_json, read_lines
 from jaxtrain.errors import NothingToScore, UsageError, some
 
 log = logging.getLogger(__name__)

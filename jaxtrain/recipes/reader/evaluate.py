@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy.special import logsumexp
 
-from jaxtrain.data.boxes.records import read_json
+from jaxtrain.data.text import read_json
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
@@ -57,7 +57,7 @@ class Evaluator:
         if not any(question.answers for question in self._questions):
             raise NothingToScore(f"The split {split!r} of {config.data.root} has no {config.data.answers_key}.")
         trivial = self._means([self._case(x, {"prediction": self._first_words(x)}) for x in self._questions])
-        self._baseline = trivial.get(config.test.metric.rpartition("/")[2])
+        self._baseline = trivial.get(config.test.metric)
 
     def __call__(self, variables: Variables) -> Evaluation:
         places = processes.share(range(len(self._questions)))
@@ -101,4 +101,4 @@ class Evaluator:
     def _rated(self, cases: list[dict[str, Any]]) -> Evaluation:
         log.info("Scored %d questions, with the normalisation %r.", len(cases), self._normalisation)
         details = {"questions": len(cases), "normalisation": self._normalisation}
-        return Evaluation(self._means(cases), self._baseline, details, cases=cases)
+        return Evaluation(self._means(cases), self._baseline, details=details, cases=cases)

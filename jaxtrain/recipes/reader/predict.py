@@ -5,10 +5,10 @@ from typing import Any
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.json_lines import write_lines
+from jaxtrain.data.text import write_lines
 from jaxtrain.engine.run_folder import write_json
 from jaxtrain.engine.task import Request, Variables
-from jaxtrain.errors import UsageError
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.reader.corpus import read_file
 from jaxtrain.recipes.reader.data import list_split
 from jaxtrain.recipes.reader.evaluate import FILE
@@ -30,10 +30,12 @@ def _described(answer: Answer) -> dict[str, Any]:
 
 def predict(config: ConfigDict, extractor: Extractor, variables: Variables, request: Request) -> None:
     request.refuse_mask()
-    if request.input and request.input.resolve() in [(request.output / name).resolve() for name in (FILE, _SPANS)]:
-        raise UsageError(f"--output={request.output} would overwrite {request.input}. Choose another folder.")
+    if request.input:
+        refuse_overwriting(request.input, request.output / FILE, request.output / _SPANS)
     corpus = read_file(config.data, request.input) if request.input else list_split(config.data, config.data.split)
-    readings = tqdm(extractor(variables, corpus, corpus.questions), total=len(corpus.questions), unit="question")
+    readings = tqdm(
+        extractor(variables, corpus, corpus.questions), total=len(corpus.questions), unit="question", disable=None
+    )
     lines: list[dict[str, Any]] = [
         {"id": x.question.id, "question": x.question.text, "spans": list(map(_described, x.best))} for x in readings
     ]

@@ -10,7 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.records import read_json, read_text
+from jaxtrain.data.text import read_json, read_text
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, import_extra
 from jaxtrain.nn import weights

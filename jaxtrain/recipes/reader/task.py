@@ -56,13 +56,14 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config, extractor),
         score=lambda path: Evaluator(config, extractor).score_file(path),
         score_needs_from_data=False,
+        may_change_on_resume=("data.store",),
         memory_settings=("model.rematerialise", "data.passages", "data.max_length", "test.batch_size"),
     )
 
 
 def _check(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
-    require_choice("test.metric", config.test.metric.rpartition("/")[2], METRICS)
+    require_choice("test.metric", config.test.metric, METRICS)
     require_choice("test.normalisation", config.test.normalisation or NORMALISATIONS[0], NORMALISATIONS)
     if config.model.fresh.width % config.model.fresh.heads:
         refuse_together(config, "model.fresh.width", "model.fresh.heads", "The heads must share the width equally.")

@@ -4,9 +4,8 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, refuse_together, require_bounds
+from jaxtrain.config import flatten, refuse_together, require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.masks import VOID
-from jaxtrain.data.motion.settings import require_ranges, require_size_setting
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.segdepth.data import STREAMS
 from jaxtrain.recipes.segdepth.mixing import MASKS
@@ -15,7 +14,7 @@ from jaxtrain.recipes.segdepth.model import ENCODERS
 _BOUNDS = {
     **{f"model.{key}": (1, inf) for key in ("width", "pose.width", "head.width", "head.stride")},
     **{f"model.decoder.{key}": (1, inf) for key in ("widths", "rates")},
-    **{f"data.{key}": (1, inf) for key in ("gap", "generated.train", "generated.val")},
+    **{f"data.{key}": (1, inf) for key in ("gap", "generated.train", "generated.test")},
     **dict.fromkeys(("data.labelled", "data.cached_gb", "loss.mono.smoothness", "test.pictures"), (0, inf)),
     **dict.fromkeys(("data.flip", "data.jitter", "loss.confidence", "loss.berhu.rows", "mix.margin"), (0, 1)),
     **dict.fromkeys(("data.val_share", "model.decoder.dropout"), (0, 0.99)),

@@ -11,6 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.engine import processes
+from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.task import Batch, Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.paths import as_path
@@ -29,7 +30,7 @@ def deciding_metric(config: ConfigDict) -> str:
         return "miou"
     if not config.data.root:
         return "abs_rel"  # Only generated scenes have true depth.
-    return "mono_loss" if weights.mono else "pseudo_depth_loss"
+    return "loss_mono" if weights.mono else "loss_pseudo_depth"
 
 
 def _forward(config: ConfigDict, variables: Variables, sample: Batch) -> tuple[Any, dict]:
@@ -61,7 +62,7 @@ class Evaluator:
         def predicted(still: Still, size: tuple[int, ...]) -> tuple[Prediction, dict[str, float]]:
             sample = make_sample(config, still, Needs(bool(still.labels), neighbours, self._stored))
             (logits, disparity), terms = self._forward(variables, sample)
-            return at_size(config, logits, disparity, size), {f"{name}_loss": float(x) for name, x in terms.items()}
+            return at_size(config, logits, disparity, size), {f"loss_{name}": float(x) for name, x in terms.items()}
 
         return self._rated(predicted)
 
@@ -93,7 +94,7 @@ class Evaluator:
             rows.append(scores)
             shown += [pictures.row(config, still, truth, prediction)] if len(shown) < config.test.pictures else []
         rows = [row for part in processes.gather(rows) for row in part]
-        scores = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+        scores = mean_scores(rows)
         if not config.loss.weights.segmentation:
             return Evaluation(scores, scores.get("constant_abs_rel"), pictures=pictures.sheets(shown))
         matrix = np.sum(processes.gather(matrix.tolist()), 0)
@@ -103,4 +104,11 @@ class Evaluator:
         ]
         baseline = metrics.label_scores(metrics.commonest_class(matrix))["miou"]
         scores, details = metrics.label_scores(matrix) | scores, {"confusion": matrix.tolist()}
-        return Evaluation(scores, baseline, details, pictures.sheets(shown), cases, lambda case: -case["iou"])
+        return Evaluation(
+            scores,
+            baseline,
+            details=details,
+            pictures=pictures.sheets(shown),
+            cases=cases,
+            badness=lambda case: -case["iou"],
+        )

@@ -175,7 +175,7 @@ def _layout(root: Path) -> Callable[[ConfigDict, Path, str, bool], Iterator[Stil
 def list_stills(data: ConfigDict, split: str, every_frame: bool = False) -> list[Still]:
     if not data.root:
         return [
-            _generated(data, split, n) for n in range(data.generated.train if split == "train" else data.generated.val)
+            _generated(data, split, n) for n in range(data.generated.train if split == "train" else data.generated.test)
         ]
     if not (stills := list(_layout(root := data_folder(data))(data, root, split, every_frame))):
         raise (UsageError if split == "train" else NothingToScore)(

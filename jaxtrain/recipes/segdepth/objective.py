@@ -120,4 +120,5 @@ def training_loss(config: ConfigDict, variables: Variables, batch: Batch, contex
     if weights.consistency:
         terms |= _second_stream(config, student, batch["second"], context)
     total = jnp.stack([weights.get(_WEIGHTS.get(name, name), 0) * term for name, term in terms.items()]).sum()
-    return Loss(total, terms, student.mutable)
+    metrics = {name if name == "confident_share" else f"loss_{name}": term for name, term in terms.items()}
+    return Loss(total, metrics, student.mutable)

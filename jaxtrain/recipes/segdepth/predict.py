@@ -8,13 +8,13 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.footage import open_footage, refuse_foreign, refuse_overwriting
-from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, write_picture
+from jaxtrain.data.footage import open_footage, refuse_foreign
+from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, shrunk, write_picture
 from jaxtrain.data.masks import write_mask
-from jaxtrain.data.motion.reels import shrunk
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.segdepth import pictures
 from jaxtrain.recipes.segdepth.inference import Prediction, Predictor
 from jaxtrain.recipes.segdepth.layouts import list_stills

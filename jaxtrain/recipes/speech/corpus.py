@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_pictures
-from jaxtrain.data.json_lines import read_lines
+from jaxtrain.data.text import read_lines
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import audio
 

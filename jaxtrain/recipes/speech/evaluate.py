@@ -9,27 +9,19 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.json_lines import read_lines
 from jaxtrain.data.ragged import bucket, filled
+from jaxtrain.data.text import read_lines
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import losses
-from jaxtrain.recipes.speech.audio import speech_extra
 from jaxtrain.recipes.speech.corpus import Text, list_split, name_and_text, unit_of
 from jaxtrain.recipes.speech.data import require_unit
 from jaxtrain.recipes.speech.inference import Listener
+from jaxtrain.recipes.speech.metrics import edits, error_rate
 
 FILE = "transcripts.jsonl"
 _ctc = jax.jit(losses.ctc, static_argnums=4)
-
-
-def edits(truth: Sequence[str], heard: Sequence[str]) -> int:
-    return speech_extra("rapidfuzz.distance.Levenshtein").distance(list(truth), list(heard))
-
-
-def error_rate(truths: Sequence[Sequence[str]], heard: Sequence[Sequence[str]]) -> float:
-    return sum(map(edits, truths, heard)) / max(sum(map(len, truths)), 1)
 
 
 def _shown(text: Text) -> str:
@@ -48,7 +40,7 @@ class Evaluator:
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no transcripts.")
         usual = mode(map(tuple, self._truths))
         usual_text: Text = "".join(usual) if self._unit == "character" else list(usual)
-        self._baseline = self._scores([usual_text] * len(self._truths)).get(config.test.metric.rpartition("/")[2])
+        self._baseline = self._scores([usual_text] * len(self._truths)).get(config.test.metric)
 
     def checked(self) -> Self:
         """A file that is damaged past its header would otherwise end the run at its first evaluation."""

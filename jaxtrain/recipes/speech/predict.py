@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.images import list_pictures
-from jaxtrain.data.json_lines import write_lines
+from jaxtrain.data.text import write_lines
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.speech import audio
@@ -39,7 +39,9 @@ def predict(config: ConfigDict, listener: Listener, variables: Variables, reques
             firsts = range(0, len(samples), piece)
             yield place, np.vstack([stream.push(samples[x : x + piece], last=x == firsts[-1]) for x in firsts])
 
-    heard = {place: listener.transcript(x) for place, x in tqdm(found(), total=len(utterances), unit="file")}
+    heard = {
+        place: listener.transcript(x) for place, x in tqdm(found(), total=len(utterances), unit="file", disable=None)
+    }
     lines = [{"audio": x.name, "text": heard[n][0], "cost": round(heard[n][1], 4)} for n, x in enumerate(utterances)]
     write_lines(request.output / FILE, lines)
     if len(lines) == 1:

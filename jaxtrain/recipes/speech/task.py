@@ -5,11 +5,11 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together, require_bounds
+from jaxtrain.config import refuse_together, require_bounds, require_ranges
 from jaxtrain.engine.hooks.tally import Tally
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task
-from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.errors import require_choice
 from jaxtrain.nn.recurrent import CELLS
 from jaxtrain.recipes.speech import features, model
 from jaxtrain.recipes.speech.corpus import list_split, unit_of
@@ -28,7 +28,6 @@ _RANGES = {
     "background_level": (0, 10),
 }
 _BOUNDS = {
-    **{f"augment.{key}": limits for key, limits in _RANGES.items()},
     **{f"augment.{key}": (0, 1) for key in ("voice_chance", "white_chance", "background_chance", "spectrum.chance")},
     **{f"augment.spectrum.{key}": (0, inf) for key in ("bins", "frames", "masks", "warp")},
     **{f"model.conv.{key}": (key != "bin_padding", 4096) for key in model.CONV_KEYS},
@@ -73,13 +72,11 @@ def make_task(config: ConfigDict) -> Task:
 
 def _check(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
+    require_ranges(config, {f"augment.{key}": limits for key, limits in _RANGES.items()})
     for key, valid in _CHOICES.items():
         require_choice(key, config[key], valid)
     metrics = ["CER", "loss", *["WER"] * (config.data.unit != "label")]
-    require_choice("test.metric", config.test.metric.rpartition("/")[2], metrics)
-    for key in _RANGES:
-        if len(limits := config.augment[key]) != 2 or limits[0] > limits[1]:
-            raise UsageError(f"augment.{key} must be the lowest value and the highest, not {limits}.")
+    require_choice("test.metric", config.test.metric, metrics)
     for group, keys in (("model.conv", model.CONV_KEYS), ("augment.spectrum", ("masks", "bins", "frames"))):
         for key in keys:
             if len(config[group][key]) != len(config[group][keys[0]]):

@@ -12,35 +12,24 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ahead import alongside
 from jaxtrain.data.footage import open_footage
 from jaxtrain.engine import processes
+from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.task import Batch, Evaluation, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.stabilise import losses, spline
+from jaxtrain.recipes.stabilise import losses
 from jaxtrain.recipes.stabilise.data import Samples, Video, open_split, whole_videos
+from jaxtrain.recipes.stabilise.metrics import match_errors
 from jaxtrain.recipes.stabilise.model import offsets_of
 from jaxtrain.recipes.stabilise.pictures import SHOWN, Exposures
 from jaxtrain.recipes.stabilise.predict import Stabiliser
 from jaxtrain.recipes.stabilise.tracking import JitterComparison
 
 Scores = dict[str, float]
+_means = partial(mean_scores, skip_unknown=True)  # Not every frame can be tracked, and not every video has matches.
 
 
 def _terms(config: ConfigDict, variables: Variables, batch: Batch) -> dict:
     loss = losses.terms_of(config, variables, batch, offsets_of(config, variables, losses.network_input(batch)))
     return {"loss": loss.value, **loss.metrics}
-
-
-def _means(rows: list[Scores]) -> Scores:
-    """Of each score, over the rows where it could be measured."""
-    values = {name: [row[name] for row in rows if np.isfinite(row[name])] for name in (rows[0] if rows else ())}
-    return {name: float(np.mean(own)) if own else np.nan for name, own in values.items()}
-
-
-def _match_errors(offsets: np.ndarray, matches: np.ndarray, size: tuple[int, ...]) -> Scores:
-    """In pixels: from where each stable point is taken to where it should be."""
-    shaky, stable = np.hsplit(matches, 2)
-    taken = {"match_error": spline.mapped_on_host(offsets, stable), "input_match_error": stable}
-    misses = {name: spline.in_pixels(x, size) - spline.in_pixels(shaky, size) for name, x in taken.items()}
-    return {name: np.linalg.norm(x, axis=1).mean() if len(x) else np.nan for name, x in misses.items()}
 
 
 class Evaluator:
@@ -57,7 +46,7 @@ class Evaluator:
             steadied = alongside(lambda pairs: self._stabiliser(variables, (x for x, _ in pairs)), video.frames())
             for frame, (_, matches) in steadied:
                 exposures.add(frame)
-                errors = _match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
+                errors = match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
                 rows.append(jitter.add(frame.shaky, frame.steady) | {"kept": frame.kept} | errors)
             if len(pictures) < SHOWN:
                 pictures[f"video{len(pictures)}"] = exposures.picture()

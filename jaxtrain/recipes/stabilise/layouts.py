@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.images import File, list_files, list_folders, require_one_size
 from jaxtrain.data.motion.pairs import require_paired, split_folders
 from jaxtrain.data.motion.reels import FrameStore, data_folder, in_split
+from jaxtrain.data.text import read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import UsageError, some
 
@@ -106,12 +107,8 @@ def read_flow(path: Path, size: Sequence[int]) -> np.ndarray:
 
 def read_matches(path: Path, size: Sequence[int]) -> np.ndarray:
     """(N, 4) in pixels from 0. The file counts from 1."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read the matches {path} as UTF-8 text: {error}") from error
     rows = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path).splitlines(), 1):
         if cells := re.split(r"\s*[,;]\s*", line) if line.count(",") + line.count(";") >= 3 else line.split():
             try:
                 rows.append(np.array(cells, np.float32).reshape(4) - 1)

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.precision import compute_dtype
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise import spline
@@ -109,10 +110,12 @@ def terms_of(config: ConfigDict, variables: Variables, batch: Batch, offsets: Ar
         "cor": lambda: 2 * (jnp.subtract(*correlations(config, variables, x)) ** 2).mean(),
     }
     terms = {name: by_name[name]() for name in enabled_terms(config)}
-    return Loss(jnp.stack([config.loss.weights[name] * term for name, term in terms.items()]).sum(), terms)
+    total = jnp.stack([config.loss.weights[name] * term for name, term in terms.items()]).sum()
+    return Loss(total, {f"loss_{name}": term for name, term in terms.items()})
 
 
 def training_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
     own = {name: variables[name] for name in ("params", "batch_stats")}
-    offsets, mutable = StabNet(config, context.axis).apply(own, network_input(batch), mutable=["batch_stats"])
+    with evaluation_mode(config.optimizer.frozen):
+        offsets, mutable = StabNet(config, context.axis).apply(own, network_input(batch), mutable=["batch_stats"])
     return terms_of(config, variables, batch, offsets)._replace(mutable=mutable)

@@ -11,7 +11,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.drawing import sheet
-from jaxtrain.data.motion.reels import shrunk
+from jaxtrain.data.images import shrunk
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise import losses

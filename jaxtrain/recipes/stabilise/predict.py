@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, open_footage, refuse_overwriting, saved_like
+from jaxtrain.data.footage import Footage, open_footage, saved_like
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
 from jaxtrain.nn.resize import bilinear
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import open_split, resized, whole_videos
 from jaxtrain.recipes.stabilise.model import HISTORY, offsets_of

@@ -5,8 +5,8 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, load_function, require_bounds
-from jaxtrain.data.motion.settings import check_motion, require_ranges, require_size_setting
+from jaxtrain.config import flatten, load_function, require_bounds, require_ranges, require_size_setting
+from jaxtrain.data.motion.settings import check_motion
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Task, Terms
 from jaxtrain.errors import UsageError, require_choice
@@ -33,7 +33,8 @@ _BOUNDS = {
 
 def make_task(config: ConfigDict) -> Task:
     _check(config)
-    stabiliser, terms = Stabiliser(config), Terms(list(losses.enabled_terms(config)), "offsets.kernel")
+    stabiliser = Stabiliser(config)
+    terms = Terms([f"loss_{name}" for name in losses.enabled_terms(config)], "offsets.kernel")
     flow = {"flow": frozen_network(config, "flow", flatten(config.flow.model, "model."))} if config.flow.weights else {}
     return Task(
         init=partial(model.random_variables, config),

@@ -5,7 +5,7 @@ from collections import deque
 import cv2
 import numpy as np
 
-from jaxtrain.data.motion.reels import shrunk
+from jaxtrain.data.images import shrunk
 
 _WINDOW = 15
 _ROUND_TRIP = 0.5  # Pixels by which a point may miss its start when it is followed back.

@@ -19,7 +19,7 @@ def slice_shape(config: ConfigDict) -> tuple[int, ...]:
 
 def padded(images: np.ndarray, data: ConfigDict) -> np.ndarray:
     """(N, H, W, C), mirrored at the bottom and right until a patch fits."""
-    missing = [(0, max(0, side - has)) for side, has in zip((data.height, data.width), images.shape[1:3], strict=True)]
+    missing = [(0, max(0, side - has)) for side, has in zip(data.size, images.shape[1:3], strict=True)]
     return np.pad(images, [(0, 0), *missing, (0, 0)], "symmetric")
 
 
@@ -53,8 +53,8 @@ class Patches:
             rng.integers(slices * channels // data.channels) if data.patches_per_scan else entry - self._starts[index]
         )
         channel, cut = divmod(number, slices)
-        top, left = rng.integers(np.maximum([height - data.height, width - data.width], 0) + 1)
-        patches = both[:, cut, top : top + data.height, left : left + data.width, channel : channel + data.channels]
+        top, left = rng.integers(np.maximum(np.subtract((height, width), data.size), 0) + 1)
+        patches = both[:, cut, top : top + data.size[0], left : left + data.size[1], channel : channel + data.channels]
         return dict(zip(("input", "target"), padded(patches, data), strict=True))
 
     def _both(self, index: int) -> np.ndarray:

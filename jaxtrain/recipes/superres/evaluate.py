@@ -31,7 +31,7 @@ def make_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
 
 def _compared(config: ConfigDict, ours: Measures, of_inputs: Measures) -> Evaluation:
     identity = averaged(of_inputs)
-    scores = averaged(ours) | {f"identity_{name}": identity[name] for name in ("psnr", "ssim")}
+    scores = averaged(ours) | {f"input_{name}": identity[name] for name in ("psnr", "ssim")}
     return Evaluation(scores, identity.get(config.test.metric))
 
 

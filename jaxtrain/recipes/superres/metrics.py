@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxtrain.engine.means import mean_scores
 from jaxtrain.nn.image_quality import psnr, ssim
 
 HIGHER_IS_BETTER = {"psnr": True, "ssim": True, "mae": False, "nmse": False, "loss": False}
@@ -22,6 +23,6 @@ def measured(output: np.ndarray, target: np.ndarray) -> dict[str, float]:
 
 def averaged(measures: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """NMSE is pooled, because an empty patch has none of its own."""
-    means = {name: float(np.mean([each[name] for each in measures])) for name in measures[0]}
+    means = mean_scores(measures)
     mse, power = means.pop("mse"), means.pop("power")
     return means | {"nmse": mse / power if power else np.nan}

@@ -173,5 +173,5 @@ def make_networks(config: ConfigDict, axis: str | None = None) -> Networks:
 
 
 def random_variables(config: ConfigDict, key: Array) -> Variables:
-    images = jnp.zeros((1, config.data.height, config.data.width, config.data.channels))
+    images = jnp.zeros((1, *config.data.size, config.data.channels))
     return {"params": {}} | dict(make_networks(config).init(key, images))

@@ -36,11 +36,9 @@ class Restorer:
         """(S, H, W, C) of any size. Overlaps are averaged."""
         data, test, whole = self._config.data, self._config.test, padded(slices, self._config.data)
         total, cover = np.zeros_like(whole), np.zeros((*whole.shape[1:3], 1), np.float32)
-        tops, lefts = (
-            _starts(whole.shape[1], data.height, test.stride),
-            _starts(whole.shape[2], data.width, test.stride),
-        )
-        windows = [np.s_[top : top + data.height, left : left + data.width] for top, left in product(tops, lefts)]
+        height, width = data.size
+        tops, lefts = _starts(whole.shape[1], height, test.stride), _starts(whole.shape[2], width, test.stride)
+        windows = [np.s_[top : top + height, left : left + width] for top, left in product(tops, lefts)]
         for window in windows:
             cover[window] += 1
         channels = [np.s_[first : first + data.channels] for first in range(0, whole.shape[-1], data.channels)]
@@ -64,7 +62,7 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
         if any(map(path.is_relative_to, kept)):
             raise UsageError(f"--output={request.output} would write {path} among the scans. Choose another folder.")
     restorer, variables = Restorer(config), jax.device_put(variables)
-    for name, read in tqdm(readers.items(), unit="scan"):
+    for name, read in tqdm(readers.items(), unit="scan", disable=None):
         scan = read()
         (request.output / name).parent.mkdir(parents=True, exist_ok=True)
         scan.write_like(request.output / name, restorer(variables, scan.slices))
@@ -85,5 +83,5 @@ def _held_out(config: ConfigDict) -> dict[str, Callable[[], Scan]]:
 
 def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     restore = partial(make_networks(config).apply, variables, method=Networks.restore)
-    patches = floats(config.export.batch_size, config.data.height, config.data.width, config.data.channels)
+    patches = floats(config.export.batch_size, *config.data.size, config.data.channels)
     return {"restore": Program(lambda patches: restore(patches).images, (patches,))}  # type: ignore[union-attr]

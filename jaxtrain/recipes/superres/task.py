@@ -5,11 +5,11 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together, require_bounds, with_overrides
+from jaxtrain.config import refuse_together, require_bounds, require_size_setting, with_overrides, with_whole_numbers
 from jaxtrain.defaults import base_config
 from jaxtrain.engine.optimizer import make_objective
 from jaxtrain.engine.task import Objective, Task
-from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.errors import require_choice
 from jaxtrain.recipes.superres import degrade, losses, model, pairs
 from jaxtrain.recipes.superres.data import Patches, slice_shape
 from jaxtrain.recipes.superres.evaluate import OnScans, make_evaluator
@@ -18,10 +18,10 @@ from jaxtrain.recipes.superres.pictures import panels
 from jaxtrain.recipes.superres.predict import Restorer, predict, programs
 
 _BOUNDS = {
-    **dict.fromkeys(("model.width", "model.levels", "critic.steps", "test.batch_size"), (1, inf)),
+    **dict.fromkeys(("model.width", "model.levels", "critic.repeats", "test.batch_size"), (1, inf)),
     **{f"critic.{key}": (0, inf) for key in ("width", "blocks", "weight", "lr")},
     **{f"data.{key}": (0, inf) for key in ("channels", "patches_per_scan", "peak", "cached_gb")},
-    **dict.fromkeys(("data.height", "data.width", "test.stride"), (0, 4096)),
+    "test.stride": (0, 4096),
     **dict.fromkeys(("model.dropout", "critic.dropout", "data.val_share", "data.test_share"), (0, 0.99)),
     **dict.fromkeys(("degrade.blur", "degrade.noise"), (0, 4)),
     "degrade.factors": (1, 64),
@@ -41,18 +41,16 @@ _CHOICES = {
 
 
 def make_task(config: ConfigDict) -> Task:
+    config = with_whole_numbers(config, "data.size")
     _check(config)
     shape, restorer, shown = cache(partial(slice_shape, config)), Restorer(config), config.test.batch_size
     critic = {} if config.critic.name == "none" else {"critic": _critic_objective(config)}
     return Task(
-        from_data={
-            "data.height": lambda: shape()[0],
-            "data.width": lambda: shape()[1],
-            "data.channels": lambda: shape()[2],
-        },
+        from_data={"data.size": lambda: list(shape()[:2]), "data.channels": lambda: shape()[2]},
+        weights_depend_on=("model.residual", "model.activation", "model.norm"),
         init=partial(model.random_variables, config),
         objectives=critic | {"model": make_objective(config, partial(losses.model_loss, config), trains=("model.*",))},
-        source=partial(Patches, config, "train"),
+        source=partial(_checked_source, config),
         evaluator=partial(make_evaluator, config),
         final_test=partial(OnScans, config, "test") if config.data.test_share else None,
         metric=config.test.metric,
@@ -64,7 +62,7 @@ def make_task(config: ConfigDict) -> Task:
         programs=partial(programs, config),
         score=lambda folder: OnScans(config, config.data.split).score_folder(folder),
         pack=partial(pairs.pack, config),
-        memory_settings=("data.height", "data.width", "model.width", "test.batch_size"),
+        memory_settings=("data.size", "model.width", "test.batch_size"),
     )
 
 
@@ -76,7 +74,9 @@ def _critic_objective(config: ConfigDict) -> Objective:
         | {"optimizer.name": "adam", "optimizer.lr": config.critic.lr, "optimizer.betas": [0.5, 0.999]}
         | {"schedule.name": "constant", "schedule.warmup_ratio": 0.0},
     )
-    return make_objective(plain, partial(losses.critic_loss, config), trains=("critic.*",), repeats=config.critic.steps)
+    return make_objective(
+        plain, partial(losses.critic_loss, config), trains=("critic.*",), repeats=config.critic.repeats
+    )
 
 
 def _check(config: ConfigDict) -> None:
@@ -84,9 +84,16 @@ def _check(config: ConfigDict) -> None:
     for key, valid in _CHOICES.items():
         require_choice(key, config[key], valid)
     losses.criterion(config)
+    if config.data.size:
+        require_size_setting(config, "data.size", least=1)
     if config.data.val_share + config.data.test_share >= 1:
         refuse_together(config, "data.val_share", "data.test_share", "They leave nothing to train on.")
     if config.critic.weight and config.critic.name == "none":
         refuse_together(config, "critic.weight", "critic.name", "Choose dcgan or dense.")
-    if config.test.metric == "loss" and config.data.split != "val" and config.eval_every > 0:
-        raise UsageError("test.metric=loss exists only for data.split=val.")
+
+
+def _checked_source(config: ConfigDict) -> Patches:
+    """Only training needs the deciding score, so `eval` may take any split."""
+    if config.test.metric == "loss" and config.data.split != "val":
+        refuse_together(config, "test.metric", "data.split", "Only the val split has a loss.")
+    return Patches(config, "train")

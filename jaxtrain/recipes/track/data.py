@@ -105,7 +105,7 @@ class Examples:
         view = _View(extent / 2, geometry.full_span(source, data.size, data.whole_frame))
         if not self._training:
             return view
-        view = view._replace(degrees=_bounded(rng, augment.rotation), mirrored=rng.random() < augment.flip)
+        view = view._replace(degrees=_bounded(rng, augment.rotation_std), mirrored=rng.random() < augment.flip)
         if not augment.random_crop:
             return self._jittered(view, rng)
         borders = np.array([next(_BORDER >> n for n in range(9) if side > 2 * (_BORDER >> n)) for side in extent])

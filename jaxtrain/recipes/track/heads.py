@@ -26,7 +26,8 @@ def loss_weights(config: ConfigDict) -> dict[str, float]:
     """Of the heads that the model has."""
     chosen = {"hm", "wh", "reg", *(head for name in config.model.heads for head in CHOICES[name])}
     chosen |= {"dep_sec", "rot_sec"} if config.model.radar.enabled else set()
-    weights = {name: config.loss["reg" if name == "hp_offset" else name.removesuffix("_sec")] for name in CHANNELS}
+    given = config.loss.weights
+    weights = {name: given["reg" if name == "hp_offset" else name.removesuffix("_sec")] for name in CHANNELS}
     return {name: weight for name, weight in weights.items() if weight and name in chosen}
 
 

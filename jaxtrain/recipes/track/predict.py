@@ -10,10 +10,11 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.boxes import results as coco_results
-from jaxtrain.data.images import IMAGE_SUFFIXES, read_frame, write_picture
+from jaxtrain.data.images import PICTURE_SUFFIXES, read_frame, write_picture
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.track import pictures
 from jaxtrain.recipes.track.evaluate import held_out, run_on
 from jaxtrain.recipes.track.inference import Follower
@@ -45,8 +46,8 @@ def _in_split(config: ConfigDict, follower: Follower, variables: Variables, outp
 
 
 def _in_footage(config: ConfigDict, follower: Follower, variables: Variables, source: Path, output: Path) -> None:
-    if source.resolve() == (output / _VIDEO).resolve():
-        raise UsageError(f"--output={output} would overwrite {source}. Choose another folder.")
+    if source.is_file():
+        refuse_overwriting(source, output / _VIDEO)
     if config.test.public:
         raise UsageError("test.public=True needs a data set's detections. Pass --config.data.root, and no --input.")
     if "ddd" in config.model.heads and not config.data.focal_length:
@@ -56,7 +57,7 @@ def _in_footage(config: ConfigDict, follower: Follower, variables: Variables, so
     (images, length, rate), numbers, tracked = _footage(source), [], []
     frames = ((Frame(number, source, Objects.labelled()), image) for number, image in images)
     with VideoWriter(output / _VIDEO, rate) as writer:
-        for frame, image, objects in tqdm(follower(variables, frames), total=length, unit="frame"):
+        for frame, image, objects in tqdm(follower(variables, frames), total=length, unit="frame", disable=None):
             writer.write(pictures.of_frame(config, frame, image, objects))
             numbers.append(frame.number)
             tracked.append(objects)
@@ -69,7 +70,7 @@ def _footage(source: Path) -> tuple[Iterator[tuple[int, np.ndarray]], int | None
     """The frames with their numbers, how many there are if that is known, and their rate."""
     if source.is_dir():
         files = numbered_images(source / "img1" if (source / "img1").is_dir() else source)
-    elif source.suffix.lower() in IMAGE_SUFFIXES:
+    elif source.suffix.lower() in PICTURE_SUFFIXES:
         files = {1: source}
     else:
         video = VideoFile(source)

@@ -28,7 +28,7 @@ _BOUNDS = {
     **dict.fromkeys(("data.limit", "data.focal_length", "test.max_age", "test.nms_distance"), (0, inf)),
     **dict.fromkeys(("augment.frame_gap", "model.history.frames", "model.padnet.first_stage_weight"), (0, inf)),
     **dict.fromkeys(
-        ("model.radar.max_distance", "model.radar.depth_unit", "model.radar.pillar", "loss.hm"), (1e-6, inf)
+        ("model.radar.max_distance", "model.radar.depth_unit", "model.radar.pillar", "loss.weights.hm"), (1e-6, inf)
     ),
     **dict.fromkeys(("data.size", "data.generated.size"), (32, 4096)),
     "model.depths": (1, 4),
@@ -37,7 +37,7 @@ _BOUNDS = {
     "data.share": (1e-9, 1),
     "model.history.forget": (0, 1),
     "augment.scale": (0, 0.9),
-    "augment.rotation": (0, 90),
+    "augment.rotation_std": (0, 90),
 }
 
 
@@ -75,7 +75,7 @@ def _examples(config: ConfigDict) -> Examples:
 
 
 def _check(config: ConfigDict) -> None:
-    require_bounds(config, _BOUNDS | {f"loss.{head}": (0, inf) for head in config.loss if head != "hm"})
+    require_bounds(config, _BOUNDS | {f"loss.weights.{head}": (0, inf) for head in config.loss.weights if head != "hm"})
     settings = config.model
     require_choice("model.node", settings.node, NODES)
     require_choice("test.matching", config.test.matching, MATCHINGS)
@@ -88,7 +88,7 @@ def _check(config: ConfigDict) -> None:
     require_as_many_ids(config.data)
     present, radar, history = heads.loss_weights(config).keys(), settings.radar.enabled, settings.history.frames
     if not present & {"wh", "ltrb", "ltrb_amodal"}:
-        raise UsageError("loss.wh=0 leaves no head for the boxes. Add ltrb to model.heads.")
+        raise UsageError("loss.weights.wh=0 leaves no head for the boxes. Add ltrb to model.heads.")
     stride, solid = model.coarsest_stride(config), present & {"dep", "dim", "rot"}
     for clash, first, second, advice in (
         (

@@ -37,10 +37,10 @@ _BOUNDS = {
     "data.youtube.max_gap": (1, inf),
     "data.masks.threshold": (0, 255),
     "data.cached_frames": (0, inf),
-    "data.scenes.size": (2 * STRIDE, 4096),
-    "data.scenes.objects": (1, scenes.MAX_OBJECTS),
-    "data.scenes.frames": (3, inf),
-    "data.scenes.held_out": (1, inf),
+    "data.generated.size": (2 * STRIDE, 4096),
+    "data.generated.objects": (1, scenes.MAX_OBJECTS),
+    "data.generated.frames": (3, inf),
+    "data.generated.test": (1, inf),
     "test.scales": (0.01, 100),
     "test.min_size": (0, 4096),
     "test.max_size": (0, inf),
@@ -74,8 +74,8 @@ def check_config(config: ConfigDict) -> None:
         raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
     if model.encoder == "swin_base" and model.aligned:
         raise UsageError("model.encoder=swin_base needs model.aligned=false.")
-    for key in ("data.scale", "data.scenes.size", "data.scenes.objects"):
-        if len(config[key]) != 2 or (key != "data.scenes.size" and config[key][0] > config[key][1]):
+    for key in ("data.scale", "data.generated.size", "data.generated.objects"):
+        if len(config[key]) != 2 or (key != "data.generated.size" and config[key][0] > config[key][1]):
             raise UsageError(f"{key} must be two numbers, the bounds of a range in ascending order, not {config[key]}.")
     if model.width % 16 or model.width % model.heads:
         raise UsageError(f"model.width={model.width} must be a multiple of 16 and of model.heads={model.heads}.")

@@ -22,13 +22,13 @@ _REASONS_SHOWN = 10
 
 def training_sets(data: ConfigDict) -> list[DataSet]:
     if not data.root:
-        return [DataSet("generated", GeneratedVideos(data.scenes, "train", _TRAINING_SCENES))]
+        return [DataSet("generated", GeneratedVideos(data.generated, "train", _TRAINING_SCENES))]
     return [_opened(found, data, "Training data", check=not is_static(data)) for found in training_catalogues(data)]
 
 
 def held_out_set(data: ConfigDict) -> DataSet:
     if not data.root:
-        return DataSet("generated", GeneratedVideos(data.scenes, data.split, data.scenes.held_out))
+        return DataSet("generated", GeneratedVideos(data.generated, data.split, data.generated.test))
     catalogue = held_out_catalogue(data)
     if catalogue.also_trained_on:
         log.warning("%s has no train/ and val/ folders, so all of it is both trained on and scored.", data.root)

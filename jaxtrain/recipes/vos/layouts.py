@@ -5,7 +5,8 @@ from pathlib import Path, PurePath
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_folders, list_images
+from jaxtrain.data.images import list_folders, list_frames
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import NothingToScore, UsageError, unknown
 from jaxtrain.recipes.vos.videos import Listing, by_name
 
@@ -54,8 +55,7 @@ def _davis(root: Path, davis: ConfigDict, split: str) -> list[Listing]:
         raise UsageError(f"{root} has no list of videos: expected ImageSets/{davis.year}/{split}.txt.")
     if split not in lists:
         raise _no_such_split(root, split, list(lists))
-    lines = lists[split].read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    lines = [line.strip() for line in lines if line.strip()]
+    lines = [line.strip() for line in read_text(lists[split]).splitlines() if line.strip()]
     names = dict.fromkeys(PurePath(x.split()[0]).parent.name if "JPEGImages/" in x else x for x in lines)
     if not names:
         raise UsageError(f"{lists[split]} lists no videos.")
@@ -63,8 +63,8 @@ def _davis(root: Path, davis: ConfigDict, split: str) -> list[Listing]:
     listings = []
     for name in names:
         mask_folder = root / "Annotations" / resolution / _checked_name(name, lists[split])
-        frame_folder, masks = root / "JPEGImages" / resolution / name, list_images(mask_folder)
-        frames = list_images(frame_folder) if (root / "JPEGImages").is_dir() else masks  # Scoring needs no frames.
+        frame_folder, masks = root / "JPEGImages" / resolution / name, list_frames(mask_folder)
+        frames = list_frames(frame_folder) if (root / "JPEGImages").is_dir() else masks  # Scoring needs no frames.
         listing = by_name(name, frames, masks)
         if not listing.masks:
             lack = f"{mask_folder} has no mask of its frames" if frames else f"{frame_folder} has no frames"
@@ -102,12 +102,12 @@ def _youtube_video(meta: Path, name: str, objects: list[list[str]], all_frames: 
     """`objects` holds each object's frames."""
     listed = {frame for frames in objects for frame in frames}
     folder = meta.parent.with_name(meta.parent.name + "_all_frames" * all_frames) / "JPEGImages" / name
-    frames = list_images(folder)
+    frames = list_frames(folder)
     if missing := listed - {frame.stem for frame in frames}:
         raise UsageError(f"{meta} lists frame {min(missing)} of {name!r}, but it is not in {folder}.")
     frames = [x for x in frames if x.stem in listed or (all_frames and min(listed) < x.stem < max(listed))]
 
-    listing = by_name(name, frames, list_images(meta.parent / "Annotations" / name))
+    listing = by_name(name, frames, list_frames(meta.parent / "Annotations" / name))
     positions = {frame.stem: position for position, frame in enumerate(frames)}
     given = sorted({positions[frames[0]] for frames in objects})
     if unlabelled := [frames[position].stem for position in given if position not in listing.masks]:
@@ -142,4 +142,4 @@ def _folders(root: Path, split: str) -> list[Listing]:
             f"data.root={root} holds no videos. Expected frames/<video>/ beside masks/<video>/, or <video>/frames/ "
             "beside <video>/masks/, or the layout of DAVIS or YouTube-VOS."
         )
-    return [by_name(name, list_images(frames), list_images(masks)) for name, (frames, masks) in videos.items()]
+    return [by_name(name, list_frames(frames), list_frames(masks)) for name, (frames, masks) in videos.items()]

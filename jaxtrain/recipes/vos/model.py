@@ -111,7 +111,8 @@ class Segmenter(nn.Module):
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        fields = {key: value for key, value in config.model.items() if key not in ("pretrained", "wired", "dropout")}
+        apart = ("pretrained", "wired", "rematerialise", "dropout")
+        fields = {key: value for key, value in config.model.items() if key not in apart}
         return cls(**fields, dropout=Dropouts(**config.model.dropout), dtype=compute_dtype(config.precision))
 
     @nn.nowrap

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
+import optax
 from clu.metrics import Average
 from jax import Array, lax
 from ml_collections import ConfigDict
@@ -19,7 +20,6 @@ from jaxtrain.recipes.vos import losses
 from jaxtrain.recipes.vos.data import reference_frames
 from jaxtrain.recipes.vos.memory import Memory
 from jaxtrain.recipes.vos.model import Features, Segmenter, full_size_logits
-from jaxtrain.trees import select
 
 
 class Phase(NamedTuple):
@@ -88,8 +88,8 @@ class ClipPass:
         return cast(Phase, self.context.phase)
 
     def _lean(self, function: Callable) -> Callable:
-        """With `train.rematerialise`, the backward pass computes the function again instead of keeping its insides."""
-        return jax.checkpoint(lambda *arguments: function(*arguments)) if self.config.train.rematerialise else function
+        """With `model.rematerialise`, the backward pass computes the function again instead of keeping its insides."""
+        return jax.checkpoint(lambda *arguments: function(*arguments)) if self.config.model.rematerialise else function
 
     def _keys(self, time: int | Array) -> Array:
         return jax.vmap(jax.random.fold_in, (0, None))(self.context.keys, time)
@@ -98,7 +98,7 @@ class ClipPass:
         """All frames as one batch. The features are (T, B, h, w, C)."""
         images = self.batch["frames"].swapaxes(0, 1)
         keys = jax.vmap(self._keys)(jnp.arange(len(images)))
-        if self.config.train.rematerialise and self.model.frozen_bn:  # Live statistics need all frames at once.
+        if self.config.model.rematerialise and self.model.frozen_bn:  # Live statistics need all frames at once.
             return lax.map(self._lean(lambda frame: self._net.encode(*frame)), (images, keys)), {}
         features, mutable = self.model.clone(axis=self.context.axis).apply(
             self.variables, lax.collapse(images, 0, 2), keys.ravel(), method="encode", mutable=["batch_stats"]
@@ -142,7 +142,7 @@ class ClipPass:
         given = reference_frames(self.config.data)
         if memories[0].slots > given:
             stored = [memory.stored(memory.short) for memory in memories]
-            memories = select((time - given + 1) % settings.memory_gap == 0, stored, memories)
+            memories = optax.tree.where((time - given + 1) % settings.memory_gap == 0, stored, memories)
         return memories, result
 
 

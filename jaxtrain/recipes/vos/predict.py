@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.drawing import overlay
-from jaxtrain.data.images import IMAGE_SUFFIXES, image_size, list_images, read_frame
+from jaxtrain.data.images import PICTURE_SUFFIXES, image_size, list_frames, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
@@ -93,7 +93,7 @@ def _predict_clip(tracker: Tracker, source: Path, mask: Path, output: Path, sett
     if output.resolve() in (source.resolve(), mask.resolve()) or (output / "overlay.mp4").resolve() == source.resolve():
         raise UsageError(f"--output={output} holds the input, which would be overwritten. Choose another folder.")
     frames: Iterator[_Frame]
-    if source.is_file() and source.suffix.lower() not in IMAGE_SUFFIXES:
+    if source.is_file() and source.suffix.lower() not in PICTURE_SUFFIXES:
         video = VideoFile(source)
         frames = (_Frame(f"{time:05d}", f"Frame {time} of {source}", pixels) for time, pixels in enumerate(video))
         rate, length, position = video.rate, video.length, _numbered(video.length)
@@ -128,7 +128,7 @@ def _numbered(length: int | None) -> Callable[[str], int | None]:
 
 
 def _frame_files(folder: Path, mask: Path) -> list[Path]:
-    files = [file for file in list_images(folder) if file.resolve() != mask.resolve()]
+    files = [file for file in list_frames(folder) if file.resolve() != mask.resolve()]
     if not files:
         raise UsageError(f"--input={folder} is neither a video file nor a folder with JPEG or PNG frames.")
     size = image_size(files[0])
@@ -145,7 +145,7 @@ def _given_masks(
     files = {(position(mask.stem) or 0) if len(mask.stem) >= len(first.name) else 0: mask}
     if mask.is_dir():
         files = {}
-        for file in list_images(mask):
+        for file in list_frames(mask):
             if (time := position(file.stem)) is None:
                 raise UsageError(f"The mask {file} is not named after a frame. The first frame's is {first.name}.png.")
             files[time] = file

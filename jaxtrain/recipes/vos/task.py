@@ -20,6 +20,8 @@ from jaxtrain.recipes.vos.pictures import training_clip
 from jaxtrain.recipes.vos.predict import predict
 from jaxtrain.recipes.vos.wiring import wired
 
+_HARMLESS = ("data.test_set", "data.*.all_frames", "data.masks.threshold", "data.generated.test", "*.fused_attention")
+
 
 def make_task(config: ConfigDict) -> Task:
     check_config(config)
@@ -39,7 +41,7 @@ def make_task(config: ConfigDict) -> Task:
         init=init,
         pretrained=pretrained,
         optional_tensors=OPTIONAL_TENSORS,
-        objectives={"segment": make_objective(config, loss, paused)},
+        objectives={"segment": make_objective(config, loss, paused=paused)},
         phase=partial(Phase.at, config),
         source=lambda: ClipSource(training_sets(config.data), config.data, model.max_objects),
         evaluator=lambda: Evaluator(config),
@@ -49,5 +51,6 @@ def make_task(config: ConfigDict) -> Task:
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_files(folder),
         pack=partial(pack, config.data),
-        memory_settings=("train.rematerialise", "data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),
+        may_change_on_resume=_HARMLESS,
+        memory_settings=("model.rematerialise", "data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),
     )

@@ -85,7 +85,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
 
     traced, resized = [], losses.resized
     monkeypatch.setattr(losses, "resized", lambda *given: traced.append(given[2]) or resized(*given))
-    settings = ["steps=8", "log_every=1", "augment.sizes=32,64", "augment.size_every=1", "data.max_boxes=1"]
+    settings = ["steps=8", "log_every=1", "augment.sizes=32,64", "augment.size_every=1", "data.max_objects=1"]
     settings += [
         f"data.root={root}",
         "optimizer.frozen=backbone.*,neck.*,fpn.*",
@@ -97,7 +97,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
     sizes = [row["train/size"] for row in read_rows(run)]
     assert sorted(traced) == [32, 64] and np.count_nonzero(np.diff(sizes)) > 1
     assert "they start anew: cls_preds.0.bias, cls_preds.0.weight, cls_preds.1.bias" in caplog.text
-    assert read_rows(run)[-1]["data/dropped_boxes"] == 16 and "past data.max_boxes=1" in caplog.text
+    assert read_rows(run)[-1]["data/dropped_boxes"] == 16 and "past data.max_objects=1" in caplog.text
     assert main(["--mode=export", f"--workdir={run}", f"--output={tmp_path}/tuned.safetensors"]) == 0
     name = "neck.cv1.convs.0.weight"
     np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "tuned.safetensors")[name], tensors[name])

@@ -117,7 +117,7 @@ def mixed(tmp_path):
 
 @pytest.mark.parametrize(("colours", "channels"), [("rgb", 3), ("rgba", 4), ("grey", 1)])
 def test_any_size_and_mode_loads(mixed, colours, channels):
-    settings = {"data.root": str(mixed), "data.colours": colours, "data.random_crop": 0.5}
+    settings = {"data.root": str(mixed), "data.colours": colours, "data.crop_chance": 0.5}
     images = Images.for_training(jaxtrain.load_config("gan:smoke", settings).data)
     assert [images.example(i % 6, RNG)["image"].shape for i in range(4 * len(images))] == [(32, 32, channels)] * 24
 

@@ -72,7 +72,7 @@ def test_reconstruction_improves_on_its_input_and_needs_its_networks_only_once(t
         (tmp_path / "run" / name).rename(tmp_path / name)
     assert main([run, "--config.stop_at=0"]) == 0
     last = read_rows(tmp_path / "run")[-1]
-    assert last["eval/psnr"] > last["eval/distorted_psnr"]
+    assert last["eval/psnr"] > last["eval/input_psnr"]
     assert not (tmp_path / "run/judge").exists()
     assert {path.name for path in tmp_path.glob("run/pictures/history/*30.jpg")} == {
         "main_000030.jpg",

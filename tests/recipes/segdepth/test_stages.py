@@ -51,8 +51,8 @@ def depth(imagenet):
 
 def test_a_frozen_encoder_stays_at_no_distance_from_imagenet(depth, imagenet, tmp_path):
     last = read_rows(depth)[-1]
-    assert last["train/feature"] < 1e-3 and last["train/skipped"] == 0
-    assert {"eval/mono_loss", "eval/abs_rel", "eval/constant_abs_rel"} < last.keys()
+    assert last["train/loss_feature"] < 1e-3 and last["train/skipped"] == 0
+    assert {"eval/loss_mono", "eval/abs_rel", "eval/constant_abs_rel"} < last.keys()
     encoder = exported(depth, tmp_path / "encoder.safetensors", "--config.export.tensors=encoder.*")
     np.testing.assert_equal(encoder, {f"encoder.{k}": x for k, x in safetensors.numpy.load_file(imagenet).items()})
 
@@ -121,8 +121,10 @@ def pad(depth):
 def test_the_multi_task_step_sums_all_its_terms(pad):
     last = read_rows(pad)[-1]
     weights = {"segmentation": 1, "mono": 3, "mono_unlabelled": 3, "consistency": 2, "consistency_unmixed": 2}
-    assert all(last[f"train/{name}"] > 0 for name in weights)
-    assert last["train/loss"] == pytest.approx(sum(x * last[f"train/{name}"] for name, x in weights.items()), rel=1e-4)
+    assert all(last[f"train/loss_{name}"] > 0 for name in weights)
+    assert last["train/loss"] == pytest.approx(
+        sum(x * last[f"train/loss_{name}"] for name, x in weights.items()), rel=1e-4
+    )
     assert list(pad.glob("pictures/train/mixing*"))
 
 

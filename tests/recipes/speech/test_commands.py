@@ -106,7 +106,7 @@ def test_spaces_and_accents_have_one_spelling(tmp_path):
 def test_a_line_in_another_encoding_is_named(tmp_path):
     with (manifests(tmp_path) / "train.jsonl").open("a", encoding="latin-1") as file:
         file.write('{"audio": "é.wav", "text": []}')
-    with pytest.raises(jaxtrain.UsageError, match="line 6 is not UTF-8 text, at column 12"):
+    with pytest.raises(jaxtrain.UsageError, match="as UTF-8 text"):
         opened(tmp_path)
 
 

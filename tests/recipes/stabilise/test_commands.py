@@ -132,10 +132,10 @@ def run(backbone):
 
 
 def test_the_main_stage_weighs_six_terms_and_leaves_its_encoder_alone(run, backbone):
-    assert {"train/identity_image", "train/identity_param"} < read_rows(run.with_name("first"))[0].keys()
+    assert {"train/loss_identity_image", "train/loss_identity_param"} < read_rows(run.with_name("first"))[0].keys()
     last, terms = read_rows(run)[-1], ("image", "identity", "temporal", "surf", "distortion", "cor")
-    assert all(last[f"train/{name}"] > 0 for name in terms)
-    assert last["train/loss"] == pytest.approx(1.21 * sum(last[f"train/{name}"] for name in terms), rel=1e-4)
+    assert all(last[f"train/loss_{name}"] > 0 for name in terms)
+    assert last["train/loss"] == pytest.approx(1.21 * sum(last[f"train/loss_{name}"] for name in terms), rel=1e-4)
     assert last["eval/input_match_error"] > 0
     saved = read_checkpoint(run / "checkpoints/3").arrays["variables.fixed.encoder.constants.bn1.mean"]
     np.testing.assert_array_equal(saved, safetensors.numpy.load_file(backbone)["bn1.running_mean"])

@@ -66,7 +66,7 @@ def test_the_true_offsets_undo_synthetic_shake_in_every_term():
     true = np.stack([cv2.perspectiveTransform(points[None], view)[0] - points for view in views])
     terms = jax.jit(lambda offsets: losses.terms_of(config, {}, batch, offsets).metrics)
     undone, left = terms(true), terms(0 * true)
-    assert all(undone[name] < 0.2 * left[name] for name in ("image", "temporal", "surf"))
+    assert all(undone[name] < 0.2 * left[name] for name in ("loss_image", "loss_temporal", "loss_surf"))
 
     frames = losses.network_input(batch)
     np.testing.assert_array_equal(frames[:, -1], sample["shaky"])  # No target leaks into either time's input.

@@ -119,7 +119,7 @@ def test_packing_sharp_images_keeps_the_pairs_and_the_splits(tmp_path):
 
 def test_a_run_on_pairs_is_tested_and_predicts_a_volume_like_its_input(clinic, tmp_path):
     run, out = tmp_path / "run", tmp_path / "out"
-    settings = ["data.channels=1", "steps=4", "critic.steps=2", "critic.label_smoothing=true", "loss.name=bce"]
+    settings = ["data.channels=1", "steps=4", "critic.repeats=2", "critic.label_smoothing=true", "loss.name=bce"]
     flags = [f"--config.{x}" for x in (f"data.root={clinic}", *settings)]
     assert main(["--config=superres:smoke,mlp,dense", f"--workdir={run}", *flags]) == 0
     last, [case] = read_rows(run)[-1], csv.DictReader((run / "test_results.csv").open())
@@ -151,8 +151,8 @@ def test_the_identity_trains_on_whole_slices_and_scores_its_baseline(clinic, tmp
         json.loads((tmp_path / "run/config.json").read_text())["config"]["data"],
         read_rows(tmp_path / "run")[-1],
     )
-    assert (data["height"], data["width"], data["channels"], last["step"]) == (20, 18, 3, 5)
-    assert (last["test/psnr"], last["test/nmse"]) == pytest.approx((last["test/identity_psnr"], 0.2**2))
+    assert (*data["size"], data["channels"], last["step"]) == (20, 18, 3, 5)
+    assert (last["test/psnr"], last["test/nmse"]) == pytest.approx((last["test/input_psnr"], 0.2**2))
 
 
 SPOILT = "=SR_003_V1_affine.mat"
@@ -189,7 +189,7 @@ def test_a_saved_prediction_is_scored_on_its_inputs_scale(tmp_path):
     scan, _ = pair.read(settings)
     scan.write_like(tmp_path / "a.npy", scan.slices)
     scores = OnScans(settings, "all").score_folder(tmp_path).scores
-    assert scores["psnr"] == pytest.approx(scores["identity_psnr"])
+    assert scores["psnr"] == pytest.approx(scores["input_psnr"])
 
 
 def test_pickles_and_huge_or_misordered_arrays_are_refused(tmp_path):

@@ -33,7 +33,7 @@ def test_parameter_counts(model, width, count):
 
 def test_the_gated_unet_gives_the_originals_logits():
     values = reference("superres/attention_unet.npz")
-    config, shapes = published("agunet", {"model.width": 4, "data.height": 10, "data.width": 14})
+    config, shapes = published("agunet", {"model.width": 4, "data.size": [10, 14]})
     weights = {name: values[name.removeprefix("params.model.").replace(".", "__")] for name in named_leaves(shapes)}
     weights |= {name: x.swapaxes(2, 3) for name, x in weights.items() if name.endswith("upconv.kernel")}
     restore = jax.jit(lambda *given: make_networks(config).apply(*given, method=Networks.restore))
@@ -48,7 +48,7 @@ def test_the_gated_unet_gives_the_originals_logits():
         ("dcgan", {}, {"conv0": (3, 3, 3, 64), "conv1": (3, 3, 64, 128), "out": (3, 3, 128, 1), "dense": (14 * 14, 1)}),
         (
             "dcgan,mlp",
-            {"critic.blocks": 9, "critic.width": 2, "data.height": 12},
+            {"critic.blocks": 9, "critic.width": 2, "data.size": [12, 64]},
             {"conv0": (3, 3, 3, 2), "conv1": (3, 3, 2, 4), "out": (3, 3, 4, 1), "dense": (1 * 14, 1)},
         ),
         ("dense,identity", {}, {"dense": (64 * 64 * 3, 1)}),
@@ -67,7 +67,7 @@ def test_the_losses(name):
 
 
 def test_the_adversarial_terms():
-    config, _ = published("dense,identity", {"data.height": 24, "data.width": 28, "loss.name": "mse"})
+    config, _ = published("dense,identity", {"data.size": [24, 28], "loss.name": "mse"})
     output, target = VALUES["prediction"], VALUES["target"]
     kernel = np.random.default_rng(0).normal(0, 0.05, (output[0].size, 1)).astype(np.float32)
     variables = {"params": {"critic": {"dense": {"kernel": kernel, "bias": np.zeros(1, np.float32)}}}}
@@ -92,6 +92,6 @@ def test_the_metrics_of_a_volume_and_of_separate_images():
 @pytest.mark.parametrize(("stride", "channels"), [(0, 3), (3, 1), (99, 3)])
 @pytest.mark.parametrize("shape", [(2, 21, 8, 3), (1, 3, 30, 3)])
 def test_stitching_covers_any_size(shape, stride, channels):
-    settings = {"data.height": 8, "data.width": 8, "data.channels": channels, "test.stride": stride}
+    settings = {"data.size": [8, 8], "data.channels": channels, "test.stride": stride}
     slices = np.random.default_rng(0).random(shape, np.float32)
     np.testing.assert_allclose(Restorer(published("identity", settings)[0])({}, slices), slices, atol=1e-6)

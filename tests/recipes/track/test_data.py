@@ -162,7 +162,7 @@ def test_history_tells_old_objects_from_new_and_ignores_regions_in_both(tmp_path
 
 @pytest.fixture(scope="module")
 def augmented():
-    settings = {"augment.random_crop": True, "augment.flip": 0.5, "augment.rotation": 10.0, "augment.colour": 0.4}
+    settings = {"augment.random_crop": True, "augment.flip": 0.5, "augment.rotation_std": 10.0, "augment.colour": 0.4}
     return opened("", settings, "smoke,fusion")[0].source()
 
 

@@ -29,7 +29,7 @@ UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 def run(tmp_path_factory):
     """On two devices, where the tests have a CPU."""
     workdir = tmp_path_factory.mktemp("run")
-    assert main([*SHORT, f"--workdir={workdir}", "--config.data.scenes.held_out=2"]) == 0
+    assert main([*SHORT, f"--workdir={workdir}", "--config.data.generated.test=2"]) == 0
     return workdir
 
 
@@ -58,7 +58,7 @@ def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
 
 
 def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
-    pair = start_pair(*SHORT, f"--workdir={tmp_path}", "--config.data.scenes.held_out=2", "--config.picture_every=-1")
+    pair = start_pair(*SHORT, f"--workdir={tmp_path}", "--config.data.generated.test=2", "--config.picture_every=-1")
     messages = [process.communicate()[1] for process in pair]
     assert [process.returncode for process in pair] == [0, 0], messages
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
@@ -68,7 +68,7 @@ def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
 
 
 def test_pmap_with_accumulation_and_rematerialisation_gives_the_same_losses_and_norms(run, tmp_path):
-    flags = ["--config.parallel=pmap", "--config.accumulate=2", "--config.train.rematerialise=true"]
+    flags = ["--config.parallel=pmap", "--config.accumulate=2", "--config.model.rematerialise=true"]
     assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags]) == 0
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
 

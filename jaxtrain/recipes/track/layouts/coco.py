@@ -10,7 +10,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes import coco, results
-from jaxtrain.data.boxes.records import coco_box, read_json, rectangles
+from jaxtrain.data.boxes.records import coco_box, rectangles
+from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.heads import JOINTS
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Results, Video

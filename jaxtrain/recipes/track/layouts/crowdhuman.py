@@ -5,7 +5,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.records import coco_box, require_image
-from jaxtrain.data.json_lines import read_lines
+from jaxtrain.data.text import read_lines
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.layouts.mot import CATEGORIES
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Video

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtrain.data.boxes.listing import image_ids
-from jaxtrain.data.boxes.records import checked_box, read_text
-from jaxtrain.data.images import list_images, read_frame
+from jaxtrain.data.boxes.records import checked_box
+from jaxtrain.data.images import list_frames, read_frame
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError, some
 from jaxtrain.paths import write_atomically
 from jaxtrain.recipes.track.objects import Objects
@@ -138,7 +139,7 @@ def result_file(folder: Path, video: Video) -> Path:
 
 def numbered_images(folder: Path) -> dict[int, Path]:
     """By the numbers that are their names, or else from 1."""
-    if not (files := list_images(folder)):
+    if not (files := list_frames(folder)):
         raise UsageError(f"{folder} holds no frames.")
     return dict(zip(image_ids([file.stem for file in files]), files, strict=True))
 

@@ -1,4 +1,4 @@
-"""Files with one JSON object on each line."""
+"""Text files, JSON files, and files with one JSON object on each line."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,22 +9,34 @@ from jaxtrain.errors import UsageError
 from jaxtrain.paths import write_atomically
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path} as JSON: {error}") from error
+
+
 def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object, with the words that name its line in a message. Blank lines are passed over."""
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        with path.open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if line.strip():
                     yield (where := f"{path}, line {number}"), _parsed(where, line)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
 def _parsed(where: str, line: str) -> dict[str, Any]:
     try:
-        entry = json.loads(line.rstrip().encode().decode())  # Only the escapes of undecodable bytes fail here.
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{where} is not UTF-8 text, at column {error.start + 1}. Save the file as UTF-8.") from error
+        entry = json.loads(line.rstrip())
     except json.JSONDecodeError as error:
         raise UsageError(f"{where} is not JSON: {error.msg}, at column {error.colno}.") from error
     if not isinstance(entry, dict):
