@@ -56,6 +56,7 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     """The error for a name that is not among `valid`, with the nearest ones."""
     valid = list(valid)
     nearest = difflib.get_close_matches(str(name), valid, n=3)
+    nearest.sort(key=lambda other: other[:1] != str(name)[:1])  # The first letter is seldom the wrong one.
     if len(valid) > 20 and nearest:
         return UsageError(f"Unknown {kind} {name!r}. Did you mean: {', '.join(nearest)}?")
     ordered = nearest + [other for other in valid if other not in nearest]
