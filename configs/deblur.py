@@ -48,7 +48,7 @@ PUBLISHED = {
 RECIPES: dict[str, dict] = {
     "quick": ON_A_CPU
     | {"steps": 400, "flow.train_first": True, "flow.steps": 250, "test": dict(clips=12, frames=4, size=[96, 128])},
-    "small": ON_A_CPU | {"steps": 7500},
+    "small": ON_A_CPU | {"steps": 5500},
     # PVDNet's two schedules, and the same authors' earlier loop.
     "published": PUBLISHED
     | {"schedule": dict(name="multicosine", milestones=[50_000, 150_000, 300_000, 450_000], min_lr=1e-7)},

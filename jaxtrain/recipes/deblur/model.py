@@ -28,6 +28,21 @@ def _two_convs(x: Array, name: str, width: int) -> Array:
     return relu(_Conv(width, 3, name=f"{name}.2")(relu(_Conv(width, 3, name=f"{name}.0")(x))))
 
 
+def _local_mean(x: Array, side: int) -> Array:
+    return nn.avg_pool(jnp.pad(x, [(0, 0), *[(side // 2,) * 2] * 2, (0, 0)], "edge"), (side, side))
+
+
+def _comparisons(current: Array, neighbour: Array) -> Array:
+    """(B, H, W, 2): how much sharper a neighbour is, and how badly it fits. A narrow network learns squares slowly."""
+
+    def energy(x: Array) -> Array:
+        return jnp.log(_local_mean(x**2, 9) + 1e-5) / 2
+
+    own, other = grey(current)[..., None], grey(neighbour)[..., None]
+    detail, others_detail = (energy(x - _local_mean(x, 3)) for x in (own, other))
+    return jnp.concatenate([others_detail - detail, (energy(other - own) - detail) / 2], -1)
+
+
 class PVDNet(nn.Module):
     width: int = 64
     deep_width: int = 128
@@ -43,8 +58,10 @@ class PVDNet(nn.Module):
         (previous, current, following), width = jnp.unstack(blurry, axis=1), self.width
         frames = jnp.concatenate([current, previous, following], -1)
         if self.differences:
-            around = nn.avg_pool(jnp.pad(current, [(0, 0), (3, 3), (3, 3), (0, 0)], "edge"), (7, 7))
-            volume, frames = _GAIN * (volume - grey(current)[..., None]), _GAIN * (frames - jnp.tile(around, 3))
+            around = jnp.tile(_local_mean(current, 7), 3)
+            volume, frames = _GAIN * (volume - grey(current)[..., None]), _GAIN * (frames - around)
+        if self.aligned:
+            frames = jnp.concatenate([frames, _comparisons(current, previous), _comparisons(current, following)], -1)
         volume, frames = (padded_to_multiple(x.astype(self.dtype), 4) for x in (volume, frames))
         joined = jnp.concatenate([_two_convs(volume, "PV_dec", width), _two_convs(frames, "img_dec", width // 2)], -1)
         full = _Conv(width, 5, name="d0")(joined)
