@@ -44,7 +44,7 @@ ON_A_CPU = {
 SIZES: dict[str, dict] = {
     "quick": ON_A_CPU
     | {"model": dict(width=0.375, coarsest=3, finest=3), "steps": 150, "teacher.train_first": True, "test.pairs": 50},
-    "small": ON_A_CPU | {"model": dict(width=0.25, coarsest=4), "steps": 300},
+    "small": ON_A_CPU | {"model": dict(width=0.25, coarsest=4), "steps": 1000, "optimizer.lr": 4e-4},
     "published": {
         **{"epochs": 10_000.0, "batch_size": 10, "optimizer.lr": 1e-5, "eval_epochs": 1.0, "picture_every": 20},
         "schedule": dict(name="step", per_epoch=True, gamma=0.8, every=10, warmup_ratio=0.0),
