@@ -39,6 +39,7 @@ def defaults() -> ConfigDict:
         mono=dict(ssim=True, average=False, automask=True, smoothness=1e-3, depths=[0.1, 100.0], scales=4),
         berhu=dict(log=False, rows=0.9),  # Below that share of the rows is the car's bonnet.
         confidence=0.968,  # Pseudo-labels weigh as much as the share of pixels that the teacher is this sure of.
+        consistency_from=0.0,  # Ours: they count only after this share of the steps.
     )
     # With a consistency weight, a mean teacher labels a second stream of images.
     config.mix = dict(
@@ -85,9 +86,9 @@ ON_A_CPU = {
 }
 SIZES: dict[str, dict] = {
     "quick": flatten(ON_A_CPU)
-    | {"steps": 600, "optimizer.lr": 4e-3, "data": dict(size=[48, 64], crop=[48, 64], labelled=8)}
+    | {"steps": 900, "optimizer.lr": 4e-3, "data": dict(size=[48, 64], crop=[48, 64], labelled=8)}
     | {"model": dict(name="resnet10", width=12, pose=dict(name="resnet10", width=8)), "loss.mono.scales": 2}
-    | {"model.decoder.widths": [8, 16, 16, 32, 32]},
+    | {"model.decoder.widths": [8, 16, 16, 32, 32], "loss.consistency_from": 0.5},
     "small": flatten(ON_A_CPU)
     | {"steps": 600, "optimizer.lr": 2e-3, "optimizer.groups.encoder.lr_scale": 0.1, "loss.mono.scales": 2}
     | {"optimizer.groups.pose.lr_scale": 0.1, "data": dict(size=[192, 256], crop=[160, 160], jitter=0.5)}

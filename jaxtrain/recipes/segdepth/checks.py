@@ -19,6 +19,7 @@ _BOUNDS = {
     **dict.fromkeys(("data.flip", "data.jitter", "loss.confidence", "loss.berhu.rows", "mix.margin"), (0, 1)),
     **dict.fromkeys(("data.val_share", "model.decoder.dropout"), (0, 0.99)),
     **dict.fromkeys(("data.size", "data.crop", "data.max_side"), (32, 4096)),
+    "loss.consistency_from": (0, 1),
     "model.head.stages": (0, 4),
     "loss.mono.scales": (1, 4),
     "data.focal": (0.01, 100),

@@ -111,14 +111,15 @@ def _second_stream(config: ConfigDict, student: Passes, sample: Batch, context: 
 
 
 def training_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    student, sample, weights = Passes(config, variables, context), batch["first"], config.loss.weights
+    student, sample, weights = Passes(config, variables, context), batch["first"], config.loss.weights.to_dict()
     outputs, motions = student("first", *network_inputs(sample))
     terms = direct_terms(config, sample, outputs, motions, context.drawing_for("ties").keys, context.axis)
-    if weights.feature:
+    if weights["feature"]:
         original = imagenet_features(config, variables, sample["image"] / 255)
         terms["feature"] = losses.feature_distance(outputs.features, original, context.axis)
-    if weights.consistency:
+    if weights["consistency"]:
         terms |= _second_stream(config, student, batch["second"], context)
+        weights["consistency"] *= context.step >= config.loss.consistency_from * config.steps
     total = jnp.stack([weights.get(_WEIGHTS.get(name, name), 0) * term for name, term in terms.items()]).sum()
     metrics = {name if name == "confident_share" else f"loss_{name}": term for name, term in terms.items()}
     return Loss(total, metrics, student.mutable)
