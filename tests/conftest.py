@@ -1,5 +1,8 @@
+import gc
 import os
 from importlib.metadata import version
+
+import pytest
 
 from jaxtrain import runtime
 
@@ -17,3 +20,10 @@ from hypothesis import settings  # noqa: E402
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _spare_the_collector():
+    """Every run collects garbage several times, which would go through all that JAX has cached in earlier tests."""
+    gc.collect()
+    gc.freeze()

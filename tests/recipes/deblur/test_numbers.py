@@ -35,7 +35,7 @@ def test_an_aligned_network_starts_neutral_and_can_take_a_neighbour():
         lambda x: np.zeros(x.shape, np.float32), jax.eval_shape(network.init, jax.random.key(0), *inputs)
     )
     restore = jax.jit(network.apply)
-    np.testing.assert_array_equal(restore(variables, *inputs), inputs[1][:, 1])
+    np.testing.assert_array_equal(restore(variables, *inputs), np.float32(inputs[1][:, 1]))
     variables["params"]["end"]["bias"][4] = 0.25
     np.testing.assert_allclose(restore(variables, *inputs), inputs[1][:, 2], atol=1e-6)
 

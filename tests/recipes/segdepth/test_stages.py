@@ -96,9 +96,8 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
     batch, plan = next(make_loader(task, config).batches()).arrays, jaxtrain.Plan.from_config(task, config)
     assert np.ptp(batch["second"]["disparity"]) > 200
     state = jax.eval_shape(lambda x: jaxtrain.init_state(plan, x), variable_shapes(task))
-    assert {"pseudo_depth", "consistency"} < jax.eval_shape(lambda x: jaxtrain.train_step(plan, x, batch), state)[
-        1
-    ].keys()
+    _, metrics = jax.eval_shape(lambda x: jaxtrain.train_step(plan, x, batch), state)
+    assert {"loss_pseudo_depth", "loss_consistency"} < metrics.keys()
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +105,7 @@ def pad(depth):
     settings = {
         "mix.unmixed_too": True,
         "loss.confidence": 0.1,
+        "loss.consistency_from": 0.5,
         "loss.weights.consistency": 2.0,
         "loss.weights.mono": 3.0,
     }
@@ -118,13 +118,13 @@ def pad(depth):
     return depth.parent / "pad"
 
 
-def test_the_multi_task_step_sums_all_its_terms(pad):
-    last = read_rows(pad)[-1]
-    weights = {"segmentation": 1, "mono": 3, "mono_unlabelled": 3, "consistency": 2, "consistency_unmixed": 2}
-    assert all(last[f"train/loss_{name}"] > 0 for name in weights)
-    assert last["train/loss"] == pytest.approx(
-        sum(x * last[f"train/loss_{name}"] for name, x in weights.items()), rel=1e-4
-    )
+@pytest.mark.parametrize(("step", "taught"), [(1, 0), (2, 2)])
+def test_the_multi_task_step_sums_its_terms_and_the_teachers_count_late(pad, step, taught):
+    row = next(row for row in read_rows(pad) if row["step"] == step)
+    weights = {"segmentation": 1, "mono": 3, "mono_unlabelled": 3, "consistency": taught, "consistency_unmixed": taught}
+    terms = {name: row[f"train/loss_{name}"] for name in weights}
+    assert min(terms.values()) > 0
+    assert row["train/loss"] == pytest.approx(sum(weights[name] * terms[name] for name in weights), rel=1e-4)
     assert list(pad.glob("pictures/train/mixing*"))
 
 

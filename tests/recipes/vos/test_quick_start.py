@@ -22,6 +22,8 @@ from tests.support import ROOT, read_rows, start_pair
 
 pytestmark = pytest.mark.xdist_group("quick start")
 SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
+# Rounding can switch one ReLU, which moves the gradient's norm by 2e-4. At the full rate that grows with each step.
+SHORT += ["--config.optimizer.lr=1e-4"]
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
 
