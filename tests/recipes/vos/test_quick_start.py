@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -22,8 +23,7 @@ from tests.support import ROOT, read_rows, start_pair
 
 pytestmark = pytest.mark.xdist_group("quick start")
 SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
-# Rounding can switch one ReLU, which moves the gradient's norm by 2e-4. At the full rate that grows with each step.
-SHORT += ["--config.optimizer.lr=1e-4"]
+SHORT += ["--config.checkpoint.every=2", "--config.data.generated.test=2"]
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
 
@@ -31,7 +31,7 @@ UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 def run(tmp_path_factory):
     """On two devices, where the tests have a CPU."""
     workdir = tmp_path_factory.mktemp("run")
-    assert main([*SHORT, f"--workdir={workdir}", "--config.data.generated.test=2"]) == 0
+    assert main([*SHORT, f"--workdir={workdir}"]) == 0
     return workdir
 
 
@@ -41,6 +41,14 @@ def read_mask(path):
 
 def curves(workdir):
     return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)])
+
+
+def assert_agrees(run, folder, train):
+    """Steps 3 and 4 start from the run's own weights: if rounding switches one ReLU, the norms drift apart by then."""
+    train([*SHORT, *UNWATCHED, f"--workdir={folder}/early", "--config.stop_at=2"])
+    shutil.copytree(run, folder / "late", ignore=shutil.ignore_patterns("4", "metrics.jsonl"))
+    train([*SHORT, *UNWATCHED, f"--workdir={folder}/late"])
+    np.testing.assert_allclose([*curves(folder / "early"), *curves(folder / "late")], curves(run), rtol=1e-3)
 
 
 def test_it_reports_and_draws(run):
@@ -54,13 +62,12 @@ def test_it_reports_and_draws(run):
 
 
 def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
-    command = [sys.executable, ROOT / "main.py", *SHORT, *UNWATCHED, f"--workdir={tmp_path}"]
-    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}, check=True)
-    np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+    command, env = [sys.executable, ROOT / "main.py"], os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    assert_agrees(run, tmp_path, lambda given: subprocess.run([*command, *given], env=env, check=True))
 
 
 def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
-    pair = start_pair(*SHORT, f"--workdir={tmp_path}", "--config.data.generated.test=2", "--config.picture_every=-1")
+    pair = start_pair(*SHORT, f"--workdir={tmp_path}", "--config.picture_every=-1")
     messages = [process.communicate()[1] for process in pair]
     assert [process.returncode for process in pair] == [0, 0], messages
     np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
@@ -71,8 +78,7 @@ def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
 
 def test_pmap_with_accumulation_and_rematerialisation_gives_the_same_losses_and_norms(run, tmp_path):
     flags = ["--config.parallel=pmap", "--config.accumulate=2", "--config.model.rematerialise=true"]
-    assert main([*SHORT, *UNWATCHED, f"--workdir={tmp_path}", *flags]) == 0
-    np.testing.assert_allclose(curves(tmp_path), curves(run), rtol=1e-3)
+    assert_agrees(run, tmp_path, lambda given: main([*given, *flags]))
 
 
 def test_score_of_the_predictions_equals_eval(run, tmp_path):
