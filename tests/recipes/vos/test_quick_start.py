@@ -45,9 +45,9 @@ def curves(workdir):
 
 def assert_agrees(run, folder, train):
     """Steps 3 and 4 start from the run's own weights: if rounding switches one ReLU, the norms drift apart by then."""
-    train([*SHORT, *UNWATCHED, f"--workdir={folder}/early", "--config.stop_at=2"])
+    assert train([*SHORT, *UNWATCHED, f"--workdir={folder}/early", "--config.stop_at=2"]) == 0
     shutil.copytree(run, folder / "late", ignore=shutil.ignore_patterns("4", "metrics.jsonl"))
-    train([*SHORT, *UNWATCHED, f"--workdir={folder}/late"])
+    assert train([*SHORT, *UNWATCHED, f"--workdir={folder}/late"]) == 0
     np.testing.assert_allclose([*curves(folder / "early"), *curves(folder / "late")], curves(run), rtol=1e-3)
 
 
@@ -63,7 +63,7 @@ def test_it_reports_and_draws(run):
 
 def test_one_device_gives_the_same_losses_and_norms(run, tmp_path):
     command, env = [sys.executable, ROOT / "main.py"], os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
-    assert_agrees(run, tmp_path, lambda given: subprocess.run([*command, *given], env=env, check=True))
+    assert_agrees(run, tmp_path, lambda given: subprocess.call([*command, *given], env=env))
 
 
 def test_two_processes_give_the_same_losses_and_scores(run, tmp_path):
