@@ -128,7 +128,7 @@ def test_a_larger_steps_is_taken_with_a_warning(run, caplog):
 
 def test_a_run_of_format_1_opens_and_resumes(tmp_path):
     """Never write this folder anew: it stands for the runs that users have."""
-    run = shutil.copytree(ROOT / "tests/reference/run-format-1", tmp_path / "run")
+    run = shutil.copytree(ROOT / "tests/reference/format-1/toy", tmp_path / "run")
     saved = json.loads((run / "summary.json").read_text())
     for flags in ([f"--workdir={run}"], [f"--workdir={run}", f"--weights={run}/export.safetensors"]):
         assert main(["--mode=eval", f"--output={tmp_path}/scores.json", *flags]) == 0
