@@ -29,6 +29,7 @@ def defaults() -> ConfigDict:
     config.data.update(
         format="auto",  # Or coco, voc or yolo.
         train_split="train",  # A+B joins two.
+        val_share=0.15,  # The share of the images that is held out if the data has only a training split.
         classes=[],  # Their names; empty: those of the training split.
         class_ids=[],  # What outputs call them.
         size=640,  # The side of a training example.

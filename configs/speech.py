@@ -42,6 +42,7 @@ def defaults() -> ConfigDict:
     config.loss = dict(reduction="mean")  # Or sum, over the batch. The rate and the clip go with it.
     config.data.update(
         train_split="train",  # What is trained on.
+        val_share=0.15,  # The share of the utterances that is held out if there is only a training manifest.
         vocabulary=[],  # Empty: the training texts' labels.
         unit="",  # Texts are strings of `character`s or lists of `label`s; empty: as the training data's are.
         max_seconds=60.0,  # The longest utterance in a data set.

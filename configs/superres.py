@@ -40,7 +40,9 @@ def defaults() -> ConfigDict:
         channels=0,  # 1: each sequence or colour on its own; 0: as many as the first scan has, together.
         patches_per_scan=500,  # In an epoch; 0: one from each slice.
         slice_axis=1,  # The original's is 0 for its `warp` scans.
-        peak=1.0,  # Full brightness in a volume; 0: each file's own maximum.
+        peak=1.0,  # Full brightness in a volume; 0: each input's own range, which its target shares.
+        floor=0.0,  # The value that is black in a volume, such as -1024 for CT.
+        clip=False,  # Cut off values below `floor`. Otherwise a volume that would lose much by that is refused.
         val_share=0.2,  # Of the scans, held out for evaluation,
         test_share=0.1,  # and for one test at the end.
         cached_gb=16.0,  # Decoded scans are held in memory up to this total.

@@ -54,6 +54,7 @@ def defaults() -> ConfigDict:
     config.loss.weights.update(amodel_offset=1.0, ltrb_amodal=0.1, tracking=1.0, nuscenes_att=1.0, velocity=1.0)
     config.data.update(
         train_split="",  # Empty: train, or train_half where the data has no val, which then means val_half.
+        val_share=0.15,  # The share of the videos or images that is held out if there is no val and no val_half.
         classes=[],  # Their names; empty: those of the training split.
         class_ids=[],  # What COCO's result files call them.
         size=[544, 960],  # The input's height and width.

@@ -63,6 +63,7 @@ def published() -> ConfigDict:
     config.data.update(
         sets=[],  # Of davis, youtube and static, those to train on; empty: the videos that `root` holds.
         train_split="train",  # What is trained on.
+        val_share=0.15,  # The share of the videos that is held out if `root` has no splits and at least three.
         test_set="",  # davis or youtube, where `root` holds both; empty: the first.
         davis=dict(year=2017, resolution="480p"),  # Which of its lists and folders are read.
         youtube=dict(year=2019, max_gap=3, all_frames=False),  # `all_frames` also tracks between the listed frames.
@@ -83,7 +84,8 @@ def published() -> ConfigDict:
         merge_same_video=0.0,  # The chance that it is a clip of the same video, which makes look-alikes.
         repeats=5,  # Clips per video and epoch, except in YouTube-VOS.
         threads=8,
-        cached_frames=0,  # Decoded frames kept in memory.
+        cached_frames=0,  # The most decoded frames and masks that are kept in memory.
+        cached_gb=0.75,  # The most memory that the kept frames of one data set take.
         generated=dict(size=[96, 128], frames=16, objects=[2, 4], test=32),  # Used while `root` is empty.
     )
     config.test = dict(

@@ -9,6 +9,7 @@ _HOMES = {
     "load_config": "config",
     "choose_presets": "config",
     "UsageError": "errors",
+    "Batching": "data.loader",
     "Context": "engine.task",
     "Evaluation": "engine.task",
     "Frozen": "engine.task",

@@ -12,11 +12,13 @@ from typing import NoReturn
 from absl import flags
 from ml_collections import ConfigDict
 
-from jaxtrain import explain, runtime
-from jaxtrain.config import config_file, load_config, with_overrides
+from jaxtrain import explain, runtime, trust
+from jaxtrain.config import config_file, flatten, load_config, with_overrides
 from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice, require_writable
+from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice
+from jaxtrain.outputs import Output
 from jaxtrain.paths import as_path, is_remote
+from jaxtrain.patterns import matches
 
 _USAGE = """Train a model, or use a trained one.
 
@@ -34,17 +36,19 @@ _USAGE = """Train a model, or use a trained one.
 Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
 every process.
 """
-_COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id")
+# Config keys that name files which a command reads, and which no output may replace.
+_INPUT_KEYS = ("data.root", "*.pretrained", "*.weights", "model.load.*")
+_COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id", "allow_code")
 # Each mode's required and optional flags, besides those.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
 _MODES = {
-    "train": ((), _WEIGHT_FLAGS),
-    "eval": ((), (*_WEIGHT_FLAGS, "output")),
-    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask")),
-    "score": (("input",), ("output",)),
-    "export": (("output",), _WEIGHT_FLAGS),
-    "pack": (("output",), ()),
-    "preview": (("output",), ()),
+    "train": ((), (*_WEIGHT_FLAGS, "overwrite")),
+    "eval": ((), (*_WEIGHT_FLAGS, "output", "overwrite")),
+    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask", "absent", "overwrite")),
+    "score": (("input",), ("output", "overwrite")),
+    "export": (("output",), (*_WEIGHT_FLAGS, "overwrite")),
+    "pack": (("output",), ("overwrite",)),
+    "preview": (("output",), ("overwrite",)),
     "config": ((), ()),
 }
 
@@ -63,6 +67,7 @@ def _define_flags() -> flags.FlagValues:
         ("checkpoint", "latest", "Which checkpoint of a run folder: latest, best or a step."),
         ("input", None, "What to predict on, or the predictions to score."),
         ("mask", None, "The mask of the first frame, or a folder of masks named after their frames."),
+        ("absent", "", "Objects that are not in a frame, as FRAME:ID,FRAME:ID. It corrects a prediction there."),
         ("output", None, "The file or folder to write."),
         ("coordinator", None, "HOST:PORT of process 0, where no launcher says how to find it."),
     ):
@@ -71,7 +76,12 @@ def _define_flags() -> flags.FlagValues:
         "num_processes", None, "With --coordinator. 1 runs alone under any launcher.", flag_values=options
     )
     flags.DEFINE_integer("process_id", None, "With --coordinator: from 0.", flag_values=options)
-    flags.DEFINE_boolean("ema", True, "Use a checkpoint's averaged weights.", flag_values=options)
+    for name, enabled, meaning in (
+        ("ema", True, "Use a checkpoint's averaged weights."),
+        ("overwrite", False, "Replace output files that jaxtrain did not write. In training, take over the mirror."),
+        ("allow_code", False, "Agree to run the code that a saved run's config names, now and later."),
+    ):
+        flags.DEFINE_boolean(name, enabled, meaning, flag_values=options)
     return options
 
 
@@ -121,14 +131,18 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
         workdir = RunFolder.of_weights(weights).path
     if workdir is None:
         raise UsageError("Pass --config, such as --config=configs/vos.py, or a run's --workdir (see --help).")
-    return with_overrides(RunFolder(workdir).read_config(), overrides), workdir
+    config = with_overrides(RunFolder(workdir).read_config(), overrides)
+    if options.allow_code:
+        trust.allow_code(config, workdir)
+    elif options.mode != "config":
+        trust.require_allowed_code(config, workdir, named_by_user=overrides)
+    return config, workdir
 
 
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
     from jaxtrain import modes, training  # Only now, so that help and typing mistakes do not wait for JAX.
     from jaxtrain.engine import cluster, processes
-    from jaxtrain.engine.task import Request
-    from jaxtrain.weights import Weights
+    from jaxtrain.weights import Weights, saved_checkpoints
 
     cluster.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
     if not processes.is_first():
@@ -136,29 +150,46 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
         if options.mode not in ("train", "eval"):
             return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
-    source, output = _path(options.input), _path(options.output)
-    if remote := [path for path in (source, output, _path(options.mask)) if path and is_remote(path)]:
-        raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
-    if output and output.exists() and output.is_dir() != (options.mode in ("predict", "pack", "preview")):
-        raise UsageError(f"--output={output} exists and is {'a folder' if output.is_dir() else 'a file'}.")
-    if output:
-        require_writable("--output", output if output.is_dir() else output.parent)
+    source, mask = _path(options.input), _path(options.mask)
+    output = _output(options, config, workdir) if processes.is_first() else None
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
-        training.train(config, workdir, weights if options.weights else None)
+        if not (options.config or options.weights or saved_checkpoints(workdir)):
+            _require_known_start(RunFolder(workdir), config)
+        training.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
     elif options.mode == "eval":
         modes.evaluate(config, weights, output)
     elif options.mode == "score" and source:
-        modes.score(config, source, output)
+        modes.score(config, None if options.config else weights, source, output)
     elif options.mode == "predict" and output:
-        modes.predict(config, weights, Request(source, _path(options.mask), output))
+        modes.predict(config, weights, output, source, mask, options.absent)
     elif options.mode == "export" and output:
         modes.export(config, weights, output)
     elif options.mode == "pack" and output:
         modes.pack(config, output)
     elif options.mode == "preview" and output:
         modes.preview(config, output)
+
+
+def _output(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> Output | None:
+    source, mask, output = (_path(options[name].value) for name in ("input", "mask", "output"))
+    if remote := [path for path in (source, mask, output) if path and is_remote(path)]:
+        raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
+    if output is None:
+        return None
+    named = [value for key, value in flatten(config).items() if isinstance(value, str) and matches(key, _INPUT_KEYS)]
+    inputs = [workdir, mask, *map(_path, (options.weights, *(name for name in named if "://" not in name)))]
+    inputs += [config_file(options.config)] if options.config else []
+    return Output(options.mode, output, [path for path in inputs if path], source, options.overwrite)
+
+
+def _require_known_start(folder: RunFolder, config: ConfigDict) -> None:
+    if folder.read_record().weights is None and not config.checkpoint.mirror:
+        raise UsageError(
+            f"{folder.path} has no checkpoint, and is too old to say which weights it started from. "
+            "Run the command that started it again."
+        )
 
 
 class _Formatter(logging.Formatter):

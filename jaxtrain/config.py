@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+import re
 import runpy
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -11,6 +12,9 @@ from ml_collections import ConfigDict
 
 from jaxtrain.defaults import ALTERNATIVES, base_config
 from jaxtrain.errors import UsageError, require_choice, unknown
+
+# Found in every name of a function or a config file: `file.py`, `file.py:function` or `module:function`.
+CODE_REFERENCE = re.compile(r"\.py(?!\w)|[\w.]:[\w.]")
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -39,10 +43,15 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
+def shipped_recipe(task: str) -> str:
+    """Returns the name of the shipped recipe that a config's `task` names, or "" if it is a user's own."""
+    return next((name for name in shipped_configs() if task == f"jaxtrain.recipes.{name}.task:make_task"), "")
+
+
 def config_file(spec: str) -> Path:
     source = spec.partition(":")[0]
     path = Path(source)
-    if path.suffix != ".py":
+    if not source.endswith(".py"):
         require_choice("config", source, shipped_configs())
         path = shipped_configs()[source]
     if not path.is_file():
@@ -107,6 +116,8 @@ def load_function(key: str, name: str, built_in: Mapping[str, Callable] = {}) ->
     if built_in and ":" not in name:
         require_choice(key, name, built_in)
         return built_in[name]
+    if ":" not in name or not CODE_REFERENCE.search(name):
+        raise UsageError(f"Cannot load {key}={name!r}. Give `module:function` or `file.py:function`.")
     source, _, function = name.rpartition(":")
     try:
         return runpy.run_path(source)[function] if source.endswith(".py") else pkgutil.resolve_name(name)

@@ -151,6 +151,9 @@ def base_config() -> ConfigDict:
             profile=dict(after=10, steps=0),  # Capture a profiler trace of so many steps.
             data=dict(
                 root="",  # Your data; empty: generated data.
+                fingerprint="",  # A digest of the files in `root`, which a run records. A resume refuses other data.
+                trained_on=True,  # Whether the weights were trained on `root`. Each command works this out.
+                split_version=2,  # How data is held out: 2 by each item's name; 1 as release 0.1 did, for its runs.
                 split="val",  # What is evaluated, predicted and scored.
                 more_splits=[],  # Evaluated too, and reported under their names.
                 drop_last=False,  # Leave out an epoch's last short batch, rather than fill it from the next epoch.

@@ -1,7 +1,9 @@
 """Paths that are local or in a bucket. A bucket has no folders to make, and its files appear whole."""
 
+import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -9,6 +11,7 @@ from etils import epath
 
 from jaxtrain.errors import UsageError, require_choice
 
+HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # What operating systems leave among a user's files.
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 
 
@@ -49,21 +52,38 @@ def remove_tree(folder: Path) -> None:
 
 def write_atomically(path: Path, content: bytes | Path) -> None:
     """Writes bytes, or copies a file. Readers see the old file or the new one, never a part."""
-    draft = path if is_remote(path) else path.with_name(path.name + ".tmp")
-    if not is_remote(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, bytes):
-        draft.write_bytes(content)
-    else:
-        with content.open("rb") as source, draft.open("wb") as target:
-            shutil.copyfileobj(source, target, 2**22)
-    if draft != path:
+    if is_remote(path):
+        _write(path, content)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        _write(draft, content)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
-def refuse_overwriting(source: Path, *written: Path) -> None:
-    """Of files and of folders to write into: none may be the source or lie in it, or be the folder of its file."""
-    source = source.expanduser().resolve()
-    for path in written:
-        if path.resolve().is_relative_to(source) or (path.resolve() == source.parent and source.is_file()):
-            raise UsageError(f"Writing {path} would overwrite or add to {source}. Choose another --output.")
+def _write(path: Path, content: bytes | Path) -> None:
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+        return
+    with content.open("rb") as source, path.open("wb") as target:
+        shutil.copyfileobj(source, target, 2**22)
+
+
+def absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
+
+
+def walk(root: Path, skip: Callable[[Path], bool] = lambda folder: False) -> Iterator[tuple[Path, list[os.DirEntry]]]:
+    """Yields each readable local folder with its visible entries. It follows symbolic links, but not in a circle."""
+    pending = [(root, frozenset[str]())]
+    while pending:
+        folder, ancestors = pending.pop()
+        if (real := os.path.realpath(folder)) in ancestors or not (folder.is_dir() and os.access(folder, os.R_OK)):
+            continue
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(HIDDEN_PREFIXES)]
+        yield folder, entries
+        inner = (folder / entry.name for entry in entries if entry.is_dir())
+        pending += [(path, ancestors | {real}) for path in inner if not skip(path)]

@@ -2,14 +2,15 @@
 
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_config, load_function, with_overrides
+from jaxtrain.config import load_config, load_function, shipped_recipe, with_overrides
+from jaxtrain.data.loader import Source
 from jaxtrain.engine.checks import check_settings
 from jaxtrain.engine.task import Evaluation, Frozen, Task, Variables
 from jaxtrain.errors import COMMAND, NothingToScore, UsageError
@@ -33,10 +34,58 @@ def _built(config: ConfigDict) -> Task:
     split, slash, metric = config.get("test", {}).get("metric", "").rpartition("/")
     config = with_overrides(config, {"test.metric": metric}) if split else config
     task = load_function("task", config.task)(config)
+    if shipped_recipe(config.task) and not config.data.root:
+        task = _tied_to_generated_data(task)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
+    task = _following_the_source(task)
     task = replace(task, metric=split + slash + task.metric)
     return replace(task, init=partial(_with_frozen_networks, task)) if task.frozen else task
+
+
+@dataclass
+class _GeneratedSource:
+    """Opens a shipped recipe's generated training data, and notes that it did."""
+
+    open: Callable[[], Source]
+    was_opened: bool = False
+
+    def __call__(self) -> Source:
+        self.was_opened = True
+        return self.open()
+
+
+@dataclass
+class _GeneratedEvaluator:
+    """Opens the evaluator of generated data, unless the task has come to train on something else."""
+
+    open: Callable[[], Callable[[Variables], Evaluation]]
+    generated: _GeneratedSource
+    trained_on: Callable[[], Source]
+
+    def __call__(self) -> Callable[[Variables], Evaluation]:
+        if self.trained_on is not self.generated:
+            self.trained_on()  # A user's source may wrap the generated one.
+            if not self.generated.was_opened:
+                raise NothingToScore(
+                    "The task trains on a source of your own, and its evaluator would score generated data. "
+                    "Give it an evaluator too, or set data.root to held-out data."
+                )
+        return self.open()
+
+
+def _tied_to_generated_data(task: Task) -> Task:
+    source = _GeneratedSource(task.source)
+    evaluator, final_test = (x and _GeneratedEvaluator(x, source, source) for x in (task.evaluator, task.final_test))
+    return replace(task, source=source, evaluator=evaluator, final_test=final_test)
+
+
+def _following_the_source(task: Task) -> Task:
+    evaluator, final_test = (
+        replace(x, trained_on=task.source) if isinstance(x, _GeneratedEvaluator) else x
+        for x in (task.evaluator, task.final_test)
+    )
+    return replace(task, evaluator=evaluator, final_test=final_test)
 
 
 def completed(config: ConfigDict, known: Callable[[], Mapping[str, Any]] = dict) -> tuple[Task, ConfigDict]:

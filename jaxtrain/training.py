@@ -2,55 +2,108 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten
+from jaxtrain.config import flatten, with_overrides
 from jaxtrain.engine import devices, processes
 from jaxtrain.engine import train as engine
 from jaxtrain.engine.epochs import in_steps
 from jaxtrain.engine.loop import Hook
 from jaxtrain.engine.memory import explained_exhaustion
+from jaxtrain.engine.resume import check_settings_match, checked_fingerprint, starting_point_keys
+from jaxtrain.engine.run_record import RunRecord, SavedRun
 from jaxtrain.engine.state import TrainState, random_keys
 from jaxtrain.engine.task import Frozen, Task, Variables
 from jaxtrain.engine.workspace import Workspace
 from jaxtrain.errors import COMMAND, UsageError, some
+from jaxtrain.first_weights import first_weights_record, recorded_weights
+from jaxtrain.migrations import keep_old_behaviour
 from jaxtrain.nn.weights import Tensors, require_distinct_names, to_torch
 from jaxtrain.paths import as_path
+from jaxtrain.patterns import matches
 from jaxtrain.runtime import releasing_compiler_memory, run_once
 from jaxtrain.tasks import completed, make_task
-from jaxtrain.trees import matches, named_leaves, with_leaves
-from jaxtrain.weights import Weights, saved_checkpoints
+from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.trust import allow_code
+from jaxtrain.weights import Weights
 
 log = logging.getLogger(__name__)
 
 
 def train(
-    config: ConfigDict, workdir: str | Path, weights: str | Path | Weights | None = None, hooks: Sequence[Hook] = ()
+    config: ConfigDict,
+    workdir: str | Path,
+    weights: str | Path | Weights | None = None,
+    hooks: Sequence[Hook] = (),
+    *,
+    overwrite: bool = False,
 ) -> TrainState:
-    """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given."""
-    workdir, chosen = as_path(workdir), Weights(as_path(weights)) if isinstance(weights, str | Path) else weights
-    task, config = completed(config, partial(_model_settings, workdir, chosen))
-    if (resolved := in_steps(task, config)) is not config:
-        task = make_task(resolved)
-    if weights is None and task.frozen and not processes.gather(saved_checkpoints(workdir))[0]:
-        devices.require_divisible(config.batch_size, config.accumulate, devices.all_devices())
-        _train_frozen_networks(task, workdir)
+    """Trains in `workdir`, resuming the run that is there. A new run starts from `weights` if they are given.
 
-    def initial_variables() -> Variables:
-        require_distinct_names(variables := _first_variables(task, config, workdir, chosen))
-        return variables
+    With `overwrite`, the run takes over a mirror that it last wrote to from another folder.
+    """
+    workdir, given = as_path(workdir), Weights(as_path(weights)) if isinstance(weights, str | Path) else weights
+    make_task(config)  # A mistake in the settings shows before any file is read.
+    with Workspace(workdir, config) as space:
+        saved = _saved_run(space, overwrite)
+        resumed = saved if saved and saved.steps else None
+        first_weights = processes.from_first(partial(first_weights_record, space.name, saved, given))
+        chosen = None if resumed or not first_weights else given or recorded_weights(first_weights)
+        task, config = _continuing(space, config, resumed) if resumed else _beginning(space, config, chosen)
+        allow_code(config, workdir)
+        if (resolved := in_steps(task, config)) is not config:
+            task = make_task(resolved)
+        if task.frozen and not (resumed or chosen):
+            devices.require_divisible(config.batch_size, config.accumulate, devices.all_devices())
+            _train_frozen_networks(task, workdir)
 
-    with (
-        explained_exhaustion(task, config, training=True),
-        releasing_compiler_memory(),
-        Workspace(workdir, config) as space,
-    ):
-        return engine.train(task, resolved, space, initial_variables, hooks)
+        def initial_variables() -> Variables:
+            require_distinct_names(variables := _first_variables(task, config, workdir, chosen))
+            return variables
+
+        start = engine.Start(
+            config, replace(space.new_record(saved), weights=first_weights), resumed, initial_variables
+        )
+        with explained_exhaustion(task, config, training=True), releasing_compiler_memory():
+            return engine.train(task, resolved, space, start, hooks)
+
+
+def _saved_run(space: Workspace, take_over_mirror: bool) -> SavedRun | None:
+    """Only the first process may see the run folder, so it tells the others."""
+
+    def as_json() -> list | None:
+        saved = space.open(take_over_mirror)
+        return [saved.config.to_dict(), asdict(saved.record), saved.steps] if saved else None
+
+    found = processes.from_first(as_json)
+    return SavedRun(ConfigDict(found[0]), RunRecord(**found[1]), found[2]) if found else None
+
+
+def _with_fingerprint(space: Workspace, config: ConfigDict, saved: ConfigDict | None) -> ConfigDict:
+    fingerprint = processes.from_first(partial(checked_fingerprint, space.name, saved, config.data))
+    return with_overrides(config, {"data.fingerprint": fingerprint, "data.trained_on": True})
+
+
+def _beginning(space: Workspace, config: ConfigDict, weights: Weights | None) -> tuple[Task, ConfigDict]:
+    def model_settings() -> dict[str, Any]:
+        """Taken from the weights, so that `model.pretrained` need no longer exist."""
+        return {key: x for key, x in (weights.settings() if weights else {}).items() if key.startswith("model.")}
+
+    return completed(_with_fingerprint(space, config, None), model_settings)
+
+
+def _continuing(space: Workspace, config: ConfigDict, saved: SavedRun) -> tuple[Task, ConfigDict]:
+    old = flatten(saved.config)
+    config = keep_old_behaviour(_with_fingerprint(space, config, saved.config), old)
+    left_empty = [key for key in starting_point_keys(make_task(config), config) if key in old and not config[key]]
+    task, config = completed(with_overrides(config, {key: old[key] for key in left_empty}), lambda: old)
+    check_settings_match(space.name, saved.config, task, config)
+    return task, config
 
 
 def _first_variables(task: Task, config: ConfigDict, workdir: Path, weights: Weights | None) -> Variables:
@@ -72,18 +125,12 @@ def _first_variables(task: Task, config: ConfigDict, workdir: Path, weights: Wei
         log.warning(
             "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
             "    %s --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
-            "and then add --weights=runs/earlier to this command.",
+            "and then add --weights=runs/earlier to this command, with a new --workdir.",
             COMMAND,
             config.follows,
         )
     frozen = {name: _frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
     return task.prepare(drawn_except(task.pretrained(engine.variable_shapes(task)) | {"frozen": frozen}))
-
-
-def _model_settings(workdir: Path, weights: Weights | None) -> dict[str, Any]:
-    """Of the run that is resumed, or else of the weights, so that `model.pretrained` need no longer exist."""
-    origin = Weights(workdir) if saved_checkpoints(workdir) else weights
-    return {key: value for key, value in (origin.settings() if origin else {}).items() if key.startswith("model.")}
 
 
 def _without(patterns: Sequence[str], tensors: Tensors) -> Tensors:

@@ -1,7 +1,6 @@
 """Pytrees addressed by dotted names such as `encoder.conv1.kernel`."""
 
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -25,8 +24,3 @@ def leaves_under(tree: Any, path: str) -> dict[str, Any]:
 def with_leaves(tree: Tree, leaves: Mapping[str, Any]) -> Tree:
     """`tree` with the named leaves replaced."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(_name(path), leaf), tree)
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether any shell-style pattern matches the whole name."""
-    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,5 +1,6 @@
 """What `--weights`, `--checkpoint` and `--noema` select."""
 
+import hashlib
 import json
 import logging
 import tempfile
@@ -15,6 +16,7 @@ from jaxtrain.engine.checkpoint import DamagedCheckpoint, ranking, read_checkpoi
 from jaxtrain.engine.run_folder import RunFolder, require_known_format
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.migrations import migrate_config
 from jaxtrain.nn.weights import (
     Tensors,
     from_torch,
@@ -69,9 +71,17 @@ class Weights:
         if not self.path.is_dir():
             with _on_this_machine(self.path) as file:
                 metadata = read_metadata(file)
-            return flatten(json.loads(metadata["config"])) if metadata.get("producer") == "jaxtrain" else {}
+            return _export_settings(self.path, metadata) if metadata.get("producer") == "jaxtrain" else {}
         folder = RunFolder.of_weights(self.path)
         return flatten(folder.read_config()) if folder.config_file.exists() else {}
+
+    def sha256(self) -> str:
+        """Returns a digest of the tensors, which is the same for a run and for its export."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.read()[0].items()):
+            digest.update(f"{name}{tensor.shape}".encode())
+            digest.update(tensor.tobytes())
+        return digest.hexdigest()
 
     def _require_existence(self) -> None:
         if not self.path.exists():
@@ -117,8 +127,16 @@ def _on_this_machine(path: Path) -> Iterator[Path]:
         yield local
 
 
+def _export_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        require_known_format(path, int(metadata["format_version"]))
+        return flatten(migrate_config(json.loads(metadata["config"])))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"The config in the metadata of {path} is damaged ({error!r}).") from error
+
+
 def _read_file(path: Path) -> Tensors:
     with _on_this_machine(path) as local:
         if (metadata := read_metadata(local)).get("producer") == "jaxtrain":
-            require_known_format(path, int(metadata["format_version"]))
+            _export_settings(path, metadata)  # Refuses a newer format.
         return read_tensors(local)

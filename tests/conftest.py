@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from importlib.metadata import version
 
 import pytest
@@ -15,6 +16,7 @@ if version("jaxlib").startswith("0.10."):  # An unknown flag is fatal, and these
     # The tests run each program only a few times, and this more than halves its compile time.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true"}
+os.environ["XDG_DATA_HOME"] = (_data_home := tempfile.TemporaryDirectory()).name  # The list of allowed code.
 
 from hypothesis import settings  # noqa: E402
 

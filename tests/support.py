@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 import zlib
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import jax
@@ -13,7 +15,9 @@ import numpy as np
 import portpicker
 import pytest
 
+from jaxtrain.engine.epochs import make_loader
 from jaxtrain.nn.weights import from_torch, to_torch
+from jaxtrain.tasks import completed
 from jaxtrain.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -110,3 +114,16 @@ def tame_noise(shapes, gain=1.0):
 
 def count_parameters(shapes):
     return sum(x.size for x in jax.tree.leaves(shapes["params"]))
+
+
+def assert_workers_agree(config):
+    """Two worker processes give the batches that the loader's threads give."""
+    task, config = completed(config)
+    loader = make_loader(task, config)
+    batches = [[batch.arrays for batch in islice(replace(loader, workers=count).batches(1), 2)] for count in (0, 2)]
+    np.testing.assert_equal(*batches)
+
+
+def snapshot(folder):
+    """The content of every file below a folder."""
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -14,7 +14,8 @@ from jaxtrain.cli import main
 from jaxtrain.config import shipped_configs
 from jaxtrain.engine import devices
 from jaxtrain.engine.checkpoint import read_checkpoint
-from tests.support import learned, read_rows
+from jaxtrain.outputs import LEDGER
+from tests.support import assert_workers_agree, learned, read_rows
 
 RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"smoke {name}")) for name in shipped_configs()]
 NOT_DEPLOYED = ("invert", "reader", "speech", "track")
@@ -106,9 +107,13 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
     written = []
     for name, flags in sources.items():
         assert main(["--mode=predict", f"--output={tmp_path / name}", *flags]) == 0
-        files = (path for path in (tmp_path / name).rglob("*.*") if path.suffix != ".zip")
+        files = (path for path in (tmp_path / name).rglob("*.*") if path.suffix != ".zip" and path.name != LEDGER)
         written.append({path.relative_to(tmp_path / name): path.read_bytes() for path in files})
     assert written[0] == written[1] != {}
+
+
+def test_worker_processes_load_the_same_batches(recipe):
+    assert_workers_agree(jaxtrain.load_config(f"{recipe}:smoke"))
 
 
 def test_every_preset_builds(recipe):

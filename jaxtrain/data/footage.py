@@ -15,7 +15,6 @@ from jaxtrain.data.ahead import ahead
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_frames, read_frame, require_one_size
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import children
 
 
 class Footage(NamedTuple):
@@ -50,17 +49,15 @@ def open_footage(source: Path) -> Footage:
     return Footage(map(checked, chain([first], frames)), video.length, video.rate)
 
 
-def refuse_foreign(folder: Path, witness: Path) -> None:
-    """A folder with files in it is an earlier prediction's only if that one's `witness` is there too."""
-    if children(folder) and not witness.exists():
-        raise UsageError(f"{folder} holds files that would be overwritten. Choose another --output.")
+def files_saved_like(footage: Footage, name: str) -> list[str]:
+    """Returns the relative paths that `saved_like` writes for that name."""
+    return [f"{name}.mp4", *(f"{name}/{stem}.png" for stem in footage.stems or ())]
 
 
 @contextmanager
 def saved_like(footage: Footage, path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     """Gives what writes each frame to `path`.mp4 and, if the footage was pictures, as a PNG into the folder `path`."""
     stems, video = iter(footage.stems or ()), path.with_name(f"{path.name}.mp4")
-    refuse_foreign(path, video)
 
     def save(frame: np.ndarray) -> None:
         writer.write(frame)

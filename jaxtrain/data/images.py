@@ -12,6 +12,7 @@ from natsort import natsorted, ns
 from PIL import ExifTags, Image, ImageOps
 
 from jaxtrain.errors import UsageError
+from jaxtrain.paths import HIDDEN_PREFIXES
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 FRAME_SIDE, PHOTO_SIDE = 4096, 8192  # Of a square with the largest area: of what is kept whole, or scaled down at once.
@@ -29,7 +30,7 @@ class File(Protocol):
 
 
 def _visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.glob("*") if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+    paths = (path for path in folder.glob("*") if not path.name.startswith(HIDDEN_PREFIXES))
     return natsorted(sorted(paths), lambda path: path.stem, alg=ns.IGNORECASE)
 
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
@@ -23,18 +23,33 @@ from jaxtrain.errors import UsageError
 _REPLACEMENTS = 20
 
 
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a source's entries make batches, if not one row each in shuffled order. Set it as the source's `batching`."""
+
+    # From a batch's position in the run to the source for it, if that changes during a run.
+    at: Callable[[int], Any] | None = None
+    # From a batch's entries to the source for it, whose shapes may depend on them.
+    for_batch: Callable[[list[int]], Any] | None = None
+    # All entries, in an order that makes neighbours alike. Each batch is then a run of them.
+    by_size: Sequence[int] | np.ndarray | None = None
+    rows: int | None = None  # How many rows of a batch an entry fills. Its arrays then have that first axis.
+    steps: int | None = None  # For how many steps an entry stays in its row. Its arrays then have that first axis.
+
+
+def _batching_of(source: object) -> Batching:
+    declared = getattr(source, "batching", None)
+    return declared if isinstance(declared, Batching) else Batching()
+
+
+def entry_name(source: object, entry: int) -> str:
+    """Returns what messages call an entry."""
+    name = getattr(source, "name", None)
+    return name(entry) if callable(name) else f"entry {entry}"
+
+
 class Source(Protocol):
-    """Training data with random access.
-
-    It may also have:
-
-    name(entry)         what messages call an entry
-    at(position)        the source for the batch of that number, if it changes during a run
-    for_batch(entries)  the source for the batch of those entries, whose shapes may depend on them
-    by_size             all entries, in an order that makes neighbours alike; each batch is then a run of them
-    rows                how many rows of a batch an entry fills; its arrays then have that first axis
-    steps               for how many steps in a row an entry stays in its row; its arrays then have that first axis
-    """
+    """Training data with random access. It may also have a method `name(entry)`, and a `Batching` as `batching`."""
 
     def __len__(self) -> int:
         """The number of entries in an epoch."""
@@ -89,11 +104,11 @@ class Loader:
 
     @property
     def _entry_steps(self) -> int:
-        return getattr(self.source, "steps", 1)
+        return self._batching.steps or 1
 
     @property
     def entry_rows(self) -> int:
-        return getattr(self.source, "rows", 1)
+        return self._batching.rows or 1
 
     @cached_property
     def _batch_entries(self) -> int:
@@ -102,7 +117,7 @@ class Loader:
     @cached_property
     def _epoch_size(self) -> int:
         size = len(self.source)
-        if hasattr(self.source, "by_size"):
+        if self._batching.by_size is not None:
             return size + -size % self._batch_entries
         if self.drop_last and size < self._batch_entries:
             raise UsageError(
@@ -115,26 +130,30 @@ class Loader:
         return self.open_source()
 
     @cached_property
+    def _batching(self) -> Batching:
+        return _batching_of(self.source)
+
+    @cached_property
     def _shuffled(self) -> grain.MapDataset:
         """Entries or, where the source has an order, batches."""
-        count = self._epoch_size // self._batch_entries if hasattr(self.source, "by_size") else len(self.source)
+        count = len(self.source) if self._batching.by_size is None else self._epoch_size // self._batch_entries
         return grain.MapDataset.range(count).shuffle(self.seed).repeat()
 
     def _entry(self, number: int) -> int:
-        if hasattr(self.source, "by_size"):
+        if self._batching.by_size is not None:
             batch, place = divmod(number, self._batch_entries)
             first = min(self._shuffled[batch] * self._batch_entries, len(self.source) - self._batch_entries)
-            return int(self.source.by_size[(first + place) % len(self.source)])
+            return int(self._batching.by_size[(first + place) % len(self.source)])
         epoch, position = divmod(number, self._epoch_size)
         return self._shuffled[epoch * len(self.source) + position]
 
     def _source_at(self, position: int) -> tuple[Any, Sequence[int]]:
         """With the entries that may replace an unreadable one."""
-        source = self.source.at(position) if hasattr(self.source, "at") else self.source
-        if not hasattr(source, "for_batch"):
+        source = self._batching.at(position) if self._batching.at else self.source
+        if not (for_batch := _batching_of(source).for_batch):
             return source, range(len(source))
         entries = [self._entry(position * self._batch_entries + place) for place in range(self._batch_entries)]
-        return source.for_batch(entries), entries
+        return for_batch(entries), entries
 
     @cached_property
     def _recent_source_at(self) -> Callable[[int], tuple[Any, Sequence[int]]]:
@@ -144,7 +163,7 @@ class Loader:
         number, row = divmod(row_number, self.entry_rows)
         entry, (source, others) = self._entry(number), self._recent_source_at(number // self._batch_entries)
         rng, problems = np.random.default_rng([self.seed, number]), list[str]()
-        own = slice(row, row + 1) if hasattr(self.source, "rows") else None
+        own = slice(row, row + 1) if self._batching.rows else None
         while len(problems) < _REPLACEMENTS:
             try:
                 arrays = jax.tree.map(lambda x: np.asarray(x)[own], source.example(entry, rng))
@@ -154,9 +173,13 @@ class Loader:
                 entry = others[int(rng.integers(len(others)))]
         raise UsageError(f"{_REPLACEMENTS} examples in a row were unreadable. The first: {problems[0]}")
 
+    def _nth_example(self, first: int, part: int, size: int, index: int) -> Loaded:
+        """Counts through slice `part`, of `size` rows, of the batches from position `first` on."""
+        return self._example((first + index // size) * self.batch_size + part * size + index % size)
+
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
         """Endless batches from the one at position `first`, or of each only one of `parts` equal slices."""
-        if not hasattr(self.source, "steps"):
+        if not self._batching.steps:
             yield from self._of_entries(first, part, parts)
             return
         first, begun = divmod(first, self._entry_steps)
@@ -170,9 +193,7 @@ class Loader:
         cv2.setNumThreads(0)  # The loader's threads already use the cores.
         size, _ = self.batch_size // parts, self._shuffled  # Opened now, so that the threads do not each open it.
         reader = replace(self) if self.workers else self  # A copy holds no open source, so it can be sent.
-        examples = grain.MapDataset.range(sys.maxsize - 1).map(
-            lambda i: reader._example((first + i // size) * self.batch_size + part * size + i % size)
-        )
+        examples = grain.MapDataset.range(sys.maxsize - 1).map(partial(reader._nth_example, first, part, size))
         if self.workers:
             pool = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=-(-2 * size // self.workers))
             read = examples.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(pool, _become_worker)

@@ -7,18 +7,18 @@ feature would also turn a palette mask into colours. The data set's metadata hol
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.cache import GIB, ByteCache
 from jaxtrain.data.images import File
 from jaxtrain.data.tfds import import_tfds, open_builder
 from jaxtrain.errors import UsageError
 
 _FORMAT_VERSION = 1
-_CACHED_RECORDS = 32
+_CACHED_BYTES = GIB // 2
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class PackedFile:
 
 
 def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], index: Any) -> None:
-    """Writes each split's groups, in order, with `index` as JSON beside them."""
-    if folder.exists() and any(folder.iterdir()):
-        raise UsageError(f"--output={folder} is not empty. Choose a new folder.")
+    """Writes each split's groups, in order, into an empty folder, with `index` as JSON beside them."""
     tfds = import_tfds()
     names = {split: [[str(file) for file in group] for group in groups] for split, groups in splits.items()}
 
@@ -77,7 +75,7 @@ def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
 
     def groups(split: str) -> list[list[File]]:
         source = builder.as_data_source(split)
-        record = lru_cache(_CACHED_RECORDS)(lambda number: source[number]["files"])
+        record = ByteCache(lambda number: list(source[number]["files"]), _CACHED_BYTES)
         return [
             [PackedFile(f"{folder}:{name}", lambda n=number, i=index: record(n)[i]) for index, name in enumerate(names)]  # type: ignore[misc]
             for number, names in enumerate(metadata["names"][split])

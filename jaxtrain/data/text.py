@@ -19,6 +19,8 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
+    except RecursionError:
+        raise UsageError(f"Cannot read {path} as JSON: it is nested too deeply.") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read {path} as JSON: {error}") from error
 
@@ -39,6 +41,8 @@ def _parsed(where: str, line: str) -> dict[str, Any]:
         entry = json.loads(line.rstrip())
     except json.JSONDecodeError as error:
         raise UsageError(f"{where} is not JSON: {error.msg}, at column {error.colno}.") from error
+    except (RecursionError, ValueError):
+        raise UsageError(f"{where} is nested too deeply, or has too long a number.") from None
     if not isinstance(entry, dict):
         raise UsageError(f"{where} must hold one object, in braces.")
     return entry

@@ -21,5 +21,5 @@ def is_tfds(folder: Path) -> bool:
 def open_builder(folder: Path) -> Any:
     try:
         return import_tfds().builder_from_directory(folder)
-    except (OSError, ValueError, ParseError) as error:
+    except (OSError, ValueError, ParseError, RecursionError) as error:
         raise UsageError(f"Cannot open {folder} as a tfds data set: {error}") from error

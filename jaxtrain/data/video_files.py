@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import av
 import numpy as np
@@ -13,6 +13,8 @@ from jaxtrain.errors import UsageError
 
 DEFAULT_RATE = Fraction(24)
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
+# Cameras write tags that are not UTF-8. PyAV 19 accepts those by itself, and has dropped the option.
+_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class VideoFile:
@@ -38,7 +40,7 @@ class VideoFile:
 
     def _open(self) -> av.container.InputContainer:
         try:
-            return av.open(str(self._path.resolve()), metadata_errors="ignore")
+            return av.open(str(self._path.resolve()), **_LENIENT_METADATA)
         except av.FFmpegError as error:
             raise UsageError(f"Cannot read the video {self._path}: {error.strerror}.") from error
 

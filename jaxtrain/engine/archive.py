@@ -50,6 +50,7 @@ class Archive:
     keep: int = 1
     keep_every: int = 0
     best_steps: Collection[int] = ()
+    kept_steps: Collection[int] = ()
 
     def paths(self) -> list[Path]:
         """Newest first, and of one step the local one first."""
@@ -88,7 +89,9 @@ class Archive:
 
     def _rotate(self, place: Path) -> None:
         for step in saved_steps(place)[: -self.keep]:
-            if step not in self.best_steps and not (self.keep_every and step % self.keep_every == 0):
+            if step not in (*self.best_steps, *self.kept_steps) and not (
+                self.keep_every and step % self.keep_every == 0
+            ):
                 remove_tree(place / _SCRATCH)
                 _delete(place / str(step))
 

@@ -98,7 +98,7 @@ def _verify(path: Path, origin: Path) -> None:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version, digests = int(manifest["format_version"]), dict(manifest["sha256"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(origin, f"its {MANIFEST} is missing or unreadable") from error
     present = set(files_below(path))
     if wrong := [name for name, digest in digests.items() if name not in present or _digest(path / name) != digest]:

@@ -1,20 +1,14 @@
 """What is refused before training starts."""
 
-import logging
-from collections.abc import Mapping
 from math import inf
-from pathlib import PurePath
-from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, refuse_together, require_bounds
-from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.engine.task import Task, Variables
+from jaxtrain.config import refuse_together, require_bounds
+from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice, some
-from jaxtrain.trees import matches, named_leaves
-
-log = logging.getLogger(__name__)
+from jaxtrain.patterns import matches
+from jaxtrain.trees import named_leaves
 
 _BOUNDS = {
     "seed": (0, 2**31 - 1),
@@ -69,16 +63,9 @@ _BOUNDS = {
     "profile.steps": (0, inf),
     "data.threads": (1, inf),
     "data.workers": (0, inf),
+    "data.split_version": (1, 2),
     "data.max_unreadable": (0, 1),
 }
-# Settings that a resumed run may change: they alter how it is run, watched or found, but not what is learned.
-_HARMLESS = (
-    *("stop_at", "follows", "leave_out", "parallel", "accumulate", "history", "checkpoint.*", "export.*", "test.*"),
-    *("log_every", "eval_every", "eval_epochs", "eval_changes", "picture_every", "picture_keep", "debug_every"),
-    *("divergence.*", "profile.*", "early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor"),
-    *("data.root", "data.split", "data.more_splits", "data.threads", "data.workers", "data.max_unreadable"),
-    *("*.pretrained", "model.rematerialise", "data.cached_*"),  # Every recipe that has them spells them so.
-)
 
 
 def check_settings(config: ConfigDict) -> None:
@@ -135,29 +122,6 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
     ]
 
 
-def _steering(config: ConfigDict) -> list[str]:
-    """Settings that are harmless to change in most runs, but not in this one."""
-    keys = ["accumulate"] if config.optimizer.summed or config.optimizer.penalty else []
-    return keys + (["eval_every", "eval_epochs", "eval_changes"] if config.plateau.metric.startswith("eval/") else [])
-
-
-def _comparable(config: ConfigDict) -> dict[str, Any]:
-    """A user's files may move."""
-    moved = {"task": PurePath(config.task).name, "extend": [PurePath(name).name for name in config.extend]}
-    return flatten(config) | moved
-
-
-def check_ranking(folder: object, task: Task, progress: Mapping[str, Any]) -> None:
-    """Scores of two kinds cannot be ranked together."""
-    saved, given = (progress["metric"], progress["higher_is_better"]), (task.metric, task.higher_is_better)
-    if progress["ranking"] and saved != given:
-        was, now = (f"the {'highest' if higher else 'lowest'} {metric}" for metric, higher in (saved, given))
-        raise UsageError(
-            f"{folder} keeps the checkpoint with {was}, and these test.* settings ask for {now}. "
-            "Resume with the earlier ones, and pass the new ones to --mode=eval."
-        )
-
-
 def check_patterns(config: ConfigDict, variables: Variables) -> None:
     """A list of patterns that matches nothing is a typing mistake."""
     whole = named_leaves(variables)
@@ -167,29 +131,3 @@ def check_patterns(config: ConfigDict, variables: Variables) -> None:
             raise UsageError(
                 f"{key}={config[key]} matches no variable. A pattern must fit a whole name: {some(names)}."
             )
-
-
-def check_resume(folder: RunFolder, task: Task, config: ConfigDict) -> None:
-    """Refuses to go on with a run under settings that would make it another one."""
-    saved, given = _comparable(folder.read_config()), _comparable(config)
-    harmless = [*_HARMLESS, *task.may_change_on_resume, *(f"{name}.weights" for name in task.frozen)]
-    changed = [key for key in saved if key in given and saved[key] != given[key]]
-    changed = [key for key in changed if key in _steering(config) or not matches(key, harmless)]
-    # Data may move, but not turn into generated data, and a plateau's metric may be corrected, but not added.
-    changed += [key for key in ("data.root", "plateau.metric") if bool(saved[key]) != bool(given[key])]
-    length = "epochs" if saved["epochs"] else "steps"
-    longer = given[length] > saved[length]
-    if refused := [key for key in changed if not (key == length and longer)]:
-        changes = "; ".join(f"{key} is {given[key]!r:.200} but was {saved[key]!r:.200}" for key in refused)
-        raise UsageError(
-            f"{folder.path} holds a run with other settings: {changes}. "
-            f"Resume it with --workdir={folder.path} alone, or start a new run in another --workdir."
-        )
-    if saved["data.root"] != given["data.root"]:
-        log.warning(
-            "data.root was %s. This run assumes that %s holds the same data.", saved["data.root"], given["data.root"]
-        )
-    if longer:
-        log.warning(
-            "%s grows from %s to %s, which rescales schedules and phases.", length, saved[length], given[length]
-        )

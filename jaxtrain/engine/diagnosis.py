@@ -11,7 +11,7 @@ import numpy as np
 from clu.metrics import Average
 
 from jaxtrain.data import plots
-from jaxtrain.data.loader import Loaded, Source
+from jaxtrain.data.loader import Loaded, Source, entry_name
 from jaxtrain.engine.gradients import scaled_gradient
 from jaxtrain.engine.state import Plan, TrainState, trained_parameters
 from jaxtrain.engine.step import make_context
@@ -72,11 +72,10 @@ def diagnose(
 
     everyone = range(len(loaded.entries))
     spoiled = [i for i in everyone if _non_finite(jax.tree.map(lambda x, i=i: x[i], batch))]
-    called = getattr(source, "name", "entry {}".format)
     return {
         "step": int(state.step) + 1,
         "objective": name,
-        "examples": [called(loaded.entries[i]) for i in spoiled or suspects or everyone],
+        "examples": [entry_name(source, loaded.entries[i]) for i in spoiled or suspects or everyone],
         "non_finite": {stage: list(dict.fromkeys(names)) for stage, names in found.items() if names},
         "loss_scale": float(state.objectives[name].loss_scale.value),
         "gradients": sizes,

@@ -10,7 +10,8 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.errors import require_choice
-from jaxtrain.trees import matches, named_leaves, with_leaves
+from jaxtrain.patterns import matches
+from jaxtrain.trees import named_leaves, with_leaves
 
 
 class Ema(NamedTuple):

@@ -30,6 +30,8 @@ class Run:
     steps_per_epoch: float = 1.0
     part_size: int = 1  # The rows of a micro-batch, or as many more as hold whole entries of the source.
     ranking: list[tuple[int, float]] = field(default_factory=list)  # The best steps and scores. They are kept.
+    ranked_after: int = 0  # Scores up to this step were measured otherwise, and are not ranked.
+    on_training_data: bool = False  # Whether the latest evaluation scored data that is trained on.
     rollbacks: list[list[int]] = field(default_factory=list)  # From which step and to which.
     failure: Exception | None = None  # What a hook or the loader raised at this step.
     batch: Batch = field(default_factory=dict)  # This process's share, on the host.
@@ -44,6 +46,11 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.step >= self.stop_at
+
+    @property
+    def paused(self) -> bool:
+        """Whether the config's `stop_at` ends the run here, before its last step."""
+        return self.step == self.config.stop_at < self.config.steps
 
     @property
     def best_step(self) -> int | None:

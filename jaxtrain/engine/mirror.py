@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from jaxtrain.engine.locks import LEASE, LOCK
+from jaxtrain.engine.locks import LEASE, LOCK, Lease
 from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.paths import children, files_below, write_atomically
 
@@ -12,10 +12,19 @@ class Mirror:
 
     def __init__(self, local: RunFolder, folder: RunFolder):
         self._local, self.folder = local, folder
+        self.lease: Lease | None = None
         self._pushed: dict[str, tuple[int, int]] = {}
+
+    def push_config(self) -> None:
+        """Copies the file that says whose mirror this is."""
+        write_atomically(self.folder.config_file, self._local.config_file)
 
     def push_reports(self) -> None:
         """Copies the files that changed since the last call."""
+        if self.lease:
+            self.lease.require_held()
+        if not self.folder.config_file.exists():
+            self.push_config()
         root = self._local.path
         tops = [path for path in children(root) if path != self._local.checkpoints and path.name not in (LOCK, LEASE)]
         files = [file for top in tops for file in ([top / name for name in files_below(top)] or [top])]

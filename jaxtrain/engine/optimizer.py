@@ -14,7 +14,7 @@ from jaxtrain.engine import transforms
 from jaxtrain.engine.schedules import cycled_momentum, make_schedule
 from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms
 from jaxtrain.errors import require_choice
-from jaxtrain.trees import matches
+from jaxtrain.patterns import matches
 
 _ASGD_DECAY = 1e-4
 

@@ -50,6 +50,11 @@ def on_first(work: Callable[[], Value]) -> Value | None:
     return result
 
 
+def from_first(work: Callable[[], Value]) -> Value:
+    """Like `on_first`, but gives every process the result, which must be a JSON value."""
+    return gather(on_first(work))[0]
+
+
 def arrays_of_first(tree: Tree | None, shapes: Tree) -> Tree:
     """The first process's arrays, on every host. The others pass None."""
     if tree is not None and jax.process_count() == 1:

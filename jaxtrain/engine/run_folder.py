@@ -3,18 +3,25 @@
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from jaxtrain.defaults import base_config
+from jaxtrain.config import CODE_REFERENCE, flatten, with_overrides
+from jaxtrain.engine.run_record import RunRecord
 from jaxtrain.errors import UsageError
+from jaxtrain.migrations import migrate_config
 from jaxtrain.paths import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What training writes into a run folder, besides config.json.
+RUN_FILES = (
+    *("checkpoints", "metrics.jsonl", "summary.json", "report.html", "parameters.txt", "tensorboard", "pictures"),
+    *("evaluations", "test_results.csv", "diagnosis.json", "gradient_flow.png", "debug"),
+)
 _RECORDED_PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -71,24 +78,29 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    def write_config(self, config: ConfigDict) -> None:
+    def write_config(self, config: ConfigDict, record: RunRecord) -> None:
         installed = {package.name: package.version for package in metadata.distributions()}
         versions = {name: installed.get(name) for name in _RECORDED_PACKAGES}
-        write_json(
-            self.config_file, {"format_version": FORMAT_VERSION, "versions": versions, "config": config.to_dict()}
-        )
+        content = {"format_version": FORMAT_VERSION, "versions": versions, "run": asdict(record)}
+        write_json(self.config_file, content | {"config": config.to_dict()})
 
     def read_config(self) -> ConfigDict:
+        """Returns the config with today's keys, and with paths that hold in the current working directory."""
+        config, record = self._read()
+        return _relocated(config, Path(record.started_from)) if record.started_from else config
+
+    def read_record(self) -> RunRecord:
+        return self._read()[1]
+
+    def _read(self) -> tuple[ConfigDict, RunRecord]:
         if not self.config_file.is_file():
             raise UsageError(f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config.")
         try:
             saved = json.loads(self.config_file.read_bytes())
             require_known_format(self.path, saved["format_version"])
-            config = base_config()  # Engine settings that are newer than the run take their defaults.
-            config.update(ConfigDict(saved["config"]))
-        except (ValueError, KeyError, TypeError) as error:
+            return migrate_config(saved["config"]), RunRecord(**saved.get("run", {}))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"{self.config_file} is not a run's config ({error!r}).") from error
-        return config
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
@@ -114,3 +126,24 @@ class RunFolder:
         except OSError:
             os.truncate(self.metrics_file, size)
             raise
+
+
+def _relocated(config: ConfigDict, started_from: Path) -> ConfigDict:
+    """Points relative paths at what they meant where the run started, as far as that still exists."""
+    if started_from == Path.cwd():
+        return config
+
+    def code_at_start(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(code_at_start, value))
+        if not (isinstance(value, str) and CODE_REFERENCE.search(value)):
+            return value
+        file = value.partition(":")[0]
+        is_elsewhere = file.endswith(".py") and not Path(file).exists() and (started_from / file).is_file()
+        return str(started_from / value) if is_elsewhere else value
+
+    moved = {key: new for key, value in flatten(config).items() if (new := code_at_start(value)) != value}
+    for key in ("data.root", "checkpoint.mirror"):
+        if config[key] and (started_from / config[key]).exists():
+            moved[key] = str(started_from / config[key])
+    return with_overrides(config, moved)

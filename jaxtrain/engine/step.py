@@ -15,7 +15,8 @@ from jaxtrain.engine.replay import replayed
 from jaxtrain.engine.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
 from jaxtrain.engine.task import Batch, Context, Loss, Params, Variables
 from jaxtrain.engine.transforms import rate_factor
-from jaxtrain.trees import matches, with_leaves
+from jaxtrain.patterns import matches
+from jaxtrain.trees import with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
 Metrics = dict[str, Any]

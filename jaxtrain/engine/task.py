@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.loader import Source
 from jaxtrain.errors import UsageError
+from jaxtrain.outputs import Output
 
 if TYPE_CHECKING:
     from jaxtrain.engine.loop import Hook
@@ -111,6 +112,8 @@ class Evaluation:
     scores: dict[str, float]
     baseline: float | None = None  # What a trivial method scores on the task's metric.
     _: KW_ONLY
+    # Whether any of the scored data is trained on. None leaves it to the name of `data.split`.
+    on_training_data: bool | None = None
     details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
     pictures: Pictures = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)  # One row each, for a CSV file.
@@ -122,11 +125,13 @@ class Request(NamedTuple):
 
     input: Path | None
     mask: Path | None
-    output: Path
+    output: Path  # An empty folder to write into. Its files go to the destination once `predict` has succeeded.
+    destination: Output
+    absent: str = ""  # `--absent`: objects that are not in a frame.
 
     def refuse_mask(self) -> None:
-        if self.mask:
-            raise UsageError("--mask has no use in this recipe.")
+        if self.mask or self.absent:
+            raise UsageError(f"{'--mask' if self.mask else '--absent'} has no use in this recipe.")
 
 
 class Program(NamedTuple):

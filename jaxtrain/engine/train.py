@@ -4,7 +4,9 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
+from typing import NamedTuple
 
 import jax
 from clu import parameter_overview
@@ -14,7 +16,7 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import devices, processes
 from jaxtrain.engine.checkpoint import Checkpoint
-from jaxtrain.engine.checks import check_patterns, check_ranking
+from jaxtrain.engine.checks import check_patterns
 from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, gradient_flow
 from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks import standard_hooks
@@ -23,7 +25,9 @@ from jaxtrain.engine.hooks.page import WritePage
 from jaxtrain.engine.hooks.save import Save, restore_progress
 from jaxtrain.engine.loop import Hook, Run, run_loop
 from jaxtrain.engine.precision import resolve_precision
+from jaxtrain.engine.resume import check_ranking, continued_record, without_outdated_scores
 from jaxtrain.engine.run_folder import write_json
+from jaxtrain.engine.run_record import RunRecord, SavedRun
 from jaxtrain.engine.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import Task, Variables
 from jaxtrain.engine.workspace import Workspace
@@ -39,29 +43,37 @@ def variable_shapes(task: Task) -> Variables:
     return jax.eval_shape(lambda: task.init(jax.random.key(0)))
 
 
-def train(
-    task: Task, config: ConfigDict, space: Workspace, initial: Callable[[], Variables], hooks: Sequence[Hook] = ()
-) -> TrainState:
-    """Trains from the newest sound checkpoint or, if there is none, from the `initial` variables.
+class Start(NamedTuple):
+    """How a run begins or goes on."""
+
+    config: ConfigDict  # As it is saved, with durations that may be in epochs.
+    record: RunRecord
+    saved: SavedRun | None  # The run that is resumed.
+    initial_variables: Callable[[], Variables]  # For a run without a checkpoint.
+
+
+def train(task: Task, config: ConfigDict, space: Workspace, start: Start, hooks: Sequence[Hook] = ()) -> TrainState:
+    """Trains from the newest sound checkpoint or, if there is none, from the initial variables.
 
     The config's durations are in steps.
     """
-    return _Trainer(task, config, space, initial).train(hooks)
+    return _Trainer(task, config, space, start).train(hooks)
 
 
 class _Trainer:
     """Only the first process reads and writes the run folder. The others have no checkpoint, and are told of it."""
 
-    def __init__(self, task: Task, config: ConfigDict, space: Workspace, initial: Callable[[], Variables]):
-        self._task, self._config, self._space, self._initial = task, config, space, initial
+    def __init__(self, task: Task, config: ConfigDict, space: Workspace, start: Start):
+        self._task, self._config, self._space, self._start, self._record = task, config, space, start, start.record
         self._plan, self._mesh = Plan.from_config(task, config), devices.all_devices()
         devices.require_divisible(config.batch_size, config.accumulate, self._mesh)
         self._steps = devices.ParallelSteps(self._plan, self._mesh, config.parallel, task.phase)
         self._stop_at = min(config.stop_at or config.steps, config.steps)
 
     def train(self, users_hooks: Sequence[Hook]) -> TrainState:
-        config, checkpoint = self._config, processes.on_first(partial(self._space.resume_point, self._task))
+        config, checkpoint = self._config, processes.on_first(self._resume_point)
         step, progress = processes.gather((checkpoint.step, checkpoint.progress) if checkpoint else (0, None))[0]
+        self._record = RunRecord(**processes.gather(asdict(self._record))[0])
         if step >= self._stop_at:
             more = f" Pass --config.stop_at=0 to go on to step {config.steps}." if step < config.steps else ""
             log.info("%s is finished, at step %d.%s", self._space.name, step, more)
@@ -80,7 +92,8 @@ class _Trainer:
         processes.on_first(partial(self._announce, run))
         while True:
             if progress:
-                restore_progress(run, hooks, progress)
+                restore_progress(run, hooks, without_outdated_scores(progress, self._record, config))
+            run.ranked_after = self._record.ranked_after
             run.steps_per_epoch = config.steps_per_epoch or epoch
             run.part_size = math.lcm(config.batch_size // (self._mesh.size * config.accumulate), loader.entry_rows)
             batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
@@ -93,12 +106,20 @@ class _Trainer:
                     raise Diverged(self._diagnosis(run, loader, diverging)) from None
                 run, progress = self._rolled_back(run, diverging, save.progress_at_start if save else None)
 
+    def _resume_point(self) -> Checkpoint | None:
+        saved, checkpoint = self._start.saved, self._space.newest_checkpoint()
+        if saved and checkpoint:
+            self._record = continued_record(self._record, saved, checkpoint, self._task, self._start.config)
+            self._space.archive.kept_steps = self._record.kept_steps
+            self._space.archive.upload()
+        return checkpoint
+
     def _run_from(self, checkpoint: Checkpoint | None) -> Run:
         initialise = partial(init_state, self._plan)
         shapes = jax.eval_shape(initialise, variable_shapes(self._task))
         check_patterns(self._config, shapes.variables)
         own = processes.on_first(
-            lambda: checkpoint.state(shapes) if checkpoint else run_once(initialise, self._initial())
+            lambda: checkpoint.state(shapes) if checkpoint else run_once(initialise, self._start.initial_variables())
         )
         state = devices.replicate(processes.arrays_of_first(own, shapes), self._mesh)
         return Run(self._task, self._config, self._space.folder, state, int(state.step), self._stop_at)
@@ -132,13 +153,12 @@ class _Trainer:
 
         return (
             f"Steps {diverging.first_step} to {run.step} were all skipped, after {len(run.rollbacks)} rollbacks. "
-            f"{processes.gather(processes.on_first(examine))[0]}\nSee {self._space.name}/diagnosis.json. "
+            f"{processes.from_first(examine)}\nSee {self._space.name}/diagnosis.json. "
             "If the data is sound, lower optimizer.lr or raise the precision."
         )
 
     def _announce(self, run: Run) -> None:
-        self._space.claim()
-        run.folder.write_config(self._space.config)
+        self._space.claim(self._start.config, self._record)
         params = named_leaves(run.state.variables["params"])
         overview = parameter_overview.get_parameter_overview(params, include_stats=False)
         (run.folder.path / "parameters.txt").write_text(overview + "\n", encoding="utf-8")

@@ -8,7 +8,7 @@ import flax.linen as nn
 
 from jaxtrain.nn.layers import Dropout
 from jaxtrain.nn.norms import BatchNorm, Statistics
-from jaxtrain.trees import matches
+from jaxtrain.patterns import matches
 
 
 def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:

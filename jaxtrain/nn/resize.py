@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtrain.nn.extremes import larger
 
 
-def _interpolation_matrix(source: int, target: int, aligned: bool) -> np.ndarray:
+def interpolation_matrix(source: int, target: int, aligned: bool) -> np.ndarray:
     """(target, source): row i holds the two weights that make output i."""
     index = np.arange(target)
     position = index * (source - 1) / max(target - 1, 1) if aligned else (index + 0.5) * source / target - 0.5
@@ -21,7 +21,7 @@ def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int,
     """
     for axis, target in zip(axes, size, strict=True):
         if x.shape[axis] != target:
-            matrix = jnp.asarray(_interpolation_matrix(x.shape[axis], target, aligned), x.dtype)
+            matrix = jnp.asarray(interpolation_matrix(x.shape[axis], target, aligned), x.dtype)
             x = jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 1), precision=lax.Precision.HIGHEST), -1, axis)
     return x
 

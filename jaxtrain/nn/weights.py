@@ -11,7 +11,8 @@ import safetensors.numpy
 
 from jaxtrain.errors import UsageError, some
 from jaxtrain.nn.pth import PYTORCH_SUFFIXES, read_pth
-from jaxtrain.trees import matches, named_leaves, with_leaves
+from jaxtrain.patterns import matches
+from jaxtrain.trees import named_leaves, with_leaves
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, np.ndarray]
@@ -132,8 +133,11 @@ def from_hub(source: str, names: Sequence[str], key: str, advice: str) -> Path:
 
     try:
         return Path(huggingface_hub.hf_hub_download(source, names[0]))
-    except (OSError, ValueError) as error:
-        if names[1:]:
+    except Exception as error:  # A download that breaks off raises the kinds of whichever HTTP client the hub uses.
+        if names[1:] and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
             return from_hub(source, names[1:], key, advice)
-        reason = str(error).splitlines()[0]
-        raise UsageError(f"Cannot get {key}={source!r} from the Hugging Face hub ({reason}). {advice}") from error
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise UsageError(
+            f"Cannot get {key}={source!r} from the Hugging Face hub ({reason}). "
+            f"If the connection broke, run the command again. {advice}"
+        ) from error

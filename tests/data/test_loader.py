@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxtrain.data.loader import Loader
+from jaxtrain.data.loader import Loader, entry_name
 from tests.toy import Points
 
 
@@ -39,3 +39,14 @@ def test_each_epoch_is_a_new_shuffle_with_new_augmentation():
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
     assert len(np.unique(np.concatenate([seen["y"], examples(20, seed=1)["y"]]))) == 40
+
+
+def test_a_sources_own_attributes_mean_nothing_to_the_loader():
+    class Table(Points):
+        steps, rows, by_size, name = 5, [[1.0]], True, "mine"
+
+        def at(self, index):
+            return self.rows[index]
+
+    np.testing.assert_equal(*(next(Loader(source, 0, 4).batches()).arrays for source in (Table, Points)))
+    assert entry_name(Table(), 3) == "entry 3"

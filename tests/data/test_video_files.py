@@ -41,3 +41,9 @@ def test_a_phones_rotation_tag_is_applied_as_opencv_does(video):
 def test_another_kind_of_file_is_named():
     with pytest.raises(UsageError, match=r"Cannot read the video .*test_video_files.py"):
         VideoFile(Path(__file__))
+
+
+def test_a_tag_that_is_not_utf8_is_no_obstacle(video):
+    frames = len(list(VideoFile(video)))
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert len(list(VideoFile(video))) == frames > 0

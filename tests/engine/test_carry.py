@@ -13,13 +13,13 @@ from tests.support import assert_same_bits
 
 
 class Sequences:
-    steps = 3
+    batching = jaxtrain.Batching(steps=3)
 
     def __len__(self):
         return 16
 
     def example(self, entry, rng):
-        return {"x": rng.random(self.steps, np.float32), "time": np.arange(self.steps)}
+        return {"x": rng.random(self.batching.steps, np.float32), "time": np.arange(self.steps)}
 
 
 def loss(variables, batch, context):

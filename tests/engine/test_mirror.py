@@ -1,5 +1,6 @@
 """Runs in a bucket and mirrors. The bucket is a stand-in that lives in memory."""
 
+import errno
 import shutil
 
 import fsspec
@@ -28,7 +29,8 @@ fsspec.register_implementation("s3", Bucket, clobber=True)
 
 
 @pytest.fixture
-def bucket(tmp_path):
+def bucket(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "RENEW_S", 0.2)
     return epath.Path(f"s3://stand-in/{tmp_path.name}")
 
 
@@ -67,7 +69,7 @@ def test_a_mirror_replaces_what_the_machine_lost(whole, tmp_path, caplog, lost):
 
 
 def test_another_runs_folder_is_no_mirror(whole, tmp_path):
-    with pytest.raises(jaxtrain.UsageError, match="seed is 1 but was 0"):
+    with pytest.raises(jaxtrain.UsageError, match="belongs to the run in"):
         jaxtrain.train(toy.config(seed=1, checkpoint__mirror=str(whole[0])), tmp_path)
 
 
@@ -84,10 +86,30 @@ def test_a_failed_upload_is_an_error_and_is_made_up_for(bucket, tmp_path, monkey
     assert saved_steps(bucket / "checkpoints") == [3]
 
 
-def test_a_live_lease_is_respected_and_a_dead_one_is_not(bucket, monkeypatch):
-    monkeypatch.setattr(locks, "RENEW_S", 0.2)
-    with locks.leased(bucket), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
+def test_a_live_lease_is_respected_and_a_dead_one_is_not(bucket):
+    with locks.Lease(bucket), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
         jaxtrain.train(toy.config(), str(bucket))
     (bucket / locks.LEASE).write_text("a trainer that was killed")
     assert jaxtrain.train(toy.config(stop_at=1), str(bucket)).step == 1
     assert not (bucket / locks.LEASE).exists()
+
+
+def test_a_trainer_that_has_lost_its_lease_uploads_nothing(bucket):
+    class Rival(jaxtrain.Hook):
+        def after_step(self, run):
+            (bucket / locks.LEASE).write_text("another trainer")
+
+    with pytest.raises(Failure, match="Another trainer"):
+        jaxtrain.train(toy.config(stop_at=3), str(bucket), hooks=[Rival()])
+    assert saved_steps(bucket / "checkpoints") == []
+    assert (bucket / locks.LEASE).read_text() == "another trainer"
+
+
+def test_a_file_system_without_flock_is_leased(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(locks, "RENEW_S", 0.2)
+    monkeypatch.setattr(locks.fcntl, "flock", unsupported)
+    with locks.locked(tmp_path), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
+        jaxtrain.train(toy.config(), tmp_path)

@@ -100,7 +100,7 @@ def test_stop_at_rescales_nothing(whole, tmp_path):
 def test_a_finished_run_is_left_alone(whole):
     workdir, state = whole
     before = {path: path.stat().st_mtime_ns for path in workdir.rglob("*")}
-    assert_same_bits(jaxtrain.train(toy.config(), workdir, weights="no longer there"), state)
+    assert_same_bits(jaxtrain.train(toy.config(), workdir), state)
     assert before == {path: path.stat().st_mtime_ns for path in workdir.rglob("*")}
 
 

@@ -1,12 +1,23 @@
 """Finding a split in whichever layout the data has, and numbering its classes as a model does."""
 
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from ml_collections import ConfigDict
 
 from jaxtrain.data import scenes
 from jaxtrain.data.boxes import coco, voc, yolo
 from jaxtrain.data.boxes.records import Annotated, Box, Generated, Listing
+from jaxtrain.data.splits import (
+    FEWEST_TO_DIVIDE,
+    HELD_OUT_SPLITS,
+    WHOLE,
+    held_out_names,
+    in_split,
+    needs_holding_out,
+    stored_split,
+)
 from jaxtrain.errors import NothingToScore, UsageError
 
 FORMATS = {"coco": coco, "voc": voc, "yolo": yolo}
@@ -28,17 +39,50 @@ def _generated(data: ConfigDict, split: str) -> Listing:
 
 
 def _on_disk(data: ConfigDict, split: str) -> Listing:
+    """If the data has only the training split, `data.val_share` of that is held out."""
     if not (root := Path(data.root).expanduser()).is_dir():
         raise UsageError(f"There is no folder {root}.")
-    formats = {name: layout for name, layout in FORMATS.items() if data.format in (name, "auto")}
-    for name in dict.fromkeys((split, "valid" if split == "val" else split)):
-        for layout in formats.values():
-            if found := layout.locate(root, name):
-                if not (listing := layout.read(root, name, found)).images:
-                    raise UsageError(f"{found} has no images.")
-                return _with_numbered_images(listing) if layout is not coco else listing
-    expected = "; ".join(f"{name.upper()}: {layout.LAYOUT.format(split)}" for name, layout in formats.items())
-    raise NothingToScore(f"{root} has no split {split!r}. It would be, in {expected}.")
+    locate = partial(_locate, data, root)
+    is_divided = "+" not in data.train_split + data.split and needs_holding_out(data, data.train_split, locate)
+    if not (is_divided and split in (data.train_split, WHOLE, *HELD_OUT_SPLITS)):
+        return _read_split(data, root, stored_split(split, locate) or split)
+    listing = _read_split(data, root, data.train_split)
+    names = [image.name for image in listing.images]
+    held_out = held_out_names(names, data) if len(names) >= FEWEST_TO_DIVIDE else set()
+    chosen = in_split(names, held_out, data, "train" if split == data.train_split else split)
+    return listing._replace(images=[listing.images[index] for index in chosen])
+
+
+def _formats(data: ConfigDict) -> dict[str, ModuleType]:
+    return {name: layout for name, layout in FORMATS.items() if data.format in (name, "auto")}
+
+
+def _locate(data: ConfigDict, root: Path, split: str) -> tuple[ModuleType, Path] | None:
+    return next(((layout, found) for layout in _formats(data).values() if (found := layout.locate(root, split))), None)
+
+
+def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
+    if not (located := _locate(data, root, split)):
+        expected = "; ".join(
+            f"{name.upper()}: {layout.LAYOUT.format(split)}" for name, layout in _formats(data).items()
+        )
+        raise NothingToScore(f"{root} has no split {split!r}. It would be, in {expected}.")
+    layout, found = located
+    if not (listing := layout.read(root, split, found)).images:
+        raise UsageError(f"{found} has no images.")
+    return _with_numbered_images(listing) if layout is not coco else listing
+
+
+def shares_images(data: ConfigDict, images: list[Annotated]) -> bool:
+    """Whether any of the images is also in the training split, as those of `val` are in VOC's `trainval`."""
+    if data.split == data.train_split or not data.root:
+        return data.split == data.train_split
+    try:
+        return not {image.file for image in list_split(data, data.train_split).images}.isdisjoint(
+            x.file for x in images
+        )
+    except UsageError:  # Data that is only evaluated needs no training split.
+        return False
 
 
 def image_ids(stems: list[str]) -> list[int]:

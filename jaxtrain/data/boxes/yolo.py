@@ -87,5 +87,5 @@ def _names_in(file: Path) -> dict[int, str]:
             raise UsageError(f"{file} describes labels with keypoints. Only boxes and outlines are read.")
         names = settings["names"]
         return dict(enumerate(names) if isinstance(names, list) else sorted((int(key), names[key]) for key in names))
-    except (yaml.YAMLError, ValueError, TypeError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"Cannot read the names in {file}: {error}") from error

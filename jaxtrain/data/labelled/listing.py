@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +12,17 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data import scenes, tfds
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_folders, list_pictures, read_frame
-from jaxtrain.data.labelled.targets import Label, number
+from jaxtrain.data.labelled.targets import Label, names_in, number
 from jaxtrain.data.packed import PackedFile
+from jaxtrain.data.splits import (
+    FEWEST_TO_DIVIDE,
+    HELD_OUT_SPLITS,
+    WHOLE,
+    held_out_names,
+    in_split,
+    needs_holding_out,
+    stored_split,
+)
 from jaxtrain.data.tables import Row, read_table
 from jaxtrain.errors import NothingToScore, UsageError, require_choice, some
 
@@ -28,24 +38,55 @@ class Listing(NamedTuple):
 
 
 def list_split(data: ConfigDict, split: str) -> Listing:
+    """Lists a split. If the data has only the training one, `data.val_share` of that is held out."""
     if not data.root:
         return _generated(data, split)
-    root, training = Path(data.root).expanduser(), split == data.train_split
-    if not root.exists():
+    if not (root := Path(data.root).expanduser()).exists():
         raise UsageError(f"data.root={root} does not exist.")
+    locate = partial(_locate, data, root)
+    if split in (data.train_split, WHOLE, *HELD_OUT_SPLITS) and needs_holding_out(data, data.train_split, locate):
+        return _share(_read_split(data, root, data.train_split), data, split)
+    return _read_split(data, root, stored_split(split, locate) or split)
+
+
+def _locate(data: ConfigDict, root: Path, split: str) -> Path | None:
+    """Returns the tfds data set, the CSV file or the folder of class folders that holds a split."""
+    training = split == data.train_split
+    if tfds.is_tfds(root):
+        return root if split in tfds.open_builder(root).info.splits else None
+    if root.is_file() and (training or root.stem == split):
+        return root
+    if (table := (root.parent if root.is_file() else root) / f"{split}.csv").is_file():
+        return table
+    is_flat = bool(list_folders(root)) and not any(map(list_folders, list_folders(root)))
+    if (root / split).is_dir() and (training or list_folders(root / split)):
+        return root / split
+    return root if training and is_flat else None
+
+
+def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
+    training = split == data.train_split
     if tfds.is_tfds(root):
         return _from_tfds(root, split, training, data.label_columns)
-    if root.is_file() and (training or root.stem == split):
-        return _from_csv(root, data.label_columns)
-    if (table := (root.parent if root.is_file() else root) / f"{split}.csv").is_file():
-        return _from_csv(table, data.label_columns)
-    if (root / split).is_dir():
-        return _from_folders(root / split)
-    if training and not any(map(list_folders, list_folders(root))) and list_folders(root):
-        return _from_folders(root)
+    if place := _locate(data, root, split):
+        return _from_csv(place, data.label_columns) if place.is_file() else _from_folders(place)
     found = [path.name for path in (*list_folders(root), *sorted(root.glob("*.csv")))]
     key, error = ("data.train_split", UsageError) if training else ("data.split", NothingToScore)
     raise error(f"{root} has no {key}={split}, but {some(found) or 'no folder or CSV'}. {_LAYOUTS}")
+
+
+def _share(listing: Listing, data: ConfigDict, split: str) -> Listing:
+    held_out = held_out_names(listing.names, data) if len(listing.names) >= FEWEST_TO_DIVIDE else set()
+    if data.kind != "regression":  # An image whose label occurs nowhere else must be trained on.
+        labels = [frozenset(names_in(label)) for label in listing.labels]
+        trained = {x for name, own in zip(listing.names, labels, strict=True) if name not in held_out for x in own}
+        held_out -= {name for name, own in zip(listing.names, labels, strict=True) if not own <= trained}
+    chosen = in_split(listing.names, held_out, data, "train" if split == data.train_split else split)
+    return listing._replace(
+        names=[listing.names[index] for index in chosen],
+        read=lambda index: listing.read(chosen[index]),
+        labels=[listing.labels[index] for index in chosen],
+    )
 
 
 def list_unlabelled(path: Path) -> Listing:

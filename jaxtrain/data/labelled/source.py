@@ -1,14 +1,15 @@
 """A split as the engine and the evaluators read it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.config import require_bounds
 from jaxtrain.data.ahead import ahead
+from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.labelled.listing import Listing, list_split
 from jaxtrain.data.labelled.settings import CACHE
 from jaxtrain.data.labelled.targets import KINDS, encode, find_classes
@@ -18,7 +19,12 @@ from jaxtrain.errors import UsageError, require_choice, some
 
 def check_data(data: ConfigDict) -> None:
     require_choice("data.kind", data.kind, KINDS)
-    bounds = {"data.size": (8, 4096), "data.generated.train": (1, 10**7), "data.generated.test": (1, 10**7)}
+    bounds: dict[str, tuple[float, float]] = {
+        "data.size": (8, 4096),
+        "data.generated.train": (1, 10**7),
+        "data.generated.test": (1, 10**7),
+    }
+    bounds |= {"data.val_share": (0, 0.99), "data.cached_gb": (0, math.inf)}
     require_bounds(ConfigDict({"data": data}), bounds)
     for key in ("train_transforms", "test_transforms"):
         pipeline(f"data.{key}", [entry for entry in data[key] if entry != CACHE], data.size)
@@ -54,7 +60,7 @@ class LabelledImages:
         def prepared(entry: int) -> Example:
             return early(Example(listing.read(entry), self.targets[entry]), np.random.default_rng(entry))
 
-        self._prepared = cache(prepared) if CACHE in entries else prepared
+        self._prepared = ByteCache(prepared, cache_budget(data.cached_gb, data.workers) * (CACHE in entries))
 
     @classmethod
     def of_split(cls, data: ConfigDict, split: str, training: bool = False) -> "LabelledImages":

@@ -34,7 +34,7 @@ def number(text: str) -> float:
         return math.nan
 
 
-def _names(label: Label) -> list[str]:
+def names_in(label: Label) -> list[str]:
     return [name.strip() for cell in label.cells for name in cell.split(SEPARATOR) if name.strip()]
 
 
@@ -53,11 +53,11 @@ def find_classes(kind: str, labels: Sequence[Label], columns: Sequence[str]) -> 
     """The names of the classes, or of the quantities, which are those of the `columns` if there is a header."""
     if kind == "regression" or (kind == "multilabel" and _are_ticks(labels)):
         return list(columns) or [f"column {2 + index}" for index in range(_width(labels))]
-    classes = natsorted(sorted({x for y in labels for x in (_names(y) if kind == "multilabel" else y.cells[:1])}))
+    classes = natsorted(sorted({x for y in labels for x in (names_in(y) if kind == "multilabel" else y.cells[:1])}))
     spellings: dict[str, str] = {}
     for name in classes:
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)) != name:
-            where = next(label.where for label in labels if name in (*label.cells, *_names(label)))
+            where = next(label.where for label in labels if name in (*label.cells, *names_in(label)))
             raise UsageError(f"{where}: the label {name!r} is elsewhere spelled {other!r}. Use one spelling.")
     return classes
 
@@ -79,7 +79,7 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
     targets = np.zeros((len(labels), len(classes)), np.float32)
     if kind == "multilabel" and not _are_ticks(labels):
         for row, label in zip(targets, labels, strict=True):
-            row[[index(label, name) for name in _names(label)]] = 1
+            row[[index(label, name) for name in names_in(label)]] = 1
         return targets
     _refuse_ambiguous_numbers(labels)
     # By name where the header has the names, so that the columns may come in another order.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File, list_folders, list_frames, require_one_size
-from jaxtrain.data.motion.reels import data_folder, in_split
+from jaxtrain.data.motion.reels import data_folder, share_of
 from jaxtrain.errors import NothingToScore, UsageError
 
 _FOLDERS = (("input", "gt"), ("blur_gamma", "sharp"), ("blur", "sharp"), ("blurry", "sharp"))
@@ -78,7 +78,8 @@ def list_pairs(data: ConfigDict, split: str) -> list[BlurPair]:
         raise UsageError(f"No folder of pairs in {root} has a name that ends with data.suffix={data.suffix}.")
     above_videos = {top for video, top in tops.items() if root not in video[0].parents[:2]}
     chosen, pairs = split_folders(root, above_videos, split), []
-    for folders in [video for video, top in tops.items() if top in chosen] or in_split(list(tops), data, split):
+    named = {video[0].parent.relative_to(root).as_posix(): video for video in tops}
+    for folders in [video for video, top in tops.items() if top in chosen] or share_of(named, data, split):
         blurry, sharp = map(list_frames, folders)
         require_paired(folders, blurry, sharp)
         name = folders[0].parent.relative_to(root).as_posix()

@@ -1,9 +1,9 @@
 """The photographs and videos under a folder, with random access to their frames."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -12,6 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
+from jaxtrain.data.cache import GIB, ByteCache
 from jaxtrain.data.images import (
     PHOTO_SIDE,
     PICTURE_SUFFIXES,
@@ -24,12 +25,13 @@ from jaxtrain.data.images import (
     shrunk,
 )
 from jaxtrain.data.scenes import collage
+from jaxtrain.data.splits import held_out_names, in_split
 from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
-from jaxtrain.errors import NothingToScore, UsageError, some
+from jaxtrain.errors import UsageError, some
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
-_DECODED = 128  # Frames that stay in memory.
+_cached = partial(ByteCache, max_bytes=GIB // 2, max_entries=128)
 
 
 class Reel(NamedTuple):
@@ -78,7 +80,7 @@ class FrameStore:
         return _Held(path, f"{time:05d}", content.getvalue())
 
 
-@lru_cache(_DECODED)
+@_cached
 def _decoded(file: File, max_side: int) -> np.ndarray:
     return shrunk(read_frame(file, side=PHOTO_SIDE), max_side)
 
@@ -87,7 +89,7 @@ def reel_of(name: str, frames: Sequence[File], max_side: int) -> Reel:
     return Reel(name, len(frames), lambda time: _decoded(frames[time], max_side))
 
 
-@lru_cache(_DECODED)
+@_cached
 def _generated(seed: tuple[int, ...], side: int, time: int) -> np.ndarray:
     return collage(np.random.default_rng(seed), side)
 
@@ -98,17 +100,14 @@ def data_folder(data: ConfigDict) -> Path:
     return root
 
 
-def in_split(items: Sequence[Item], data: ConfigDict, split: str) -> list[Item]:
-    """A fixed shuffle holds `data.val_share` out. `test` is the same as `val`."""
-    count = min(int(np.ceil(data.val_share * len(items))), len(items) - 1)
-    held_out = set(np.random.default_rng(0).permutation(len(items))[:count])
-    chosen = [item for index, item in enumerate(items) if split == "all" or (index in held_out) != (split == "train")]
-    if not chosen:
-        raise NothingToScore(
-            f"data.val_share={data.val_share} holds out none of the {len(items)} in {data.root}. "
-            "data.split=all scores what is trained on."
-        )
-    return chosen
+def share_of(items: Mapping[str, Item], data: ConfigDict, split: str) -> list[Item]:
+    """Returns those of the named items that are in a split, with `data.val_share` held out."""
+    names = list(items)
+    return [items[names[index]] for index in in_split(names, held_out_names(names, data), data, split)]
+
+
+def by_name(paths: Iterable[Path], root: Path) -> dict[str, Path]:
+    return {path.relative_to(root).as_posix(): path for path in paths}
 
 
 def _sources(path: Path, top: bool = True) -> Iterator[Path]:
@@ -133,7 +132,7 @@ def list_reels(data: ConfigDict, split: str) -> list[Reel]:
     root, store, reels = data_folder(data), FrameStore(data, data.max_side), []
     if not (sources := list(_sources(root))):
         raise UsageError(f"data.root={root} holds no photographs ({some(PICTURE_SUFFIXES, 3)}) and no videos.")
-    for path in in_split(sources, data, split):
+    for path in share_of(by_name(sources, root), data, split):
         frames = [path] if path.suffix.lower() in PICTURE_SUFFIXES and path.is_file() else store.frames_of(path)
         name = path.stem if path == root else path.relative_to(root).as_posix()
         reels += [reel_of(name, frames, data.max_side)] if frames else []

@@ -29,13 +29,21 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     hooks += [SummariseEpoch(task.summarise_epoch)] if task.summarise_epoch else []
     hooks += [ReduceOnPlateau(task, config)] if config.plateau.metric else []
     hooks += [StopEarly(task, config)] if config.early_stop.patience else []
-    hooks += [FinalTest(task.final_test())] if task.final_test and config.eval_every >= 0 else []
+    hooks += _final_test(task) if config.eval_every >= 0 else []
     if processes.is_first():
         hooks += [Profile()] if config.profile.steps else []
         hooks += [Debug()] if config.debug_every else []
         hooks += [DrawBatch(task.pictures)] if task.pictures else []
         hooks += [Measure(), Smooth(), *([DrawHistory()] if config.history else []), WriteReports(), ProgressBar()]
     return [*hooks, StopOnSignal()]
+
+
+def _final_test(task: Task) -> list[Hook]:
+    try:
+        return [FinalTest(task.final_test())] if task.final_test else []
+    except NothingToScore as reason:
+        log.warning("This run will have no final test. %s", reason)
+        return []
 
 
 def _evaluation(task: Task, config: ConfigDict) -> list[Hook]:

@@ -4,8 +4,12 @@ import heapq
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 
+from ml_collections import ConfigDict
+
+from jaxtrain.data.splits import WHOLE
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine import processes
 from jaxtrain.engine.devices import on_one_device
@@ -19,7 +23,16 @@ _WORST_CASES = 10
 
 def describe(evaluation: Evaluation) -> str:
     scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.scores.items())
-    return scores if evaluation.baseline is None else f"{scores} (baseline {evaluation.baseline:.4f})"
+    baseline = "" if evaluation.baseline is None else f" (baseline {evaluation.baseline:.4f})"
+    return scores + baseline + (", ON TRAINING DATA" if evaluation.on_training_data else "")
+
+
+def mark_training_data(evaluation: Evaluation, data: ConfigDict) -> Evaluation:
+    """Settles `on_training_data`, which an evaluator may leave to the name of the split."""
+    overlaps = evaluation.on_training_data
+    if overlaps is None:
+        overlaps = data.split in (data.get("train_split") or "train", WHOLE)
+    return replace(evaluation, on_training_data=overlaps and data.trained_on)
 
 
 def _reported(run: Run, evaluate: Callable[[Variables], Evaluation], section: str) -> Evaluation:
@@ -36,11 +49,17 @@ class Evaluate(Hook):
     def __init__(self, evaluate: Callable[[Variables], Evaluation]):
         self._evaluate = evaluate
 
+    def start(self, run: Run) -> None:
+        run.on_training_data = run.folder.read_summary().get("on_training_data", False)
+
     def after_step(self, run: Run) -> None:
         if isinstance(run.failure, Diverging) or not run.due(run.eval_every):
             return
-        evaluation = _reported(run, self._evaluate, "eval")
+        evaluation = mark_training_data(_reported(run, self._evaluate, "eval"), run.config.data)
         log.info("Step %d: %s", run.step, describe(evaluation))
+        run.on_training_data = bool(evaluation.on_training_data)
+        if run.on_training_data:
+            run.scalars["eval/on_training_data"] = 1
         if evaluation.cases and processes.is_first():
             write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
@@ -51,11 +70,14 @@ class Evaluate(Hook):
             "metric": run.task.metric,
             "value": value,
             "baseline": evaluation.baseline,
+            "on_training_data": run.on_training_data,
             "higher_is_better": run.task.higher_is_better,
             "step": run.step,
             "best": {"value": run.best_value, "step": run.best_step},
             "ranking": [{"value": value, "step": step} for step, value in run.ranking],
         }
+        if run.ranked_after:
+            run.summary["ranked_after"] = run.ranked_after
         if worst := _worst_cases(evaluation, run.task.metric, sign):
             run.summary["worst"] = worst
 
@@ -76,7 +98,7 @@ class FinalTest(Hook):
         self._evaluate = evaluate
 
     def after_step(self, run: Run) -> None:
-        if run.failure or not run.finished or run.step == run.config.stop_at < run.config.steps:
+        if run.failure or not run.finished or run.paused:
             return
         evaluation = _reported(run, self._evaluate, "test")
         log.info("Test: %s", describe(evaluation))

@@ -32,8 +32,8 @@ class WritePage(Hook):
 
     def close(self) -> None:
         run = self._run
-        paused, saved = run.step == run.config.stop_at < run.config.steps, saved_steps(run.folder.checkpoints)
-        state = "Finished" if run.finished and run.step in saved and not (run.failure or paused) else "Stopped"
+        saved = saved_steps(run.folder.checkpoints)
+        state = "Finished" if run.finished and run.step in saved and not (run.failure or run.paused) else "Stopped"
         self._write("Diverged" if isinstance(run.failure, Diverging) else state, last=True)
 
     def _write(self, state: str, last: bool) -> None:

@@ -72,6 +72,8 @@ class Save(Hook):
             "metric": run.task.metric,
             "higher_is_better": run.task.higher_is_better,
             "ranking": [{"step": step, "value": value} for step, value in run.ranking],
+            "ranked_after": run.ranked_after,
+            "finished": run.finished and not run.paused,
             "rollbacks": deepcopy(run.rollbacks),
             "failed": bool(run.failure) and not isinstance(run.failure, Interrupted),
             "hooks": {name: deepcopy(hook.state()) for name, hook in self._hooks.items()},

@@ -59,11 +59,8 @@ class StopOnSignal(Hook):
             self._received > 0 if self._alone else multihost_utils.reached_preemption_sync_point(next(_calls))
         )
         if self._stopping:
-            best = (
-                f" The best {run.task.metric} is {run.best_value:.4f}, at step {run.best_step}."
-                if run.best_step
-                else ""
-            )
+            metric = run.task.metric + " on training data" * run.on_training_data
+            best = f" The best {metric} is {run.best_value:.4f}, at step {run.best_step}." if run.best_step else ""
             raise Interrupted(max(processes.gather(self._received)) or signal.SIGTERM, run.step, best)
 
     def close(self) -> None:

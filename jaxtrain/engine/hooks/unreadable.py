@@ -34,7 +34,7 @@ class CountUnreadable(Hook):
         if found and self._count > limit * max(seen, _FEWEST_EXAMPLES):
             raise UsageError(
                 f"{self._count} examples were unreadable in {run.step} steps, more than data.max_unreadable={limit} "
-                f"allows. Mend or remove the files, and run the same command again. The latest: {found[-1]}"
+                f"allows. Mend or remove the files, and resume. The latest: {found[-1]}"
             )
 
     def state(self) -> Any:

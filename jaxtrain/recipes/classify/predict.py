@@ -58,6 +58,7 @@ def _written_class(config: ConfigDict, index: int) -> str:
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     """On an image or a folder of them, or else on the held-out split."""
     request.refuse_mask()
+    request.destination.require_free([FILE])
     listing = list_unlabelled(request.input) if request.input else list_split(config.data, config.data.split)
     images, predictor = LabelledImages(config.data, listing._replace(labels=[])), Predictor(config)
     variables = jax.device_put(variables)

@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import read_frame
+from jaxtrain.data.loader import Batching
 from jaxtrain.data.motion.clips import Clip, TrainingClips, random_shot
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
 from jaxtrain.data.motion.reels import Reel, list_reels
@@ -18,10 +19,10 @@ class Recurrent(TrainingClips):
 
     def __init__(self, data: ConfigDict):
         super().__init__(data, data.clip_length)
-        self.steps = data.clip_length
+        self._steps, self.batching = data.clip_length, Batching(steps=data.clip_length)
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        clip, times = self.clip(entry, rng, range(-1, self.steps + 1)), np.arange(self.steps)
+        clip, times = self.clip(entry, rng, range(-1, self._steps + 1)), np.arange(self._steps)
         stamps = (rng.integers(2, 2**30) + times).astype(np.int32)
         return {"blurry": clip.blurry[times[:, None] + np.arange(3)], "sharp": clip.sharp[1:-1], "stamp": stamps}
 

@@ -3,16 +3,14 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, open_footage, saved_like
+from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
 from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.deblur.data import held_out
 from jaxtrain.recipes.deblur.model import as_pixels, restored
 from jaxtrain.recipes.deblur.pixel_volume import grey
@@ -53,13 +51,12 @@ class Restorer:
 def predict(config: ConfigDict, restorer: Restorer, variables: Variables, request: Request) -> None:
     request.refuse_mask()
     if request.input:
-        refuse_overwriting(request.input, request.output / _NAME, request.output / f"{_NAME}.mp4")
         named = {_NAME: open_footage(request.input)}
     else:
-        if config.data.root:
-            refuse_overwriting(Path(config.data.root), request.output)
+        request.destination.refuse_inside(config.data.root)
         videos = held_out(config)
         named = {x.name: Footage((pair.blurry for pair in x.frames()), len(x.stems), stems=x.stems) for x in videos}
+    request.destination.require_free([file for name, x in named.items() for file in files_saved_like(x, name)])
     for name, footage in named.items():
         with saved_like(footage, request.output / name) as save:
             for frame in restorer(variables, footage.watched()):

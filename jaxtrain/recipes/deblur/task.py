@@ -17,6 +17,7 @@ from jaxtrain.recipes.deblur.evaluate import Evaluator
 from jaxtrain.recipes.deblur.predict import Restorer, predict, programs
 from jaxtrain.tasks import frozen_network
 
+_SHARED_DATA_KEYS = ("suffix", "stills", "val_share", "split_version", "max_side", "cached_gb")
 _BOUNDS = {
     **dict.fromkeys(("model.deep_width", "data.clip_length", "test.clips", "test.frames"), (1, inf)),
     **dict.fromkeys(("model.blocks", "flow.steps"), (0, inf)),
@@ -32,7 +33,7 @@ def make_task(config: ConfigDict) -> Task:
     require_choice("loss.name", config.loss.name, losses.LOSSES)
     restorer, length = Restorer(config), {"steps": config.flow.steps} if config.flow.steps else {}
     inner = flatten(config.flow.model, "model.") | length | {"eval_every": -1, "picture_every": -1}
-    inner |= {f"data.{key}": config.data[key] for key in ("suffix", "stills", "val_share", "max_side", "cached_gb")}
+    inner |= {f"data.{key}": config.data[key] for key in _SHARED_DATA_KEYS}
     return Task(
         init=partial(model.random_variables, config),
         frozen={"flow": frozen_network(config, "flow", inner)},

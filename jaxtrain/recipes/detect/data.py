@@ -1,7 +1,6 @@
 """Training examples."""
 
 from copy import copy
-from functools import lru_cache
 from typing import Any, Self
 
 import cv2
@@ -10,11 +9,13 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
 from jaxtrain.data.boxes.records import Annotated
+from jaxtrain.data.cache import ByteCache, cache_budget
+from jaxtrain.data.loader import Batching
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.detect import augment
 from jaxtrain.recipes.detect.augment import Sample
 
-_CACHED_BYTES = 2**29
+_CACHED_GB = 0.5
 
 
 def training_categories(data: ConfigDict) -> dict[int, str]:
@@ -41,7 +42,8 @@ class Examples:
                 f"The split {config.data.train_split!r} of {config.data.root} has no boxes to train on. Crowds, "
                 "difficult objects and boxes with no area or of one pixel do not count."
             )
-        self._tile = lru_cache(_CACHED_BYTES // (3 * self._side**2))(self._read)
+        self._tile = ByteCache(self._read, cache_budget(_CACHED_GB, config.data.workers))
+        self.batching = Batching(at=self.at)
 
     def __len__(self) -> int:
         return len(self._images)

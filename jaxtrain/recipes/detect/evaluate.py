@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.listing import list_split, with_class_indices
+from jaxtrain.data.boxes.listing import list_split, shares_images, with_class_indices
 from jaxtrain.data.boxes.precision import pycocotools
 from jaxtrain.engine import processes
 from jaxtrain.engine.task import Evaluation, Variables
@@ -28,6 +28,7 @@ class Evaluator:
         if all(box.ignored for image in images for box in image.boxes):
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no boxes.")
         self._images = [image.with_size() for image in images]
+        self._trained_on = config.data.trained_on and shares_images(config.data, images)
         pycocotools("coco")  # A missing extra shows before training.
 
     def __call__(self, variables: Variables) -> Evaluation:
@@ -45,7 +46,9 @@ class Evaluator:
         (scores, per_class), data = self._scores(found), self._config.data
         rows = zip(data.classes, data.class_ids, per_class, strict=True)
         cases = [{"class": name, "id": id, "AP": value} for name, id, value in rows if value is not None]
-        return Evaluation(scores, self._baseline, cases=cases, badness=lambda case: -case["AP"])
+        return Evaluation(
+            scores, self._baseline, on_training_data=self._trained_on, cases=cases, badness=lambda case: -case["AP"]
+        )
 
     def _scores(self, found: Sequence[Detections]) -> tuple[dict[str, float], list]:
         scores, per_class = metrics.coco_scores(self._images, found, len(self._config.data.classes))

@@ -15,10 +15,9 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.detect.inference import Detector
 from jaxtrain.recipes.detect.pictures import SHOWN, drawn
-from jaxtrain.recipes.detect.results import as_results, write_results
+from jaxtrain.recipes.detect.results import FILE, as_results, write_results
 
 log = logging.getLogger(__name__)
 _VIDEO = "detections.mp4"
@@ -27,14 +26,15 @@ _VIDEO = "detections.mp4"
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     source, output = request.input, request.output
     request.refuse_mask()
+    request.destination.require_free([FILE])
     if source is None:
         images = list_split(config.data, config.data.split).images
         results = _in_images(config, variables, images, output, pictured=SHOWN, named=False)
     elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
-        images = _unlabelled(source, output)
+        images = _unlabelled(source, request.destination.path)
         results = _in_images(config, variables, images, output, pictured=len(images), named=True)
     else:
-        refuse_overwriting(source, output / _VIDEO)
+        request.destination.require_free([_VIDEO])
         results = _in_video(config, variables, VideoFile(source), output)
     write_results(output, results)
 

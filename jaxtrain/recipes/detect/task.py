@@ -32,6 +32,7 @@ _BOUNDS = {
     **dict.fromkeys(("data.generated.train", "data.generated.test"), (1, inf)),
     "data.generated.size": (32, 4096),
     "data.max_objects": (1, 10_000),
+    "data.val_share": (0, 0.99),
     "augment.scale": (0, 0.99),
     "augment.rotation": (0, 180),
     "augment.shear": (0, 44),

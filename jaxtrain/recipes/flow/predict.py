@@ -16,7 +16,7 @@ from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.task import Program, Request, Variables, pixels
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import refuse_overwriting
+from jaxtrain.outputs import Output
 from jaxtrain.recipes.flow.data import held_out
 from jaxtrain.recipes.flow.model import network
 
@@ -30,18 +30,19 @@ def _flow(config: ConfigDict, variables: Variables, first: Array, second: Array)
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     request.refuse_mask()
+    request.destination.refuse_inside(None if request.input else config.data.root)
     params = jax.device_put({"params": variables["params"]})
     flow_of = jax.jit(partial(_flow, config))
-    for name, *frames in _of_footage(request.input, request.output) if request.input else _of_split(config):
+    for name, *frames in _of_footage(request.input, request.destination) if request.input else _of_split(config):
         flow = np.asarray(flow_of(params, *frames))
         write_flo(request.output / f"{name}.flo", flow)
         write_picture(request.output / f"{name}.png", colour_wheel(flow, longest(flow)))
 
 
-def _of_footage(source: Path, output: Path) -> Iterator[_Pair]:
+def _of_footage(source: Path, destination: Output) -> Iterator[_Pair]:
     """Each frame with the next."""
     footage, time = open_footage(source), -1
-    refuse_overwriting(source, *([output] if footage.stems else []))
+    destination.require_free([f"{footage.stem(0)}.flo", f"{footage.stem(0)}.png"])
     for time, (first, second) in enumerate(pairwise(footage.watched())):
         yield footage.stem(time), first, second
     if time < 0:

@@ -10,12 +10,13 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from jaxtrain.data import scenes
+from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, is_image, list_pictures, read_frame
 from jaxtrain.errors import UsageError, some
 
 log = logging.getLogger(__name__)
 MODES = {"rgb": "RGB", "rgba": "RGBA", "grey": "L"}
-_CACHED_BYTES = 2**30
+_CACHED_GB = 1.0
 _LEAST_AREA, _MOST_STRETCH = 0.5, 1.02  # Of a random crop.
 
 
@@ -39,7 +40,7 @@ class Images:
 
     def __init__(self, data: ConfigDict, entries: Sequence[Path] | range, crop_chance: float = 0.0):
         self._entries, self._size, self._mode, self._crop_chance = entries, data.size, MODES[data.colours], crop_chance
-        self._scaled = lru_cache(_CACHED_BYTES // (8 * data.size**2))(self._read_scaled)
+        self._scaled = ByteCache(self._read_scaled, cache_budget(_CACHED_GB, data.workers))
 
     @classmethod
     def for_training(cls, data: ConfigDict) -> "Images":
@@ -71,7 +72,7 @@ class Images:
             sides = np.minimum(np.sqrt(area * _MOST_STRETCH ** (rng.uniform(-1, 1) * np.array([1, -1]))), extent)
             corner = rng.random(2) * (extent - sides)
         box = *corner, *np.minimum(corner + sides, extent)
-        return {"image": np.atleast_3d(image.resize((self._size,) * 2, Image.Resampling.BILINEAR, box))}
+        return {"image": np.atleast_3d(np.asarray(image.resize((self._size,) * 2, Image.Resampling.BILINEAR, box)))}
 
     def _read_scaled(self, entry: int) -> Image.Image:
         """With the size as its short side. No crop reaches beyond twice that, so neither does the long one."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -39,7 +39,10 @@ class Evaluator:
         (real, baseline), features = self._reference, self._features(images)
         distance = metrics.frechet_distance(features, real)
         counts = {"real_images": len(real), "generated_images": len(features)}
-        return Evaluation({metrics.metric_name(self._config.test): distance}, baseline, details=counts)
+        data, scores = self._config.data, {metrics.metric_name(self._config.test): distance}
+        compared, trained = PurePath(data.split), PurePath(data.train_split)
+        overlaps = bool(data.root) and (compared.is_relative_to(trained) or trained.is_relative_to(compared))
+        return Evaluation(scores, baseline, on_training_data=overlaps, details=counts)
 
     @cached_property
     def _reference(self) -> tuple[np.ndarray, float]:

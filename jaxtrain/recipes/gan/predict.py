@@ -20,8 +20,10 @@ _LARGEST_GIF = 2048  # The encoder holds all frames at once.
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
-    if request.input or request.mask:
-        raise UsageError("--input and --mask have no use in this recipe. --config.test.seed chooses other images.")
+    request.refuse_mask()
+    if request.input:
+        raise UsageError("--input has no use in this recipe. --config.test.seed chooses other images.")
+    request.destination.refuse_inside(config.data.root and Path(config.data.root, config.data.train_split))
     sampler, test, output = Sampler(config), config.test, request.output
     for number, image in enumerate(sampler(variables, sampler.latents(test.samples))):
         write_picture(output / "samples" / f"{number:06d}.png", image[..., 0] if image.shape[-1] == 1 else image)

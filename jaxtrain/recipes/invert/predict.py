@@ -17,7 +17,7 @@ from jaxtrain.recipes.invert import model
 
 def write_inverted(config: ConfigDict, variables: Variables, request: Request) -> None:
     """As class folders, which `classify` can train on."""
-    if request.input or request.mask:
+    if request.input or request.mask or request.absent:
         raise UsageError("With goal=invert the images are the result itself, so predict takes only --output.")
     images = as_pixels(variables["params"]["images"])
     for index, label in enumerate(model.intended_classes(config)):
@@ -28,6 +28,7 @@ def write_inverted(config: ConfigDict, variables: Variables, request: Request) -
 def write_reconstructed(config: ConfigDict, variables: Variables, request: Request) -> None:
     """The network undoes only its own run's distortion, so this applies that to the input, or to the held-out split."""
     request.refuse_mask()
+    request.destination.refuse_inside(request.input)
     listing = list_unlabelled(request.input) if request.input else list_split(config.data, config.data.split)
     source = LabelledImages(config.data, listing._replace(labels=[]))
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from jaxtrain.data.splits import WHOLE, hold_out
 from jaxtrain.data.text import read_json, read_lines
 from jaxtrain.errors import NothingToScore, UsageError, some
 
 log = logging.getLogger(__name__)
-WHOLE = "all"
 _OWN_KEY = re.compile(b'"question"|"predicted_indices"')
 _ALIASES = {"val": {"val", "dev", "valid", "validation"}}
 
@@ -33,7 +33,7 @@ class Question(NamedTuple):
     answers: list[str]
     gold: int | None  # The passage that is known to hold the answer.
     retrieved: list[int]  # The best first.
-    topic: object = None  # The questions of one topic are never split between training and validation.
+    topic: str = ""  # The questions of one topic are never split between training and validation.
 
     def passage_ids(self, count: int, training: bool) -> list[int]:
         """Only training is told the gold passage."""
@@ -73,14 +73,17 @@ def _named(files: Sequence[Path], split: str) -> list[Path]:
 def _cut(data: ConfigDict, path: Path, split: str) -> Corpus:
     corpus = read_file(data, path)
     topics = list(dict.fromkeys(question.topic for question in corpus.questions))
-    last = set(topics[len(topics) - math.ceil(data.val_share * len(topics)) :])
-    own = [x for x in corpus.questions if (x.topic in last) == (split == "val")]
+    if data.split_version > 1:
+        [held_out] = hold_out(topics, data.val_share)
+    else:
+        held_out = set(topics[len(topics) - math.ceil(data.val_share * len(topics)) :])
+    own = [x for x in corpus.questions if (x.topic in held_out) == (split == "val")]
     log.info("By data.val_share, %r is %d of the %d questions in %s.", split, len(own), len(corpus.questions), path)
     return corpus._replace(questions=own)
 
 
 def list_split(data: ConfigDict, split: str) -> Corpus:
-    """Where one file is all there is to train on, its last topics are `val`, the others `train`, and both `all`."""
+    """If one file is all there is, a share of its topics is `val`, the others are `train`, and both are `all`."""
     files = _question_files(root := Path(data.root).expanduser())
     training, held_out = _named(files, data.train_split), _named(files, "val")
     only: list[Path] = []
@@ -122,14 +125,16 @@ def _read_squad(data: ConfigDict, path: Path) -> Corpus:
     """A question's passages are its own paragraph, and then the others of its article."""
     passages, questions, content, where = list[Passage](), [], read_json(path), str(path)
     try:
-        for topic, article in enumerate(content["data"]):
+        for place, article in enumerate(content["data"]):
             ids = range(len(passages), len(passages) + len(article["paragraphs"]))
             for id, paragraph in zip(ids, article["paragraphs"], strict=True):
-                where = f"{path}, data[{topic}].paragraphs[{id - ids[0]}]"
+                where = f"{path}, data[{place}].paragraphs[{id - ids[0]}]"
                 passages.append(
                     Passage(id, _text(article.get("title", "")).replace("_", " "), _text(paragraph["context"]))
                 )
                 retrieved = list(islice(chain(range(id, ids.stop), range(ids.start, id)), data.passages))
+                first = passages[ids.start]
+                topic = (first.title or first.text) if data.split_version > 1 else str(place)
                 for number, entry in enumerate(paragraph["qas"]):
                     answers = [_text(answer["text"]) for answer in entry.get("answers", [])]
                     own = f"{where}.qas[{number}]", str(entry["id"]), _text(entry["question"])
@@ -157,7 +162,8 @@ def _retrieved_questions(data: ConfigDict, path: Path) -> Iterator[Question]:
             own = where, str(entry.get("id", number)), _text(entry["question"])
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{where} needs a question and a list of predicted_indices ({error!r}).") from error
-        yield Question(*own, answers, gold if gold >= 0 else None, retrieved, number)
+        topic = own[2] if data.split_version > 1 else str(number)
+        yield Question(*own, answers, gold if gold >= 0 else None, retrieved, topic)
 
 
 def _listed(entry: Mapping[str, Any], key: str) -> list:

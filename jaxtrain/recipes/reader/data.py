@@ -7,6 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.config import refuse_together
+from jaxtrain.data.loader import Batching
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.reader import corpus, generated
 from jaxtrain.recipes.reader.encoding import NO_ROW, Encoder, Row, as_arrays
@@ -25,7 +26,8 @@ class Examples:
         if config.batch_size % config.data.passages:
             refuse_together(config, "batch_size", "data.passages", "It counts passages, so it must be a multiple.")
         self._corpus, self._encoder = list_split(config.data, config.data.train_split), Encoder(config)
-        self.rows = config.data.passages
+        self._rows = config.data.passages
+        self.batching = Batching(rows=self._rows, for_batch=self.for_batch)
         self._answerable(0, np.random.default_rng(0))  # Data that has none is refused before anything compiles.
 
     def __len__(self) -> int:
@@ -39,9 +41,9 @@ class Examples:
         chosen = {entry: self._answerable(entry, rng) for entry in entries}
         shape, batch = self._encoder.shape_of([row for rows, _ in chosen.values() for row in rows]), _Batch()
         for entry, (rows, skipped) in chosen.items():
-            arrays = [as_arrays(row, shape) for row in rows + [NO_ROW] * (self.rows - len(rows))]
+            arrays = [as_arrays(row, shape) for row in rows + [NO_ROW] * (self._rows - len(rows))]
             batch[entry] = jax.tree.map(lambda *x: np.stack(x), *arrays)
-            batch[entry]["skipped"] = np.int32(skipped * (np.arange(self.rows) == 0))
+            batch[entry]["skipped"] = np.int32(skipped * (np.arange(self._rows) == 0))
         return batch
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from tqdm import tqdm
 from jaxtrain.data.text import write_lines
 from jaxtrain.engine.run_folder import write_json
 from jaxtrain.engine.task import Request, Variables
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.reader.corpus import read_file
 from jaxtrain.recipes.reader.data import list_split
 from jaxtrain.recipes.reader.evaluate import FILE
@@ -30,8 +29,7 @@ def _described(answer: Answer) -> dict[str, Any]:
 
 def predict(config: ConfigDict, extractor: Extractor, variables: Variables, request: Request) -> None:
     request.refuse_mask()
-    if request.input:
-        refuse_overwriting(request.input, request.output / FILE, request.output / _SPANS)
+    request.destination.require_free([FILE, _SPANS])
     corpus = read_file(config.data, request.input) if request.input else list_split(config.data, config.data.split)
     readings = tqdm(
         extractor(variables, corpus, corpus.questions), total=len(corpus.questions), unit="question", disable=None

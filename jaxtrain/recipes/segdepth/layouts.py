@@ -1,9 +1,8 @@
 """Cityscapes, CamVid, Mapillary Vistas, the user's own files and generated drives, each as a list of stills."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data import drive
+from jaxtrain.data.cache import GIB, ByteCache
 from jaxtrain.data.images import (
     PHOTO_SIDE,
     File,
@@ -24,7 +24,8 @@ from jaxtrain.data.images import (
     require_one_size,
 )
 from jaxtrain.data.masks import VOID
-from jaxtrain.data.motion.reels import FrameStore, data_folder, in_split
+from jaxtrain.data.motion.reels import FrameStore, by_name, data_folder, share_of
+from jaxtrain.data.text import read_json, read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import NothingToScore, UsageError
 
@@ -141,19 +142,23 @@ def _own(data: ConfigDict, root: Path, split: str, every_frame: bool) -> Iterato
         yield from chain(stills, *(_stills_of(data, store, path) for path in videos))
     elif data.classes:  # Only labelled images are worth holding out.
         labelled, others = ([still for still in stills if bool(still.labels) == kind] for kind in (True, False))
-        yield from labelled and in_split(labelled, data, split)
+        yield from labelled and share_of({still.name: still for still in labelled}, data, split)
         yield from chain(others, *(_stills_of(data, store, path) for path in videos)) if split == "train" else ()
     elif len(videos) == 1:
         frames = _stills_of(data, store, videos[0])
         end = max(1, len(frames) - math.ceil(data.val_share * len(frames)))
         yield from frames[:end] if split == "train" else frames[end:]
+    elif videos:
+        yield from chain(*(_stills_of(data, store, x) for x in share_of(by_name(videos, root), data, split)))
     else:
-        yield from chain(*(_stills_of(data, store, x) for x in in_split(videos, data, split))) if videos else stills
+        yield from share_of({still.name: still for still in stills}, data, split) if stills else ()
 
 
-@lru_cache(4096)
-def _view(seed: tuple[int, ...], size: tuple[int, ...], time: int) -> drive.View:
+def _render(seed: tuple[int, ...], size: tuple[int, ...], time: int) -> drive.View:
     return drive.Drive(seed, size).render(time)
+
+
+_view = ByteCache(_render, GIB // 2)
 
 
 def _generated(data: ConfigDict, split: str, number: int) -> Still:
@@ -195,11 +200,10 @@ def class_names(data: ConfigDict, required: bool = True) -> list[str]:
     if not (required or path.exists()):
         return []
     try:
-        text = path.read_text(encoding="utf-8-sig")
         if layout is _own:
-            return [line.strip() for line in text.strip().splitlines()]
-        return [label["readable"] for label in json.loads(text)["labels"][:-1]]  # The last is "unlabeled".
-    except (OSError, ValueError, KeyError, TypeError) as error:
+            return [line.strip() for line in read_text(path).strip().splitlines()]
+        return [label["readable"] for label in read_json(path)["labels"][:-1]]  # The last is "unlabeled".
+    except (UsageError, KeyError, TypeError) as error:
         raise UsageError(
             f"Cannot read the classes from {path} ({error}). Or pass --config.data.classes=A,B."
         ) from error

@@ -8,13 +8,12 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.footage import open_footage, refuse_foreign
+from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, shrunk, write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.segdepth import pictures
 from jaxtrain.recipes.segdepth.inference import Prediction, Predictor
 from jaxtrain.recipes.segdepth.layouts import list_stills
@@ -26,14 +25,14 @@ _Images = Iterator[tuple[str, np.ndarray]]
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     request.refuse_mask()
     source, output, predictor, writer = request.input, request.output, Predictor(config, variables), None
-    refuse_foreign(output / "labels", output / _VIDEO if (output / _VIDEO).exists() else output / "pictures")
+    request.destination.refuse_inside(source)
     with ExitStack() as stack:
         if source is None:
             images: _Images = ((x.name, x.frame(0)) for x in list_stills(config.data, config.data.split))
         elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
-            images = _pictures(source, output)
+            images = _pictures(source)
         else:
-            refuse_overwriting(source, output / _VIDEO)
+            request.destination.require_free([_VIDEO])
             video = open_footage(source)
             images = ((video.stem(time), frame) for time, frame in enumerate(video.frames))
             writer = stack.enter_context(VideoWriter(output / _VIDEO, video.rate))
@@ -43,8 +42,7 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
             writer.write(shown) if writer else write_picture(output / "pictures" / f"{name}.jpg", shown)
 
 
-def _pictures(source: Path, output: Path) -> _Images:
-    refuse_overwriting(source, output / "labels", output / "pictures")
+def _pictures(source: Path) -> _Images:
     if not (files := by_stem(source) if source.is_dir() else {source.stem: source}):
         raise UsageError(f"--input={source} holds no pictures.")
     return ((name, read_frame(file, side=PHOTO_SIDE)) for name, file in files.items())

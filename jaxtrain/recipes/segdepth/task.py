@@ -40,6 +40,6 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
-        may_change_on_resume=("model.load.*", "disparity.weights", "disparity.cache", "disparity.ahead"),
+        may_change_on_resume=("disparity.weights", "disparity.cache", "disparity.ahead"),
         memory_settings=("data.crop", "model.rematerialise"),
     )

@@ -4,6 +4,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,15 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_pictures
+from jaxtrain.data.splits import (
+    FEWEST_TO_DIVIDE,
+    HELD_OUT_SPLITS,
+    WHOLE,
+    held_out_names,
+    in_split,
+    needs_holding_out,
+    stored_split,
+)
 from jaxtrain.data.text import read_lines
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import audio
@@ -62,8 +72,15 @@ def list_split(data: ConfigDict, split: str) -> list[Utterance]:
         return _generated(data, split)
     if not (root := Path(data.root).expanduser()).is_dir():
         raise UsageError(f"There is no folder {root}.")
-    names = [f"{name}.{suffix}" for name in (split, "dev" if split == "val" else split) for suffix in ("jsonl", "json")]
-    if manifest := next((root / name for name in names if (root / name).is_file()), None):
+    manifest_of = partial(_manifest, root)
+    training = manifest_of(data.train_split)
+    if (
+        training
+        and split in (data.train_split, WHOLE, *HELD_OUT_SPLITS)
+        and needs_holding_out(data, data.train_split, manifest_of)
+    ):
+        utterances = _share(read_manifest(training), data, split)
+    elif manifest := manifest_of(stored_split(split, manifest_of) or split):
         utterances = read_manifest(manifest)
     else:
         utterances = _spoken_digits(root / "recordings", split)
@@ -72,6 +89,18 @@ def list_split(data: ConfigDict, split: str) -> list[Utterance]:
     if long := next((x for x in utterances if x.seconds > data.max_seconds), None):
         raise UsageError(f"{long.where}: it lasts {long.seconds:.1f} s, and data.max_seconds is {data.max_seconds}.")
     return utterances
+
+
+def _manifest(root: Path, split: str) -> Path | None:
+    return next((path for suffix in ("jsonl", "json") if (path := root / f"{split}.{suffix}").is_file()), None)
+
+
+def _share(utterances: list[Utterance], data: ConfigDict, split: str) -> list[Utterance]:
+    """Divides the training manifest, for data that has no other."""
+    if len(names := [utterance.name for utterance in utterances]) < FEWEST_TO_DIVIDE:
+        return utterances if split in (data.train_split, WHOLE) else []
+    chosen = in_split(names, held_out_names(names, data), data, "train" if split == data.train_split else split)
+    return [utterances[index] for index in chosen]
 
 
 def unit_of(utterances: list[Utterance]) -> str:

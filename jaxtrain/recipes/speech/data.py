@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_pictures
+from jaxtrain.data.loader import Batching
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
@@ -45,7 +46,8 @@ class Examples:
         )
         # The labels' room follows from the frames', so that each size compiles once.
         self._room = {size: max(counts[self._sizes <= size].max(), 1) for size in np.unique(self._sizes)}
-        self._size, self.by_size = self._sizes.max(), np.lexsort([counts, seconds.round(1), counts // 4])
+        self._size = self._sizes.max()
+        self.batching = Batching(by_size=np.lexsort([counts, seconds.round(1), counts // 4]), for_batch=self.for_batch)
 
     def __len__(self) -> int:
         return len(self._utterances)

@@ -21,6 +21,7 @@ _PIECE_SECONDS = 10
 
 def predict(config: ConfigDict, listener: Listener, variables: Variables, request: Request) -> None:
     request.refuse_mask()
+    request.destination.require_free([FILE])
     utterances = _recordings(request.input) if request.input else list_split(config.data, config.data.split)
     long = [place for place, utterance in enumerate(utterances) if utterance.seconds > config.data.max_seconds]
     if long and not can_stream(config):

@@ -36,6 +36,7 @@ _BOUNDS = {
     **dict.fromkeys(("test.beam", "data.max_seconds"), (0, inf)),
     "features.rate": (2000, 192_000),
     "model.dropout": (0, 0.99),
+    "data.val_share": (0, 0.99),
 }
 _CHOICES = {"features.kind": features.KINDS, "model.rnn.kind": tuple(CELLS), "model.blank": ("first", "last")}
 _CHOICES |= {"loss.reduction": ("mean", "sum"), "data.unit": ("", "character", "label")}

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File, list_files, list_folders, require_one_size
 from jaxtrain.data.motion.pairs import require_paired, split_folders
-from jaxtrain.data.motion.reels import FrameStore, data_folder, in_split
+from jaxtrain.data.motion.reels import FrameStore, data_folder, share_of
 from jaxtrain.data.text import read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import UsageError, some
@@ -60,8 +60,9 @@ def list_videos(data: ConfigDict, split: str) -> list[ShakyVideo]:
     else:
         return []
     found = [(name, path, trees) for trees in parts for name, path in _listed(trees).items()]
+    named = {video[1].relative_to(root).as_posix(): video for video in found}
     store = FrameStore(data, data.max_side)
-    return [_video(store, root, *x) for x in (in_split(found, data, split) if "stable" in parts[0] else found)]
+    return [_video(store, root, *x) for x in (share_of(named, data, split) if "stable" in parts[0] else found)]
 
 
 def _listed(trees: dict[str, Path]) -> dict[str, Path]:

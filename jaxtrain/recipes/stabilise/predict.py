@@ -12,11 +12,10 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, open_footage, saved_like
+from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
 from jaxtrain.nn.resize import bilinear
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import open_split, resized, whole_videos
 from jaxtrain.recipes.stabilise.model import HISTORY, offsets_of
@@ -62,11 +61,11 @@ def predict(config: ConfigDict, stabiliser: Stabiliser, variables: Variables, re
     request.refuse_mask()
     output = request.output
     if request.input:
-        refuse_overwriting(request.input, output / _NAME, output / f"{_NAME}.mp4", output / _COMPARISON)
-        _write(stabiliser, variables, open_footage(request.input), output / _NAME, output / _COMPARISON)
+        footage = open_footage(request.input)
+        request.destination.require_free([*files_saved_like(footage, _NAME), _COMPARISON])
+        _write(stabiliser, variables, footage, output / _NAME, output / _COMPARISON)
         return
-    if config.data.root:
-        refuse_overwriting(Path(config.data.root), output)
+    request.destination.refuse_inside(config.data.root)
     for video in whole_videos(config, open_split(config.data, config.data.split)):
         footage = Footage((frame for frame, _ in video.frames()), rate=video.rate)
         _write(stabiliser, variables, footage, output / video.name, output / f"{video.name}_{_COMPARISON}")

@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.data.cache import GIB, cache_budget
 from jaxtrain.recipes.superres.pairs import list_pairs
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Patches:
         for index in range(len(self._pairs)):
             both = self._both(index)
             counts.append(data.patches_per_scan or both.shape[1] * both.shape[-1] // data.channels)
-            if (gigabytes := gigabytes + both.nbytes / 2**30) <= data.cached_gb:
+            if (gigabytes := gigabytes + both.nbytes / GIB) * GIB <= cache_budget(data.cached_gb, data.workers):
                 self._kept[index] = both
         if gigabytes > data.cached_gb:
             log.warning("The %s split has %.1f GB. What exceeds data.cached_gb is slow to read.", split, gigabytes)

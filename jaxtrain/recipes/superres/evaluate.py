@@ -87,7 +87,7 @@ class OnScans:
 
     def score_folder(self, folder: Path) -> Evaluation:
         def saved(pair: Pair, scan: Scan) -> np.ndarray:
-            output = read_scan(folder / pair.name, self._config.data, scan.peak).slices
+            output = read_scan(folder / pair.name, self._config.data, scan.window).slices
             require_same_shape(folder / pair.name, output, pair.target, scan.slices)
             return output
 

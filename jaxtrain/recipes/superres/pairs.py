@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config import with_overrides
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures
 from jaxtrain.data.scenes import Scene
+from jaxtrain.data.splits import hold_out
 from jaxtrain.errors import NothingToScore, UsageError, some
 from jaxtrain.recipes.superres.degrade import degraded
 from jaxtrain.recipes.superres.scans import SUFFIXES, Scan, as_volume, of_pixels, read_scan
@@ -34,16 +35,17 @@ class Pair(NamedTuple):
         if isinstance(self.target, int):
             scene = Scene([self.target], (data.generated.size,) * 2, (4, 6))
             target = of_pixels(scene.render(0)[0], data.channels)
+        elif self.input:
+            scan = read_scan(self.input, data)
+            target = read_scan(self.target, data, scan.window)  # Prediction has only the input to take it from.
+            require_same_shape(self.input, scan.slices, self.target, target.slices)
+            return scan, target.slices
         else:
             target = read_scan(self.target, data)
-        if not self.input:
-            if config.degrade.along == "slices" and len(target.slices) == 1:
-                raise UsageError(f"degrade.along=slices needs volumes, and {self.name} has one slice.")
-            rng = np.random.default_rng(zlib.crc32(self.name.encode(errors="replace")))
-            return target._replace(slices=degraded(target.slices, config.degrade, rng)), target.slices
-        scan = read_scan(self.input, data)
-        require_same_shape(self.input, scan.slices, self.target, target.slices)
-        return scan, target.slices
+        if config.degrade.along == "slices" and len(target.slices) == 1:
+            raise UsageError(f"degrade.along=slices needs volumes, and {self.name} has one slice.")
+        rng = np.random.default_rng(zlib.crc32(self.name.encode(errors="replace")))
+        return target._replace(slices=degraded(target.slices, config.degrade, rng)), target.slices
 
     def packed_name(self, version: int) -> str:
         stem = _VERSION.sub(str(version), _SUFFIX.sub("", self.name)) if self.input else f"{self.name}_V{version}"
@@ -100,31 +102,37 @@ def list_pairs(data: ConfigDict, split: str) -> list[Pair]:
     pairs = [found[name] for name in sorted(found)]
     if split == "all":
         return pairs
-    order, parts = np.random.RandomState(0).permutation(len(pairs)), {}  # A stream that NumPy never changes.
-    for name in ("test", "val"):
-        share = data[f"{name}_share"]
-        parts[name], order = np.split(order, [int(len(pairs) * share + 1e-9)])
-        if share and not len(parts[name]):
+    names = sorted(found)
+    held_out = dict(zip(("test", "val"), _held_out(names, data), strict=True))
+    for name, part in held_out.items():
+        if (share := data[f"{name}_share"]) and not part:
             raise UsageError(
                 f"{data.root or 'The data'} has {len(pairs)} scans, too few for data.{name}_share={share} to hold "
                 "one. Raise it, or set it to 0; to evaluate all of them, pass --config.data.split=all."
             )
-    if not len(chosen := parts.get(split, order)):
+    if not (chosen := held_out.get(split, set(names).difference(*held_out.values()))):
         raise NothingToScore(f"data.{split}_share is 0.")
-    return [pairs[index] for index in sorted(chosen)]
+    return [found[name] for name in sorted(chosen)]
+
+
+def _held_out(names: list[str], data: ConfigDict) -> list[set[str]]:
+    """Returns the names for testing and those for validation."""
+    if data.split_version > 1:
+        return hold_out(names, data.test_share, data.val_share)
+    order = np.random.RandomState(0).permutation(len(names))
+    ends = np.cumsum([int(len(names) * share + 1e-9) for share in (data.test_share, data.val_share)])
+    return [{names[index] for index in part} for part in np.split(order, ends)[:2]]
 
 
 def pack(config: ConfigDict, output: Path) -> None:
     """Every pair as two `.npy` files."""
     if output.resolve().is_relative_to(Path(config.data.root).expanduser().resolve()):
-        raise UsageError(f"--output={output} is inside data.root. Choose another folder.")
+        raise UsageError(f"--output is inside data.root={config.data.root}. Choose another folder.")
     pairs = list_pairs(config.data, "all")
-    if taken := [str(path) for pair in pairs for x in (0, 1) if (path := output / pair.packed_name(x)).exists()]:
-        raise UsageError(f"--output={output} already holds {some(taken)}. Choose another folder.")
     if not config.data.channels and pairs[0].name.lower().endswith(PICTURE_SUFFIXES):
         config = with_overrides(config, {"data.channels": 3})  # Grey ones too, so that all have one shape.
-    if config.data.peak != 1:
-        log.warning("Packed scans lie in [0, 1]. Use them with data.peak=1.")
+    if (config.data.floor, config.data.peak) != (0, 1):
+        log.info("Packed scans lie in [0, 1]. Use them with the default data.floor and data.peak.")
     for pair in pairs:
         scan, target = pair.read(config)
         (output / pair.name).parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from jaxtrain.data.ragged import filled
 from jaxtrain.engine.task import Program, Request, Variables, floats
-from jaxtrain.errors import UsageError
 from jaxtrain.recipes.superres.data import padded
 from jaxtrain.recipes.superres.model import Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, list_pairs, named_as_inputs, scan_names
@@ -54,13 +53,9 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     """On a scan or a folder of them, or else on the inputs of `data.split`."""
     request.refuse_mask()
     readers = _given(config, request.input) if request.input else _held_out(config)
-    # The scans that are read, and those of training.
-    kept = [
-        path.resolve() for path in (request.input, config.data.root and Path(config.data.root).expanduser()) if path
-    ]
-    for path in ((request.output / name).resolve() for name in readers):
-        if any(map(path.is_relative_to, kept)):
-            raise UsageError(f"--output={request.output} would write {path} among the scans. Choose another folder.")
+    for folder in (request.input, config.data.root):
+        request.destination.refuse_inside(folder)
+    request.destination.require_free(readers)
     restorer, variables = Restorer(config), jax.device_put(variables)
     for name, read in tqdm(readers.items(), unit="scan", disable=None):
         scan = read()

@@ -15,38 +15,74 @@ from jaxtrain.errors import UsageError, import_extra
 
 _SEQUENCES = ("FLAIRarray", "T1array", "T2array")
 _MOST_SEQUENCES, _MOST_VALUES = 8, 2**28
-_LOWEST, _HIGHEST = -0.5, 2.0  # Interpolation overshoots [0, 1], but not so far.
+# Interpolation overshoots [0, 1], but not so far: the highest value, and the root mean square of what lies below 0.
+_HIGHEST, _MOST_CLIPPED = 2.0, 0.01
 _DIMMEST = 0.01
 
 Writer = Callable[[Path, np.ndarray], None]
 
 
+class Window(NamedTuple):
+    """The values of a volume that become 0 and 1."""
+
+    floor: float
+    peak: float
+
+
 class Scan(NamedTuple):
     slices: np.ndarray  # Float32 (S, H, W, C), with 1 as full brightness. A photograph is one slice.
     write_like: Writer  # Saves other such slices with this file's format, orientation, range and header.
-    peak: float = 0.0  # What a volume's values were divided by.
+    window: Window | None = None  # Of a volume.
 
 
-def read_scan(path: Path, data: ConfigDict, peak: float = 0.0) -> Scan:
-    """A `peak` overrides that of the settings."""
+def read_scan(path: Path, data: ConfigDict, window: Window | None = None) -> Scan:
+    """A target or a prediction is read with its input's `window`, so that both are on one scale."""
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
     if path.name.lower().endswith(PICTURE_SUFFIXES):
         return _photograph(path, data.channels)
     volume, write = _volume(path)
-    volume[np.isnan(volume)] = 0
-    low, high, peak = float(volume.min()), float(volume.max()), peak or data.peak
-    peak = peak or high or 1.0
-    if not (_LOWEST * peak <= low <= high <= _HIGHEST * peak < np.inf) or 0 < high < _DIMMEST * peak:
-        raise UsageError(
-            f"{path} has values from {low:g} to {high:g}, far from the range [0, {peak:g}]. Set "
-            "--config.data.peak to full brightness, or to 0 for each file's own maximum."
-        )
     if data.channels not in (0, 1, len(volume)):
         raise UsageError(f"{path} has {len(volume)} sequences, but the model takes data.channels={data.channels}.")
+    volume[np.isnan(volume)] = data.floor
+    floor, peak = window = window or _window_of(volume, data)
+    span = np.float32(peak - floor)
+    _require_within(path, volume, window, data)
     slices = np.moveaxis(np.rot90(volume, 1, (1, 3)), (1 + data.slice_axis, 0), (0, 3))
-    scaled = np.divide(slices.clip(0), np.float32(peak), order="C")
-    return Scan(scaled, lambda output, x: write(output, as_volume(x, data.slice_axis) * np.float32(peak)), peak)
+    scaled = np.divide((slices - np.float32(floor)).clip(0), span, order="C")
+    return Scan(
+        scaled, lambda output, x: write(output, as_volume(x, data.slice_axis) * span + np.float32(floor)), window
+    )
+
+
+def _window_of(volume: np.ndarray, data: ConfigDict) -> Window:
+    if data.peak:
+        return Window(data.floor, data.peak)
+    floor = data.floor if data.clip else min(data.floor, float(volume.min()))
+    return Window(floor, float(volume.max()) if volume.max() > floor else floor + 1)
+
+
+def _require_within(path: Path, volume: np.ndarray, window: Window, data: ConfigDict) -> None:
+    low, high, span = float(volume.min()), float(volume.max()), window.peak - window.floor
+    found = f"{path} has values from {low:g} to {high:g}"
+    if (
+        not math.isfinite(high - low)
+        or high > window.floor + _HIGHEST * span
+        or 0 < high - window.floor < _DIMMEST * span
+    ):
+        own_range = (
+            ", or to 0 for each input's own range" if data.peak else ", and bring both scans of a pair to one scale"
+        )
+        raise UsageError(
+            f"{found}, far from the range [{window.floor:g}, {window.peak:g}]. "
+            f"Set --config.data.peak to full brightness{own_range}."
+        )
+    lost = np.linalg.norm(volume[volume < window.floor] - window.floor) / math.sqrt(volume.size) / span
+    if lost > _MOST_CLIPPED and not data.clip:
+        raise UsageError(
+            f"{found}, and those below {window.floor:g} would be lost. Set --config.data.floor to the darkest value, "
+            "such as -1024 for CT, or pass --config.data.clip=true to cut them off on purpose."
+        )
 
 
 def as_volume(slices: np.ndarray, slice_axis: int) -> np.ndarray:

@@ -88,6 +88,8 @@ def _check(config: ConfigDict) -> None:
         require_size_setting(config, "data.size", least=1)
     if config.data.val_share + config.data.test_share >= 1:
         refuse_together(config, "data.val_share", "data.test_share", "They leave nothing to train on.")
+    if config.data.peak and config.data.peak <= config.data.floor:
+        refuse_together(config, "data.floor", "data.peak", "The floor must lie below the peak.")
     if config.critic.weight and config.critic.name == "none":
         refuse_together(config, "critic.weight", "critic.name", "Choose dcgan or dense.")
 

@@ -17,7 +17,13 @@ from jaxtrain.recipes.track import losses, metrics, pictures
 from jaxtrain.recipes.track.data import Examples
 from jaxtrain.recipes.track.heads import loss_weights
 from jaxtrain.recipes.track.inference import Follower
-from jaxtrain.recipes.track.layouts.listing import list_split, require_sensors, result_format, with_classes
+from jaxtrain.recipes.track.layouts.listing import (
+    list_split,
+    require_sensors,
+    result_format,
+    scores_training_data,
+    with_classes,
+)
 from jaxtrain.recipes.track.layouts.records import Dataset, Results
 from jaxtrain.recipes.track.model import CenterTrack
 from jaxtrain.recipes.track.objects import Objects
@@ -53,6 +59,7 @@ class Evaluator:
 
     def __init__(self, config: ConfigDict, follower: Follower):
         self._config, self._follower, self._dataset = config, follower, held_out(config)
+        self._trained_on = scores_training_data(config.data)
         self._true = [frame.objects for frame in self._dataset.frames]
         if all(objects["ignored"].all() for objects in self._true):
             raise NothingToScore(f"{self._dataset.origin} has no objects in data.split={config.data.split}.")
@@ -76,15 +83,14 @@ class Evaluator:
             results = [list(map(Objects.from_json, found)) for found in processes.gather_in_order(own)]
         scores, cases = self._scores(results)
         scores |= self._losses(variables) if self._losses else {}
-        return Evaluation(
-            scores, self._baseline, cases=cases, pictures=pictures.sheets(self._config, self._dataset, results)
-        )
+        sheets = pictures.sheets(self._config, self._dataset, results)
+        return Evaluation(scores, self._baseline, on_training_data=self._trained_on, cases=cases, pictures=sheets)
 
     def score_files(self, path: Path) -> Evaluation:
         results = result_format(self._dataset).read_results(self._config, path, self._dataset)
         self._require_ids([objects for video in results for objects in video], path)
         scores, cases = self._scores(results)
-        return Evaluation(scores, self._baseline, cases=cases)
+        return Evaluation(scores, self._baseline, on_training_data=self._trained_on, cases=cases)
 
     def _require_ids(self, tables: list[Objects], origin: object) -> None:
         if self._tracking and len(ids := np.concatenate([objects["id"] for objects in tables])) and (ids < 0).all():

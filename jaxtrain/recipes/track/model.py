@@ -19,12 +19,13 @@ from jaxtrain.nn.backbones.dla import Dla
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.patterns import matches
 from jaxtrain.recipes.track import radar
 from jaxtrain.recipes.track.heads import CHANNELS, HEAT_MAPS, STRIDE, WITH_RADAR, Head, Outputs, applied, from_maps
 from jaxtrain.recipes.track.heads import loss_weights as heads_of
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
 from jaxtrain.recipes.track.neck import NODES, Aggregation, Upward
-from jaxtrain.trees import matches, named_leaves
+from jaxtrain.trees import named_leaves
 
 # Of BGR, which the published weights take.
 MEAN, DEVIATION = np.array([0.40789654, 0.44719302, 0.47026115]), np.array([0.28863828, 0.27408164, 0.27809835])

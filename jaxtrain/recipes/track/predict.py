@@ -14,7 +14,6 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, read_frame, write_picture
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import refuse_overwriting
 from jaxtrain.recipes.track import pictures
 from jaxtrain.recipes.track.evaluate import held_out, run_on
 from jaxtrain.recipes.track.inference import Follower
@@ -30,6 +29,7 @@ _VIDEO, _ROWS = "tracks.mp4", "tracks.txt"
 def predict(config: ConfigDict, follower: Follower, variables: Variables, request: Request) -> None:
     request.refuse_mask()
     if request.input:
+        request.destination.require_free([_VIDEO, _ROWS, coco.FILE])
         _in_footage(config, follower, variables, request.input, request.output)
     else:
         _in_split(config, follower, variables, request.output)
@@ -46,8 +46,6 @@ def _in_split(config: ConfigDict, follower: Follower, variables: Variables, outp
 
 
 def _in_footage(config: ConfigDict, follower: Follower, variables: Variables, source: Path, output: Path) -> None:
-    if source.is_file():
-        refuse_overwriting(source, output / _VIDEO)
     if config.test.public:
         raise UsageError("test.public=True needs a data set's detections. Pass --config.data.root, and no --input.")
     if "ddd" in config.model.heads and not config.data.focal_length:

@@ -33,6 +33,7 @@ _BOUNDS = {
     **dict.fromkeys(("data.size", "data.generated.size"), (32, 4096)),
     "model.depths": (1, 4),
     "data.max_objects": (1, 10_000),
+    "data.val_share": (0, 0.99),
     "data.min_visibility": (0, 1),
     "data.share": (1e-9, 1),
     "model.history.forget": (0, 1),

@@ -20,7 +20,7 @@ class Catalogue(NamedTuple):
     kind: str
     listings: list[Listing]
     one_object: bool = False  # DAVIS 2016 merges all objects.
-    also_trained_on: bool = False
+    also_trained_on: bool = False  # The data has no splits, so this holds all of its videos.
 
 
 def is_static(data: ConfigDict) -> bool:
@@ -48,7 +48,7 @@ def _member(root: Path, name: str) -> Path:
 def _catalogue(root: Path, data: ConfigDict, split: str, training: bool) -> Catalogue:
     kind, listings = layouts.kind_of(root), layouts.list_videos(root, data, split, training)
     one_object = kind == "davis" and layouts.is_davis_2016(root, data.davis)
-    return Catalogue(kind, listings, one_object, kind == "folders" and not layouts.has_splits(root))
+    return Catalogue(kind, listings, one_object, kind == "folders" and not layouts.split_folders(root, data))
 
 
 def training_catalogues(data: ConfigDict) -> list[Catalogue]:
@@ -88,6 +88,21 @@ def held_out_catalogue(data: ConfigDict) -> Catalogue:
     if found.also_trained_on and is_static(data):
         raise NothingToScore(f"This stage takes {root} as static images. For videos, pass --config.data.sets=.")
     return found
+
+
+def shares_videos(catalogue: Catalogue, data: ConfigDict) -> bool:
+    """Whether this config also trains on any of the catalogue's videos, as on DAVIS's `val` in its `trainval`."""
+    if data.split == data.train_split:
+        return True
+    if catalogue.kind != "davis":
+        return False
+    try:
+        trained = {
+            video.name for found in training_catalogues(data) for video in found.listings if found.kind == "davis"
+        }
+    except UsageError:  # Data that is only evaluated needs no training split.
+        return False
+    return any(video.name in trained for video in catalogue.listings)
 
 
 def _choices(data: ConfigDict, training: bool) -> dict[str, Any]:

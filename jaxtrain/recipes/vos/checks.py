@@ -37,6 +37,8 @@ _BOUNDS = {
     "data.youtube.max_gap": (1, inf),
     "data.masks.threshold": (0, 255),
     "data.cached_frames": (0, inf),
+    "data.cached_gb": (0, inf),
+    "data.val_share": (0, 0.99),
     "data.generated.size": (2 * STRIDE, 4096),
     "data.generated.objects": (1, scenes.MAX_OBJECTS),
     "data.generated.frames": (3, inf),

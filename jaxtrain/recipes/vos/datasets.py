@@ -1,45 +1,74 @@
 """Opening data sets: from listed files to videos that have been checked."""
 
 import logging
+import operator
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import File, image_size, read_frame
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
+from jaxtrain.data.splits import WHOLE, held_out_names
 from jaxtrain.errors import UsageError, some
-from jaxtrain.recipes.vos.catalogue import Catalogue, held_out_catalogue, is_static, training_catalogues
+from jaxtrain.recipes.vos.catalogue import (
+    Catalogue,
+    held_out_catalogue,
+    is_static,
+    shares_videos,
+    training_catalogues,
+)
 from jaxtrain.recipes.vos.videos import DataSet, GeneratedVideos, Listing, Video
 
 log = logging.getLogger(__name__)
 _TRAINING_SCENES = 100_000
 _DAVIS_HEIGHT = 480
 _REASONS_SHOWN = 10
+_FEWEST_TO_DIVIDE = 3
 
 
 def training_sets(data: ConfigDict) -> list[DataSet]:
     if not data.root:
         return [DataSet("generated", GeneratedVideos(data.generated, "train", _TRAINING_SCENES))]
-    return [_opened(found, data, "Training data", check=not is_static(data)) for found in training_catalogues(data)]
+    sets = []
+    for catalogue in training_catalogues(data):
+        opened = _opened(catalogue, data, "Training data", check=not is_static(data))
+        sets.append(_divided(opened, data, data.train_split) if catalogue.also_trained_on else opened)
+    return sets
 
 
-def held_out_set(data: ConfigDict) -> DataSet:
+def held_out_set(data: ConfigDict, whole: bool = False) -> DataSet:
+    """Opens `data.split`. Data without splits is taken `whole` on request, or if the weights were not trained on it."""
     if not data.root:
-        return DataSet("generated", GeneratedVideos(data.generated, data.split, data.generated.test))
+        videos = GeneratedVideos(data.generated, data.split, data.generated.test)
+        return DataSet("generated", videos, trained_on=data.split == "train")
     catalogue = held_out_catalogue(data)
-    if catalogue.also_trained_on:
-        log.warning("%s has no train/ and val/ folders, so all of it is both trained on and scored.", data.root)
-    opened = _opened(catalogue, data, "Test data", check=True)
     full_resolution = catalogue.kind == "davis" and data.davis.resolution != "480p"
-    return opened._replace(output_height=_DAVIS_HEIGHT * full_resolution)
+    opened = _opened(catalogue, data, "Test data", check=True)._replace(output_height=_DAVIS_HEIGHT * full_resolution)
+    if whole or not data.trained_on:
+        return opened
+    if catalogue.also_trained_on:
+        return _divided(opened, data, data.split)
+    return opened._replace(trained_on=shares_videos(catalogue, data))
+
+
+def _divided(found: DataSet, data: ConfigDict, split: str) -> DataSet:
+    """Returns one split of videos that have none, by `data.val_share`. Too few of them stay whole."""
+    scorable = [video.name for video in found.videos if video.scored_times]
+    if split == WHOLE or len(scorable) < _FEWEST_TO_DIVIDE or not data.val_share:
+        return found._replace(trained_on=True)
+    held_out, training = held_out_names(scorable, data), split == data.train_split
+    if training:
+        log.info("By data.val_share, these videos are held out: %s.", some(sorted(held_out)))
+    return found._replace(videos=[x for x in found.videos if (x.name in held_out) != training], trained_on=training)
 
 
 def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> DataSet:
     """A user's own videos are read through here, so that what is wrong with them shows before training."""
-    read: Callable = lru_cache(data.cached_frames)(lambda reader, *arguments: reader(*arguments))
+    read = ByteCache(operator.call, cache_budget(data.cached_gb, data.workers), data.cached_frames)
     check &= catalogue.kind == "folders"
     videos, reasons, objects = [], {}, 0
     for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if check else True):

@@ -42,22 +42,24 @@ def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
 
     def step(state: State, frame: Array) -> tuple[State, Array]:
         time, filled = state["time"] + 1, jnp.minimum(1 + state["time"] // test.memory_gap, slots)
-        shares, entries = [], []
+        all_logits, entries = [], []
         for view, long, short in zip(views, state["long"], state["short"][0], strict=True):
             memories = [Memory(Entry(*x), filled, Entry(*y)) for x, y in zip(long, short, strict=True)]
             features = inference.encode(model, variables, _as_seen(frame, view))
             logits, kept = inference.propagate(model, variables, features, memories)
-            found = model, view, size, [logits], state["objects"]
-            labels = inference.decide(*found)
-            shares.append(inference.probabilities(*found))
-            remembered = shares[-1] if test.use_prev_prob else labels
+            all_logits.append([logits])
+            labels = remembered = inference.decide(model, (view,), size, [[logits]], state["objects"])
+            if test.use_prev_prob:
+                remembered = inference.probabilities_to_remember(model, view, size, [logits], state["objects"])
             entries.append(_plain(inference.remember(model, view, variables, kept, remembered, 0)))
         state = state | {"time": time, "short": [*state["short"][1:], entries]}
         if slots > 1:
             # The first slot keeps the given frame, and the others are a ring. A write past the end is dropped.
             slot = jnp.where(time % test.memory_gap == 0, 1 + (time // test.memory_gap - 1) % (slots - 1), slots)
             state["long"] = jax.tree.map(lambda x, new: x.at[:, slot].set(new, mode="drop"), state["long"], entries)
-        return state, (labels if len(views) == 1 else jnp.stack(shares).mean(0).argmax(0)).astype(jnp.uint8)
+        if len(views) > 1:
+            labels = inference.decide(model, tuple(views), size, all_logits, state["objects"])
+        return state, labels
 
     frame, mask = pixels(*size, 3), pixels(*size)
     return {"start": Program(start, (frame, mask)), "step": Program(step, (jax.eval_shape(start, frame, mask), frame))}

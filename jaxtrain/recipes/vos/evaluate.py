@@ -27,20 +27,14 @@ Predictions = Iterable[tuple[int, np.ndarray]]  # Frames by their position, with
 FrameScores = dict[str, list[list[float]]]  # Each object's J and F in each frame.
 
 
-def _scored_times(video: Video) -> list[int]:
-    """As in DAVIS, neither a given frame nor the video's last one counts."""
-    times = (time for time in video.labelled if time not in video.given)
-    return [time for time in times if video.given[0] < time < len(video.frame_names) - 1]
-
-
 class Evaluator:
     """Scores the held-out videos. The baseline copies the given masks to every later frame."""
 
     def __init__(self, config: ConfigDict):
         self._config, found = config, held_out_set(config.data)
-        self._height = found.output_height
+        self._height, self._trained_on = found.output_height, found.trained_on
         self._videos = [
-            video for video in found.videos if _scored_times(video) and object_ids(video.mask(video.given[0]))
+            video for video in found.videos if video.scored_times and object_ids(video.mask(video.given[0]))
         ]
         scored = {video.name for video in self._videos}
         self._unscored = [video.name for video in found.videos if video.name not in scored]
@@ -79,7 +73,7 @@ class Evaluator:
         )
 
         def files(video: Video) -> dict[int, Path]:
-            return {time: folder / video.name / f"{video.frame_names[time]}.png" for time in _scored_times(video)}
+            return {time: folder / video.name / f"{video.frame_names[time]}.png" for time in video.scored_times}
 
         def saved(video: Video) -> Predictions:
             first, one_mask = self._truth(video, video.given[0]), len(video.given) == 1
@@ -111,14 +105,14 @@ class Evaluator:
 
     def _summary(self, objects: FrameScores) -> Evaluation:
         result = summarise({name: np.array(objects[name]) for name in sorted(objects)})
-        return replace(result, details=result.details | {"unscored": self._unscored})
+        return replace(result, on_training_data=self._trained_on, details=result.details | {"unscored": self._unscored})
 
     def _score(self, videos: Sequence[Video], predict: Callable[[Video], Predictions], title: str) -> FrameScores:
         """Each object is scored in the frames after the one that it is given in."""
         objects: FrameScores = {}
         for video in tqdm(videos, title, unit="video", leave=False, disable=None):
             starts = {label: time for time in video.given[::-1] for label in object_ids(video.mask(time))}
-            scored = set(_scored_times(video))
+            scored = set(video.scored_times)
             for time, labels in predict(video):
                 if time in scored:
                     known = sorted(label for label, start in starts.items() if start < time)

@@ -1,21 +1,25 @@
 """The compiled pieces of tracking, for one frame at a time. Labels here are (H, W) and numbered from 1."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxtrain.engine.task import Variables
 from jaxtrain.nn.channels import argmax
-from jaxtrain.nn.resize import nearest
+from jaxtrain.nn.resize import interpolation_matrix, nearest, nearest_indices
 from jaxtrain.recipes.vos.blocks import Kept
 from jaxtrain.recipes.vos.memory import Entry, Memory
-from jaxtrain.recipes.vos.model import STRIDE, Features, Segmenter, full_size_logits
+from jaxtrain.recipes.vos.model import STRIDE, Features, Segmenter
 
 Size = tuple[int, int]
+Logits = Sequence[Array]  # For each group of objects, (1, max_objects + 1, h, w).
+_VALUES_PER_BAND = 2**23
 
 
 class View(NamedTuple):
@@ -83,23 +87,61 @@ def store(long: list[Entry], entries: list[Entry], slot: int) -> list[Entry]:
     return jax.tree.map(lambda slots, x: slots.at[:, slot].set(x), long, entries)
 
 
-def _merged(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
-    """From each group's logits to those of all objects, (1, 1 + groups * max_objects, *size), unmirrored."""
+def _resizers(model: Segmenter, view: View, size: Size, logits: Logits) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the matrices (H, h) and (W, w) that bring a view's logits to `size`, unmirrored."""
+    rows, columns = (
+        interpolation_matrix(side, target, model.aligned).astype(np.float32)
+        for side, target in zip(logits[0].shape[2:], size, strict=True)
+    )
+    return rows, columns[::-1] if view.mirrored else columns
+
+
+def _merged(model: Segmenter, logits: Logits, objects: int, rows: Any, columns: Any) -> Array:
+    """Resizes each group's logits, and joins them into those of all objects, (1 + groups * max_objects, H, W)."""
+    resized = jnp.einsum("Hh,gchw->gcHw", rows, jnp.concatenate(logits), precision="highest")
+    resized = jnp.einsum("gcHw,Ww->gcHW", resized, columns, precision="highest")
     counts = objects - model.max_objects * jnp.arange(len(logits))
-    merged = full_size_logits(jnp.concatenate(logits), counts, size, model.aligned)
-    if len(logits) > 1:
-        groups = jax.nn.softmax(merged, axis=1)
-        joined = jnp.concatenate([groups[:, 0].prod(0)[None], groups[:, 1:].reshape(-1, *size)])
-        merged = jax.scipy.special.logit(joined.clip(1e-5, 1 - 1e-5))[None]
-        merged = jnp.where((jnp.arange(len(joined)) <= objects)[:, None, None], merged, -1e10)
-    return merged[..., ::-1] if view.mirrored else merged
+    known = jnp.arange(model.max_objects + 1) <= counts[:, None]
+    resized = jnp.where(known[:, :, None, None], resized, -1e10)
+    if len(logits) == 1:
+        return resized[0]
+    groups = jax.nn.softmax(resized, axis=1)
+    joined = jnp.concatenate([groups[:, 0].prod(0)[None], jax.lax.collapse(groups[:, 1:], 0, 2)])
+    merged = jax.scipy.special.logit(joined.clip(1e-5, 1 - 1e-5))
+    return jnp.where((jnp.arange(len(joined)) <= objects)[:, None, None], merged, -1e10)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def decide(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
-    return argmax(_merged(model, view, size, logits, objects))[0]
+def decide(model: Segmenter, views: tuple[View, ...], size: Size, logits: Sequence[Logits], objects: int) -> Array:
+    """Returns the labels (H, W) with the highest mean probability over the views.
+
+    It works on bands of rows, so that memory does not grow with the number of objects times the area.
+    """
+    rows, columns = zip(
+        *(_resizers(model, view, size, own) for view, own in zip(views, logits, strict=True)), strict=True
+    )
+    channels = len(views) * len(logits[0]) * (model.max_objects + 1)
+    bands = math.ceil(channels * size[0] * size[1] / _VALUES_PER_BAND)
+    banded = [np.pad(x, ((0, -size[0] % bands), (0, 0))).reshape(bands, -1, x.shape[1]) for x in rows]
+
+    def labels_of(band: Sequence[Array]) -> Array:
+        merged = [_merged(model, x, objects, *resizers) for x, *resizers in zip(logits, band, columns, strict=True)]
+        scores = merged[0] if len(merged) == 1 else jax.nn.softmax(jnp.stack(merged), axis=1).mean(0)
+        return argmax(scores[None])[0]
+
+    return jax.lax.map(labels_of, banded).reshape(-1, size[1])[: size[0]]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def probabilities(model: Segmenter, view: View, size: Size, logits: Sequence[Array], objects: int) -> Array:
-    return jax.nn.softmax(_merged(model, view, size, logits, objects)[0], axis=0)
+def probabilities(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
+    """Returns (C, *size)."""
+    return jax.nn.softmax(_merged(model, logits, objects, *_resizers(model, view, size, logits)), axis=0)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def probabilities_to_remember(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
+    """Returns (C, *view.size): only those pixels of `probabilities` that `remember` would sample."""
+    (rows, columns), flip = _resizers(model, view, size, logits), -1 if view.mirrored else 1
+    rows = rows[nearest_indices(size[0], view.size[0])]
+    columns = columns[::flip][nearest_indices(size[1], view.size[1])][::flip]
+    return jax.nn.softmax(_merged(model, logits, objects, rows, columns), axis=0)

@@ -1,18 +1,19 @@
 """Which files make up the videos of DAVIS, of YouTube-VOS and of a user's own folders."""
 
-import json
 from pathlib import Path, PurePath
 
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_folders, list_frames
-from jaxtrain.data.text import read_text
-from jaxtrain.errors import NothingToScore, UsageError, unknown
+from jaxtrain.data.splits import HELD_OUT_SPLITS, stored_split
+from jaxtrain.data.text import read_json, read_text
+from jaxtrain.errors import NothingToScore, UsageError, some, unknown
 from jaxtrain.recipes.vos.videos import Listing, by_name
 
 # How the original names the data sets in one folder.
 COLLECTION = {"davis": "DAVIS", "youtube": "YTB", "static": "Static"}
 _FRAME_FOLDERS, _MASK_FOLDERS = ("jpegimages", "frames", "images"), ("annotations", "masks", "ground_truth_mask")
+_SPLIT_SPELLINGS = {"training": "train", "testing": "test"}
 
 
 def kind_of(root: Path) -> str:
@@ -25,7 +26,7 @@ def list_videos(root: Path, data: ConfigDict, split: str, training: bool) -> lis
     kind = kind_of(root)
     if kind == "youtube":
         return _youtube(root, data.youtube, split, training)
-    return _davis(root, data.davis, split) if kind == "davis" else _folders(root, split)
+    return _davis(root, data.davis, split) if kind == "davis" else _folders(root, data, split)
 
 
 def _no_such_split(root: Path, split: str, found: list[str]) -> UsageError:
@@ -83,7 +84,7 @@ def _youtube(root: Path, youtube: ConfigDict, split: str, training: bool) -> lis
     try:
         videos = {
             _checked_name(name, meta): [sorted(entry["frames"]) for entry in video["objects"].values()]
-            for name, video in json.loads(meta.read_bytes())["videos"].items()
+            for name, video in read_json(meta)["videos"].items()
         }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
@@ -121,16 +122,36 @@ def _frames_and_masks(folder: Path) -> tuple[Path, Path] | None:
     return (frames[0], masks[0]) if frames and masks else None
 
 
-def has_splits(root: Path) -> bool:
-    return (root / "train").is_dir() and (root / "val").is_dir()
+def split_folders(root: Path, data: ConfigDict) -> dict[str, Path]:
+    """Returns the folders of a user's splits by name, or nothing if `root` has no held-out one beside `train/`."""
+    folders = {path.name: path for path in list_folders(root)}
+    if {"train", "val"} <= folders.keys():
+        return folders
+    if data.split_version == 1:
+        return {}
+    known = {_SPLIT_SPELLINGS.get(name.lower(), name.lower()): path for name, path in folders.items()}
+    if "train" not in known or known.keys().isdisjoint(HELD_OUT_SPLITS):
+        return {}
+    if others := [x.name for name, x in known.items() if name not in ("train", *HELD_OUT_SPLITS) and _is_video(x)]:
+        raise UsageError(
+            f"{root} has folders named like splits beside the videos {some(others)}. "
+            "Move those videos into a split, or rename the folders that are single videos."
+        )
+    return folders | known
 
 
-def _folders(root: Path, split: str) -> list[Listing]:
+def _is_video(folder: Path) -> bool:
+    return bool((pair := _frames_and_masks(folder)) and list_frames(pair[0]))
+
+
+def _folders(root: Path, data: ConfigDict, split: str) -> list[Listing]:
     """`frames/<video>/` beside `masks/<video>/`, or `<video>/frames/` beside `<video>/masks/`, or just the two."""
-    if has_splits(root):
-        if not (root / split).is_dir():
-            raise _no_such_split(root, split, [path.name for path in list_folders(root)])
-        root = root / split
+    if splits := split_folders(root, data):
+        if (name := stored_split(split, splits.get)) is None:
+            raise _no_such_split(root, split, list(splits))
+        root = splits[name]
+    elif list_folders(root) == [root / "train"] and not _is_video(root / "train"):
+        root = root / "train"
     if pair := _frames_and_masks(root):
         pair = (pair[0] / "480p", pair[1] / "480p") if (pair[0] / "480p").is_dir() else pair
         videos = {path.name: (path, pair[1] / path.name) for path in list_folders(pair[0])}

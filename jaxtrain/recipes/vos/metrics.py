@@ -24,15 +24,24 @@ def _boundary(mask: np.ndarray) -> np.ndarray:
 
 def boundary_accuracy(truth: np.ndarray, predicted: np.ndarray) -> float:
     """F of two boolean masks (H, W): the harmonic mean of how much of each boundary lies near the other."""
-    true_edge, predicted_edge = _boundary(truth), _boundary(predicted)
+    radius, window = math.ceil(_BOUNDARY_TOLERANCE * math.hypot(*truth.shape)), _around(truth | predicted)
+    true_edge, predicted_edge = _boundary(truth[window]), _boundary(predicted[window])
     if not (true_edge.any() and predicted_edge.any()):
         return float(true_edge.any() == predicted_edge.any())
-    radius = math.ceil(_BOUNDARY_TOLERANCE * math.hypot(*truth.shape))
-    offsets = np.arange(-radius, radius + 1)
-    disk = (offsets[:, None] ** 2 + offsets**2 <= radius**2).view(np.uint8)
-    precision = cv2.dilate(true_edge.view(np.uint8), disk)[predicted_edge].mean()
-    recall = cv2.dilate(predicted_edge.view(np.uint8), disk)[true_edge].mean()
-    return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
+    precision, recall = _share_near(predicted_edge, true_edge, radius), _share_near(true_edge, predicted_edge, radius)
+    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+
+
+def _around(mask: np.ndarray) -> tuple[slice, slice]:
+    """Returns the mask's bounding box, with the margin of one pixel that its boundary needs."""
+    left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
+    return np.s_[max(top - 1, 0) : top + height + 1, max(left - 1, 0) : left + width + 1]
+
+
+def _share_near(edge: np.ndarray, other: np.ndarray, radius: int) -> float:
+    """A distance transform takes time in proportion to the area, where dilating by a disk takes the area squared."""
+    distances = cv2.distanceTransform((~other).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    return float((distances[edge] ** 2 < radius**2 + 0.5).mean())
 
 
 def frame_scores(truth: np.ndarray, predicted: np.ndarray, objects: Iterable[int]) -> np.ndarray:

@@ -25,23 +25,16 @@ from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
 from jaxtrain.recipes.vos.videos import DataSet, Video
 
 log = logging.getLogger(__name__)
-_SUBMISSION = "submission.zip"
+_SUBMISSION, _OVERLAY = "submission.zip", "overlay.mp4"
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     if request.input and request.mask:
-        _predict_clip(Tracker(config, variables), request.input, request.mask, request.output, config.data.masks)
-    elif request.input or request.mask:
+        _predict_clip(Tracker(config, variables), request.input, request.mask, request, config.data.masks)
+    elif request.input or request.mask or request.absent:
         raise UsageError("To predict on a clip, pass both --input and --mask; to predict on data.root, neither.")
     else:
-        if config.data.root and request.output.resolve() in _may_hold_truth(Path(config.data.root).expanduser()):
-            raise UsageError(f"--output={request.output} holds true masks, which would be overwritten. Choose another.")
-        _predict_set(config, variables, held_out_set(config.data), request.output)
-
-
-def _may_hold_truth(root: Path) -> set[Path]:
-    found = (path.parent for depth in range(4) for path in root.glob("*/" * depth + "Annotations"))
-    return {folder.resolve() for folder in found if not (folder / _SUBMISSION).exists()}
+        _predict_set(config, variables, held_out_set(config.data, whole=True), request)
 
 
 def track_video(
@@ -62,12 +55,15 @@ def track_video(
     return ahead(starmap(track, enumerate(ahead(map(video.frame, range(len(video.frame_names)))))))
 
 
-def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, output: Path) -> None:
+def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, request: Request) -> None:
     for name, reason in found.unusable.items():
         raise UsageError(f"Cannot predict on {name}: {reason}")
     layout = Path("Annotations", "480p" if found.kind == "davis" else "")
-    seconds: list[float] = []
-    output.mkdir(parents=True, exist_ok=True)
+    # DAVIS's scorer wants the videos at the top of the archive, and YouTube-VOS's wants them in Annotations/.
+    archived = Path() if found.kind == "davis" else layout
+    output, seconds = request.output, list[float]()
+    names = (f"{layout.as_posix()}/{video.name}/{name}.png" for video in found.videos for name in video.frame_names)
+    request.destination.require_free([_SUBMISSION, *names])
     bar = tqdm(total=sum(len(video.frame_names) for video in found.videos), unit="frame", disable=None)
     with bar, ZipFile(output / _SUBMISSION, "w", ZIP_DEFLATED) as submission:
         for video in found.videos:
@@ -77,7 +73,7 @@ def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, outpu
                     write_mask(output / "all_frames" / file, labels, BENCHMARK_PALETTE)
                 if time in video.submitted or not video.submitted:
                     write_mask(output / file, labels, BENCHMARK_PALETTE)
-                    submission.write(output / file, file)
+                    submission.write(output / file, archived / file.relative_to(layout))
                 bar.update()
     if seconds:
         log.info("Tracked %.1f frames per second.", 1 / np.median(seconds))
@@ -89,37 +85,54 @@ class _Frame(NamedTuple):
     pixels: np.ndarray
 
 
-def _predict_clip(tracker: Tracker, source: Path, mask: Path, output: Path, settings: ConfigDict) -> None:
-    if output.resolve() in (source.resolve(), mask.resolve()) or (output / "overlay.mp4").resolve() == source.resolve():
-        raise UsageError(f"--output={output} holds the input, which would be overwritten. Choose another folder.")
+def _predict_clip(tracker: Tracker, source: Path, mask: Path, request: Request, settings: ConfigDict) -> None:
     frames: Iterator[_Frame]
     if source.is_file() and source.suffix.lower() not in PICTURE_SUFFIXES:
         video = VideoFile(source)
         frames = (_Frame(f"{time:05d}", f"Frame {time} of {source}", pixels) for time, pixels in enumerate(video))
         rate, length, position = video.rate, video.length, _numbered(video.length)
+        names = [f"{time:05d}" for time in range(length or 1)]
     else:
         files = _frame_files(source, mask)
         frames = (_Frame(file.stem, str(file), read_frame(file)) for file in files)
-        rate, length, position = DEFAULT_RATE, len(files), {file.stem: time for time, file in enumerate(files)}.get
+        names = [file.stem for file in files]
+        rate, length, position = DEFAULT_RATE, len(files), {name: time for time, name in enumerate(names)}.get
     if (first := next(frames, None)) is None:
         raise UsageError(f"--input={source} has no frames.")
-    if mask.is_file() and mask.resolve().parent == output.resolve() and position(mask.stem) is not None:
-        raise UsageError(f"--mask={mask} would be overwritten. Choose another --output.")
+    request.destination.require_free([_OVERLAY, *(f"{name}.png" for name in names)])
     masks = _given_masks(mask, position, first, MaskReader(settings.white, settings.threshold))
+    absent, output = _absent_objects(request.absent, position, first), request.output
 
     def track(time: int, frame: _Frame) -> tuple[_Frame, np.ndarray]:
         try:
-            return frame, tracker.track(frame.pixels, masks.pop(time)() if time in masks else None)
+            return frame, tracker.track(
+                frame.pixels, masks.pop(time)() if time in masks else None, absent.pop(time, ())
+            )
         except UsageError as error:
             raise UsageError(f"{frame.origin}: {error}") from error
 
     tracked = ahead(starmap(track, enumerate(ahead(chain([first], frames)))))
-    with VideoWriter(output / "overlay.mp4", rate) as writer:
+    with VideoWriter(output / _OVERLAY, rate) as writer:
         for frame, labels in tqdm(tracked, total=length, unit="frame", disable=None):
             write_mask(output / f"{frame.name}.png", labels)
             writer.write(overlay(frame.pixels, labels))
     if masks:
         raise UsageError(f"--mask={mask} has a mask for frame {min(masks)}, but {source} ends before it.")
+    if absent:
+        raise UsageError(f"--absent names frame {min(absent)}, but {source} ends before it.")
+
+
+def _absent_objects(text: str, position: Callable[[str], int | None], first: _Frame) -> dict[int, list[int]]:
+    """Parses `FRAME:ID,FRAME:ID` into the ids for each frame's position."""
+    absent: dict[int, list[int]] = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        frame, _, label = entry.rpartition(":")
+        if (time := position(frame)) is None or not label.isdecimal():
+            raise UsageError(
+                f"--absent has {entry!r}. Write a frame's name and an object's id, such as {first.name}:1."
+            )
+        absent.setdefault(time, []).append(int(label))
+    return absent
 
 
 def _numbered(length: int | None) -> Callable[[str], int | None]:

@@ -1,9 +1,8 @@
 """Following objects through a video, one frame at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -60,7 +59,7 @@ class _Stream:
     banks: list[Bank] = field(default_factory=list)
     features: Features = field(init=False)
     kept: list[list[Kept]] = field(init=False)
-    probabilities: Callable[[], Array] | None = None  # Computed on demand, since most uses need only the labels.
+    logits: list[Array] = field(default_factory=list)
     labels: Any = field(init=False)
 
 
@@ -73,7 +72,8 @@ class Tracker:
     """
 
     def __init__(self, config: ConfigDict, variables: Variables, *, benchmark: bool = False, output_height: int = 0):
-        """On a `benchmark` the memory has no limit unless the config sets one."""
+        """On a `benchmark` the memory has no limit unless the config sets one, and a later mask only adds pixels."""
+        self._benchmark = benchmark
         self._model, self._variables, self._test = Segmenter.from_config(config), jax.device_put(variables), config.test
         default_limit = 0 if benchmark else DEFAULT_MEMORY_FRAMES
         self._limit = default_limit if config.test.memory_frames < 0 else config.test.memory_frames
@@ -96,21 +96,31 @@ class Tracker:
         self.ids: list[int] = []  # The objects in order of appearance.
         self._streams: list[_Stream] = []
         self._size: tuple[int, ...] = ()
-        self._since_stored = 0
+        self._since_stored = self._predicted_objects = 0
 
     @property
     def probabilities(self) -> Array | None:
         """Of the latest prediction, before any mask was pasted in: (C, H, W) for background, `ids`, and then zeros."""
-        views = [stream.probabilities() for stream in self._streams if stream.probabilities]
+        size = output_size(self._size, self._output_height) if self._size else None
+        views = [
+            inference.probabilities(self._model, stream.view, size, stream.logits, self._predicted_objects)
+            for stream in self._streams
+            if stream.logits
+        ]
         return jnp.stack(views).mean(0) if views else None
 
-    def track(self, frame: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+    def track(self, frame: np.ndarray, mask: np.ndarray | None = None, absent: Collection[int] = ()) -> np.ndarray:
         """The labels (H, W) of the next frame, RGB uint8 (H, W, 3), in the masks' own ids.
 
-        A mask (H, W) of integers overrides the prediction wherever it is neither 0 nor 255 (void).
+        A mask (H, W) of integers is the whole truth for the objects in it: they are there and nowhere else. Other
+        objects keep their prediction, except the `absent` ones, which are not in this frame. 255 is void.
         """
         frame, mask = np.asarray(frame), None if mask is None else np.asarray(mask)
         given = self._checked_ids(frame, mask)
+        for label in absent:
+            if label in given or label not in self.ids:
+                problem = "is in this frame's mask" if label in given else "has not been given yet"
+                raise UsageError(f"Object {label} is said to be absent, but it {problem}.")
         if not self._streams:
             views = views_of(frame.shape, self._test, self._model.aligned)
             self._size, self._streams = frame.shape, [_Stream(view) for view in views]
@@ -121,10 +131,10 @@ class Tracker:
             stream.features = inference.encode(self._model, self._variables, _as_seen(frame, stream.view))
 
         labels = self._predict(size) if self.ids else np.zeros(size, np.uint8)
-        if mask is not None and given:
-            labels = self._refer(labels, mask, given)
+        if given or len(absent):
+            labels = self._refer(labels, np.zeros(frame.shape[:2], int) if mask is None else mask, given, absent)
         else:
-            self._remember()
+            self._remember(size)
         return np.array([0, *self.ids], np.min_scalar_type(max(self.ids)))[np.asarray(labels)]
 
     def _checked_ids(self, frame: np.ndarray, mask: np.ndarray | None) -> list[int]:
@@ -146,45 +156,52 @@ class Tracker:
 
     def _predict(self, size: Size) -> Array:
         """The labels of the views' mean probabilities."""
+        model, self._predicted_objects = self._model, len(self.ids)
         for stream in self._streams:
-            passes = [
-                inference.propagate(self._model, self._variables, stream.features, x.memories()) for x in stream.banks
-            ]
-            logits, stream.kept = [logits for logits, _ in passes], [kept for _, kept in passes]
-            found = self._model, stream.view, size, logits, len(self.ids)
-            stream.labels, stream.probabilities = (
-                inference.decide(*found),
-                cache(partial(inference.probabilities, *found)),
-            )
-        return self._streams[0].labels if len(self._streams) == 1 else jnp.argmax(self.probabilities, 0)  # type: ignore[arg-type]
+            passes = [inference.propagate(model, self._variables, stream.features, x.memories()) for x in stream.banks]
+            stream.logits, stream.kept = [logits for logits, _ in passes], [kept for _, kept in passes]
+            stream.labels = inference.decide(model, (stream.view,), size, [stream.logits], len(self.ids))
+        if len(self._streams) == 1:
+            return self._streams[0].labels
+        views, logits = zip(*((stream.view, stream.logits) for stream in self._streams), strict=True)
+        return inference.decide(model, views, size, logits, len(self.ids))
 
-    def _refer(self, predicted: Any, mask: np.ndarray, given: list[int]) -> np.ndarray:
-        """Pastes the mask over the prediction, and remembers the frame as a reference."""
+    def _refer(self, predicted: Any, mask: np.ndarray, given: list[int], absent: Collection[int]) -> np.ndarray:
+        """Corrects the prediction by the mask, and remembers the frame as a reference."""
         first = not self.ids
         self.ids += [label for label in given if label not in self.ids]
         numbers = np.zeros(mask.shape, np.uint8)
         for label in given:
             numbers[mask == label] = self.ids.index(label) + 1
         pasted = at_height(numbers, self._output_height)
+        erased = {*absent, *(() if self._benchmark else given)}
+        kept = np.array([0, *(0 if label in erased else number for number, label in enumerate(self.ids, 1))], np.uint8)
+
+        def corrected(labels: Any) -> np.ndarray:
+            return np.where(pasted > 0, pasted, kept[np.asarray(labels)])
 
         self._since_stored = 0
         slots = 1 if self._test.memory_gap >= NEVER else self._limit or DEFAULT_MEMORY_FRAMES
         for stream in self._streams:
-            labels = numbers if first else np.where(pasted > 0, pasted, stream.labels)
+            labels = numbers if first else corrected(stream.labels)
             for group in range(math.ceil(len(self.ids) / self._model.max_objects)):
                 entries = inference.refer(self._model, stream.view, self._variables, stream.features.top, labels, group)
                 if group < len(stream.banks):
                     stream.banks[group].add(entries, given=True, long_term=True)
                 else:
                     stream.banks.append(Bank(entries, slots, self._limit, self._test.short_term_skip))
-        return np.where(pasted > 0, pasted, predicted)
+        return corrected(predicted)
 
-    def _remember(self) -> None:
+    def _remember(self, size: Size) -> None:
         """Each view remembers its own prediction, not the mean's."""
         self._since_stored += 1
         long_term = self._test.memory_gap < NEVER and self._since_stored % self._test.memory_gap == 0
         for stream in self._streams:
-            labels = stream.probabilities() if self._test.use_prev_prob and stream.probabilities else stream.labels
+            labels = stream.labels
+            if self._test.use_prev_prob:
+                labels = inference.probabilities_to_remember(
+                    self._model, stream.view, size, stream.logits, len(self.ids)
+                )
             for group, (bank, kept) in enumerate(zip(stream.banks, stream.kept, strict=True)):
                 entries = inference.remember(self._model, stream.view, self._variables, kept, labels, group)
                 bank.add(entries, given=False, long_term=long_term)

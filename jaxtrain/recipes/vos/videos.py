@@ -40,12 +40,19 @@ class Video:
     given: Sequence[int] = (0,)  # The labelled frames whose mask a tracker gets.
     submitted: Sequence[int] = ()
 
+    @property
+    def scored_times(self) -> list[int]:
+        """As in DAVIS, neither a given frame nor the video's last one counts."""
+        times = (time for time in self.labelled if time not in self.given)
+        return [time for time in times if self.given and self.given[0] < time < len(self.frame_names) - 1]
+
 
 class DataSet(NamedTuple):
     kind: str  # `davis`, `youtube`, `folders` or `generated`.
     videos: Sequence[Video]
     output_height: int = 0  # What masks are written and scored at; 0 is the frames' own.
     unusable: Mapping[str, str] = {}  # The videos left out, with the reasons.
+    trained_on: bool = False  # Whether any of these videos is also in the training data.
 
 
 class GeneratedVideos(Sequence[Video]):

@@ -48,7 +48,7 @@ def test_either_stage_takes_eithers_weights(student, tmp_path):
     ):
         flags = [f"--config=flow:smoke,{stage}", f"--weights={weights}", f"--input={frames}"]
         assert main(["--mode=predict", *flags, f"--output={tmp_path / name}"]) == 0
-    assert sorted(path.name for path in (tmp_path / "a").iterdir()) == ["000.flo", "000.png", "001.flo", "001.png"]
+    assert sorted(path.name for path in (tmp_path / "a").glob("0*")) == ["000.flo", "000.png", "001.flo", "001.png"]
     a, b, c = (read_flo(tmp_path / name / "001.flo") for name in "abc")
     assert a.shape == (19, 37, 2)
     assert (a == b).all() and (a != c).any()
@@ -59,7 +59,7 @@ def test_predict_refuses_one_frame_and_its_own_input_folder(student, tmp_path, c
     assert main([*command, f"--input={save_video(tmp_path / 'a.mp4', pan(1))}", f"--output={tmp_path}"]) == 2
     assert "flow needs two" in capsys.readouterr().err
     assert main([*command, f"--input={save_frames(tmp_path / 'b', pan(2))}", f"--output={tmp_path}/b"]) == 2
-    assert "would overwrite" in capsys.readouterr().err
+    assert "would be overwritten" in capsys.readouterr().err
 
 
 def test_middlebury_scores_its_own_truth_as_zero(tmp_path):

@@ -99,10 +99,10 @@ def test_thick_slices_blur_one_axis_and_move_nothing(along, axis):
 def test_splits_are_disjoint_and_patches_are_aligned(clinic):
     settings = config(root=str(clinic), channels=1, patches_per_scan=0, cached_gb=1e-4)
     splits = [list_pairs(settings.data, split) for split in ("train", "val", "test")]
-    assert (list(map(len, splits)), len(set().union(*splits))) == ([7, 2, 1], 10)
+    assert (list(map(len, splits)), len(set().union(*splits))) == ([8, 1, 1], 10)
     patches = Patches(settings, "train")
     examples = [patches.example(entry, np.random.default_rng(0)) for entry in range(len(patches))]
-    assert len({x["target"].tobytes() for x in examples}) == len(patches) == 7 * 5 * 3
+    assert len({x["target"].tobytes() for x in examples}) == len(patches) == 8 * 5 * 3
     np.testing.assert_allclose([x["input"] for x in examples], [0.8 * x["target"] for x in examples], atol=1e-6)
 
 
@@ -112,7 +112,8 @@ def test_packing_sharp_images_keeps_the_pairs_and_the_splits(tmp_path):
         Image.fromarray(RNG.integers(0, 256, (12, 20, 3), np.uint8)).save(tmp_path / "photos" / name)
     flags = ["--mode=pack", "--config=superres:smoke", f"--config.data.root={tmp_path}/photos"]
     assert main([*flags, f"--output={tmp_path}/packed"]) == 0
-    assert main([*flags, f"--output={tmp_path}/photos/packed"]) == main([*flags, f"--output={tmp_path}/packed"]) == 2
+    assert main([*flags, f"--output={tmp_path}/photos/packed"]) == 2
+    assert main([*flags, f"--output={tmp_path}/packed"]) == 0
     both = [Patches(config(root=str(tmp_path / name), channels=3), "val") for name in ("photos", "packed")]
     np.testing.assert_equal(*([x.example(i, np.random.default_rng(i)) for i in range(len(x))] for x in both))
 
@@ -131,7 +132,7 @@ def test_a_run_on_pairs_is_tested_and_predicts_a_volume_like_its_input(clinic, t
     for source, output in ((clinic, clinic), (tmp_path / SPOILT, clinic), (tmp_path / SPOILT, tmp_path)):
         assert main(["--mode=predict", f"--workdir={run}", f"--input={source}", f"--output={output}"]) == 2
     assert main(["--mode=predict", f"--workdir={run}", f"--input={clinic}", f"--output={out}"]) == 0
-    assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in clinic.glob("*_V0_*"))
+    assert sorted(path.name for path in out.glob("[!.]*")) == sorted(path.name for path in clinic.glob("*_V0_*"))
     scoring = ["--mode=score", f"--workdir={run}", "--config.data.split=test", f"--input={out}"]
     assert main([*scoring, f"--output={tmp_path}/scores.json"]) == 0
     assert json.loads((tmp_path / "scores.json").read_text())["psnr"] == pytest.approx(last["test/psnr"])
@@ -169,7 +170,7 @@ SPOILT = "=SR_003_V1_affine.mat"
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), [SPOILT]),
         (lambda path: path.write_text("no scan"), ["Cannot read", SPOILT]),
         (lambda path: scipy.io.savemat(path, {"T1array": VOLUME[0]}), [SPOILT, "FLAIRarray"]),
-        (lambda path: [x.unlink() for x in path.parent.glob("*003*")], ["has 9 scans", "data.test_share"]),
+        (lambda path: [x.unlink() for x in path.parent.glob("*00[2-9]*")], ["has 2 scans", "data.val_share"]),
         (lambda path: [np.save(x.with_suffix(".npy"), VOLUME) for x in list(path.parent.glob("*003*"))], ["one scan"]),
     ],
 )
@@ -199,3 +200,25 @@ def test_pickles_and_huge_or_misordered_arrays_are_refused(tmp_path):
     for name, message in (("pickle", "Cannot read"), ("last", "sequences first"), ("huge", "the limit")):
         with pytest.raises(jaxtrain.UsageError, match=message):
             read_scan(tmp_path / f"{name}.npy", config().data)
+
+
+def test_a_pair_shares_its_inputs_range(tmp_path):
+    target = 1000 * VOLUME
+    poor = target.copy()
+    poor[0, 0, 0, 0] = 3000  # One hot voxel.
+    for version, volume in enumerate((poor, target)):
+        np.save(tmp_path / f"a_V{version}.npy", volume)
+    settings = config(root=str(tmp_path), peak=0.0)
+    scan, sharp = list_pairs(settings.data, "all")[0].read(settings)
+    assert np.count_nonzero(scan.slices != sharp) == 1
+
+
+@pytest.mark.parametrize("settings", [{"peak": 0.0}, {"peak": 3000.0, "floor": -1024.0}])
+def test_negative_ct_values_are_kept_or_refused(tmp_path, settings):
+    np.save(tmp_path / "ct.npy", hounsfield := 4000 * VOLUME - 1000)
+    scan = read_scan(tmp_path / "ct.npy", config(**settings).data)
+    scan.write_like(tmp_path / "back.npy", scan.slices)
+    np.testing.assert_allclose(np.load(tmp_path / "back.npy"), hounsfield, atol=1e-3)
+    with pytest.raises(jaxtrain.UsageError, match=r"below 0 would be lost.*data\.floor"):
+        read_scan(tmp_path / "ct.npy", config(peak=3000.0).data)
+    assert read_scan(tmp_path / "ct.npy", config(peak=3000.0, clip=True).data).slices.min() == 0

@@ -1,18 +1,18 @@
 """Finding a split in whichever layout the data has, and matching it to a model."""
 
-import logging
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.data.splits import FEWEST_TO_DIVIDE, held_out_names, in_split
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track.heads import loss_weights
 from jaxtrain.recipes.track.layouts import coco, crowdhuman, generated, kitti, mot
 from jaxtrain.recipes.track.layouts.records import HALVES, Dataset
 
-log = logging.getLogger(__name__)
 _LAYOUTS: tuple[Any, ...] = (mot, kitti, crowdhuman, coco)
 _NEEDS = {"hps": "joints", "hm_hp": "joints", "dep": "depth", "dim": "size", "rot": "alpha", "amodel_offset": "centre"}
 _NEEDS |= {"nuscenes_att": "attribute", "velocity": "velocity"}
@@ -27,26 +27,47 @@ def _locate(root: Path, split: str) -> tuple[Any, Path] | None:
     return next(((layout, found) for layout in _LAYOUTS if (found := layout.locate(root, split))), None)
 
 
+def _training_split(data: ConfigDict, root: Path) -> str:
+    return data.train_split or (HALVES[0] if _is_halved(root) else "train")
+
+
+def _is_halved(root: Path) -> bool:
+    return bool(_locate(root, HALVES[1])) and not _locate(root, "val")
+
+
+def _evaluated_split(data: ConfigDict, root: Path) -> str:
+    return HALVES[1] if _is_halved(root) and data.split == "val" else data.split
+
+
+def scores_training_data(data: ConfigDict) -> bool:
+    if not data.root:
+        return data.split == "train"
+    root = Path(data.root).expanduser()
+    splits = {_training_split(data, root), _evaluated_split(data, root)}
+    return len(splits) == 1 or ("train" in splits and not splits.isdisjoint(HALVES))
+
+
 def list_split(config: ConfigDict, training: bool) -> Dataset:
-    """Data with no `val` of its own is cut in half, so that by default what is evaluated was not trained on."""
-    if not config.data.root:
-        return generated.read(config, "train" if training else config.data.split)
-    if not (root := Path(config.data.root).expanduser()).is_dir():
+    """Of data with no `val`, each video is cut in half if its layout allows, and otherwise a share is held out."""
+    data = config.data
+    if not data.root:
+        return generated.read(config, "train" if training else data.split)
+    if not (root := Path(data.root).expanduser()).is_dir():
         raise UsageError(f"There is no folder {root}.")
-    halved = not _locate(root, "val") and _locate(root, HALVES[1])
-    if training:
-        split = config.data.train_split or (HALVES[0] if halved else "train")
-    else:
-        split = HALVES[1] if halved and config.data.split == "val" else config.data.split
-        if split == HALVES[1] and config.data.train_split == "train":
-            log.warning("%s is a part of data.train_split=train, so its scores say nothing of accuracy.", split)
+    train_split, evaluated = _training_split(data, root), _evaluated_split(data, root)
+    is_divided = evaluated in ("val", train_split) and not (_is_halved(root) or _locate(root, "val"))
+    split = train_split if training or is_divided else evaluated
     if not (located := _locate(root, split)):
         expected = "; ".join(layout.LAYOUT.format(split) for layout in _LAYOUTS)
         raise NothingToScore(f"{root} has no split {split!r}. It would be, in {expected}.")
     dataset = located[0].read(config, root, split, located[1], training)
     if not (videos := [video for video in dataset.videos if video.frames]):
         raise NothingToScore(f"The split {split!r} of {root} has no frames.")
-    return dataset._replace(videos=videos[: config.data.limit or None])
+    if is_divided:
+        names = [os.path.relpath(str(video.frames[0].file), root) for video in videos]  # Ids may be renumbered.
+        held_out = held_out_names(names, data) if len(dataset.frames) >= FEWEST_TO_DIVIDE else set()
+        videos = [videos[index] for index in in_split(names, held_out, data, "train" if training else evaluated)]
+    return dataset._replace(videos=videos[: data.limit or None])
 
 
 def with_classes(dataset: Dataset, classes: list[str]) -> Dataset:

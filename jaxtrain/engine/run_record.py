@@ -1,0 +1,26 @@
+"""What a run knows about itself besides its config. It is stored in `config.json`."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The defaults describe a run of format 1, which recorded none of this."""
+
+    id: str = ""  # Tells this run's mirror from another's. Copies share it.
+    folder: str = ""  # The absolute path or the address where it last trained.
+    host: str = ""
+    started_from: str = ""  # The working directory that the config's relative paths refer to.
+    # The `path`, `checkpoint`, `ema` and `sha256` of --weights. Empty if there were none, and None if unknown.
+    weights: dict[str, Any] | None = None
+    kept_steps: list[int] = field(default_factory=list)  # Checkpoints that rotation never deletes.
+    ranked_after: int = 0  # Evaluations up to this step used other data or settings than the later ones.
+
+
+class SavedRun(NamedTuple):
+    config: ConfigDict
+    record: RunRecord
+    steps: list[int]  # Of its checkpoints.
