@@ -26,7 +26,7 @@ class VideoFile:
             if not container.streams.video:
                 raise UsageError(f"{path} has no video track.")
             stream = container.streams.video[0]
-            require_size(path, stream.height, stream.width)
+            require_size(path, stream.codec_context.height, stream.codec_context.width)
             self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
             self.length = stream.frames or None  # Not every container says.
 
@@ -61,9 +61,9 @@ class VideoWriter:
     def write(self, frame: np.ndarray) -> None:
         odd = [side % 2 for side in frame.shape[:2]]
         frame = np.pad(frame, [(0, extra * (not self._faithful)) for extra in (*odd, 0)], mode="edge")
-        if not self._stream.codec_context.is_open:
-            self._stream.height, self._stream.width = frame.shape[:2]
-            self._stream.pix_fmt = "yuv444p" if self._faithful and any(odd) else "yuv420p"
+        if not (codec := self._stream.codec_context).is_open:
+            codec.height, codec.width = frame.shape[:2]
+            codec.pix_fmt = "yuv444p" if self._faithful and any(odd) else "yuv420p"
         self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
 
     def __enter__(self) -> Self:

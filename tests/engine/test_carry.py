@@ -19,7 +19,7 @@ class Sequences:
         return 16
 
     def example(self, entry, rng):
-        return {"x": rng.random(self.batching.steps, np.float32), "time": np.arange(self.steps)}
+        return {"x": rng.random(3, np.float32), "time": np.arange(3)}
 
 
 def loss(variables, batch, context):
