@@ -17,10 +17,10 @@ from absl import app, flags
 from measuring import command, flops, matmul_rate, reports, spread
 
 from jaxtrain import Plan, init_state, load_config, train_step
+from jaxtrain.engine.build import completed
 from jaxtrain.engine.epochs import make_loader
-from jaxtrain.engine.precision import compute_dtype
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.tasks import completed
+from jaxtrain.engine.step.precision import compute_dtype
+from jaxtrain.engine.trainer import variable_shapes
 
 SETTINGS = flags.DEFINE_multi_string("set", [], "KEY=VALUE for every config.")
 

@@ -24,21 +24,21 @@ from absl import app, flags
 from measuring import UNWATCHED, command, flops, matmul_rate, reports, seconds, spread
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_config
+from jaxtrain.config.loading import load_config
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.scenes import Scene
-from jaxtrain.engine.precision import compute_dtype, resolve_precision
-from jaxtrain.engine.state import Plan, init_state
-from jaxtrain.engine.step import train_step
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import serialise, to_torch
-from jaxtrain.recipes.vos.inference import input_size
-from jaxtrain.recipes.vos.memory import Memory
-from jaxtrain.recipes.vos.model import Segmenter
+from jaxtrain.engine.step.precision import compute_dtype, resolve_precision
+from jaxtrain.engine.step.state import Plan, init_state
+from jaxtrain.engine.step.train_step import train_step
+from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.recipes.vos.aot.inference import input_size
+from jaxtrain.recipes.vos.aot.memory import Memory
+from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.recipes.vos.tracker import Tracker
+from jaxtrain.weights.torch_layout import serialise, to_torch
 
 MODEL = flags.DEFINE_string("model", "deaott", "A model preset.")
 SETTINGS = flags.DEFINE_multi_string("set", [], "KEY=VALUE for the config.")

@@ -5,9 +5,9 @@ from typing import Any
 
 # Imported on first use, so that `--help` and config errors do not wait for JAX.
 _HOMES = {
-    "base_config": "defaults",
-    "load_config": "config",
-    "choose_presets": "config",
+    "base_config": "config.defaults",
+    "load_config": "config.loading",
+    "choose_presets": "config.loading",
     "UsageError": "errors",
     "Batching": "data.loader",
     "Context": "engine.task",
@@ -20,14 +20,14 @@ _HOMES = {
     "Task": "engine.task",
     "Terms": "engine.task",
     "Hook": "engine.loop",
-    "make_objective": "engine.optimizer",
-    "compute_dtype": "engine.precision",
-    "make_task": "tasks",
-    "train": "training",
-    "saved_checkpoints": "weights",
-    "Plan": "engine.state",
-    "init_state": "engine.state",
-    "train_step": "engine.step",
+    "make_objective": "engine.optim.optimizer",
+    "compute_dtype": "engine.step.precision",
+    "make_task": "engine.build",
+    "train": "engine.initialize",
+    "saved_checkpoints": "weights.selection",
+    "Plan": "engine.step.state",
+    "init_state": "engine.step.state",
+    "train_step": "engine.step.train_step",
     "Tracker": "recipes.vos.tracker",
 }
 __all__ = list(_HOMES)

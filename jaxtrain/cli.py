@@ -12,13 +12,15 @@ from typing import NoReturn
 from absl import flags
 from ml_collections import ConfigDict
 
-from jaxtrain import explain, runtime, trust
-from jaxtrain.config import config_file, flatten, load_config, with_overrides
-from jaxtrain.engine.run_folder import RunFolder
+from jaxtrain import runtime
+from jaxtrain.config import explain
+from jaxtrain.config.loading import config_file, flatten, load_config, with_overrides
 from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice
-from jaxtrain.outputs import Output
 from jaxtrain.paths import as_path, is_remote
 from jaxtrain.patterns import matches
+from jaxtrain.storage import trust
+from jaxtrain.storage.outputs import Output
+from jaxtrain.storage.run_folder import RunFolder
 
 _USAGE = """Train a model, or use a trained one.
 
@@ -140,24 +142,25 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
 
 
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
-    from jaxtrain import modes, training  # Only now, so that help and typing mistakes do not wait for JAX.
-    from jaxtrain.engine import cluster, processes
-    from jaxtrain.weights import Weights, saved_checkpoints
+    from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain.engine import initialize  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain.engine.parallel import launch, multihost
+    from jaxtrain.weights.selection import Weights, saved_checkpoints
 
-    cluster.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
-    if not processes.is_first():
+    launch.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
+    if not multihost.is_first():
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)
         if options.mode not in ("train", "eval"):
             return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     source, mask = _path(options.input), _path(options.mask)
-    output = _output(options, config, workdir) if processes.is_first() else None
+    output = _output(options, config, workdir) if multihost.is_first() else None
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
         if not (options.config or options.weights or saved_checkpoints(workdir)):
             _require_known_start(RunFolder(workdir), config)
-        training.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
+        initialize.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
     elif options.mode == "eval":
         modes.evaluate(config, weights, output)
     elif options.mode == "score" and source:

@@ -10,24 +10,24 @@ from typing import Any, TypeVar
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, with_overrides
-from jaxtrain.data.fingerprint import fingerprint
+from jaxtrain.config.loading import flatten, with_overrides
+from jaxtrain.config.migrations import keep_old_behaviour
 from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.data.tables import write_records
-from jaxtrain.engine import processes
+from jaxtrain.engine.build import completed, make_task
 from jaxtrain.engine.epochs import make_loader
 from jaxtrain.engine.hooks.evaluate import describe, mark_training_data
-from jaxtrain.engine.memory import explained_exhaustion
-from jaxtrain.engine.run_folder import FORMAT_VERSION, strict_json, write_json
+from jaxtrain.engine.initialize import load_variables, trained_otherwise
+from jaxtrain.engine.out_of_memory import explained_exhaustion
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Pictures, Request, Task
 from jaxtrain.errors import UsageError, some
-from jaxtrain.migrations import keep_old_behaviour
-from jaxtrain.nn.weights import serialise, to_torch
-from jaxtrain.outputs import Output
 from jaxtrain.patterns import matches
-from jaxtrain.tasks import completed, make_task
-from jaxtrain.training import load_variables, trained_otherwise
-from jaxtrain.weights import Weights
+from jaxtrain.storage.fingerprint import fingerprint
+from jaxtrain.storage.outputs import Output
+from jaxtrain.storage.run_folder import FORMAT_VERSION, strict_json, write_json
+from jaxtrain.weights.selection import Weights
+from jaxtrain.weights.torch_layout import serialise, to_torch
 
 log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -73,7 +73,7 @@ def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> Non
         variables, origin = load_variables(task, weights)
         with explained_exhaustion(task, config):
             evaluation = _marked(evaluator(variables), config, trained)
-        if processes.is_first():
+        if multihost.is_first():
             _report(evaluation, file, {"weights": origin, "config": config.to_dict()})
         if file:
             _write_pictures(file.with_name(f"{file.stem}_pictures"), evaluation.pictures)

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
+import jaxtrain
 from jaxtrain import runtime
 
 # Before JAX is imported. Subprocesses inherit all of it.
@@ -29,3 +30,12 @@ def _spare_the_collector():
     """Every run collects garbage several times, which would go through all that JAX has cached in earlier tests."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def whole(tmp_path_factory):
+    """The folder and the final state of an undisturbed run of the toy recipe."""
+    from tests import toy  # It imports JAX, which must wait for the settings above.
+
+    workdir = tmp_path_factory.mktemp("whole")
+    return workdir, jaxtrain.train(toy.config(), workdir)

@@ -15,10 +15,10 @@ import numpy as np
 import portpicker
 import pytest
 
+from jaxtrain.engine.build import completed
 from jaxtrain.engine.epochs import make_loader
-from jaxtrain.nn.weights import from_torch, to_torch
-from jaxtrain.tasks import completed
 from jaxtrain.trees import named_leaves
+from jaxtrain.weights.torch_layout import from_torch, to_torch
 
 ROOT = Path(__file__).parent.parent
 

@@ -11,9 +11,9 @@ import pytest
 
 import jaxtrain
 from jaxtrain import cli
-from jaxtrain.config import flatten, shipped_configs
+from jaxtrain.config.loading import flatten, shipped_configs
 from jaxtrain.engine.loop import Run
-from jaxtrain.engine.state import TrainState
+from jaxtrain.engine.step.state import TrainState
 from jaxtrain.engine.task import Request
 from tests.support import ROOT, reference
 

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 from jaxtrain.cli import main
-from jaxtrain.engine.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint import read_checkpoint
 from tests import toy
 from tests.support import ROOT
 

@@ -11,10 +11,10 @@ import pytest
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.config import shipped_configs
-from jaxtrain.engine import devices
-from jaxtrain.engine.checkpoint import read_checkpoint
-from jaxtrain.outputs import LEDGER
+from jaxtrain.config.loading import shipped_configs
+from jaxtrain.engine.parallel import data_parallel
+from jaxtrain.storage.checkpoint import read_checkpoint
+from jaxtrain.storage.outputs import LEDGER
 from tests.support import assert_workers_agree, learned, read_rows
 
 RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"smoke {name}")) for name in shipped_configs()]
@@ -77,7 +77,9 @@ def test_a_resume_is_exact(recipe, run, workdir):
 
 
 def test_one_device_agrees_with_two(recipe, run, workdir, monkeypatch):
-    monkeypatch.setattr(devices, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (devices.AXIS,)))
+    monkeypatch.setattr(
+        data_parallel, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (data_parallel.AXIS,))
+    )
     np.testing.assert_allclose(train(recipe, workdir, *UNWATCHED, "--config.stop_at=4"), run[1][:4], rtol=1e-3)
 
 

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import jaxtrain
-from jaxtrain import migrations
 from jaxtrain.cli import main
-from jaxtrain.config import flatten, shipped_configs
+from jaxtrain.config import migrations
+from jaxtrain.config.loading import flatten, shipped_configs
 from jaxtrain.data.images import read_frame
-from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.recipes.vos.datasets import held_out_set, training_sets
+from jaxtrain.recipes.vos.data.datasets import held_out_set, training_sets
+from jaxtrain.storage.run_folder import RunFolder
 from tests.support import ROOT, read_rows
 
 RELEASED = ROOT / "tests/reference/format-1"

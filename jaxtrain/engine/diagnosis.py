@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
-from jaxtrain.data import plots
 from jaxtrain.data.loader import Loaded, Source, entry_name
-from jaxtrain.engine.gradients import scaled_gradient
-from jaxtrain.engine.state import Plan, TrainState, trained_parameters
-from jaxtrain.engine.step import make_context
+from jaxtrain.engine.step.gradients import scaled_gradient
+from jaxtrain.engine.step.state import Plan, TrainState, trained_parameters
+from jaxtrain.engine.step.train_step import make_context
 from jaxtrain.engine.task import Params
 from jaxtrain.errors import some
+from jaxtrain.reports import plots
 from jaxtrain.trees import named_leaves
 
 _STAGES = ("inputs", "variables", "module outputs", "loss values", "gradients")

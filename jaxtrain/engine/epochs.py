@@ -4,9 +4,9 @@ import math
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import with_overrides
+from jaxtrain.config.defaults import IN_EPOCHS
+from jaxtrain.config.loading import with_overrides
 from jaxtrain.data.loader import Loader
-from jaxtrain.defaults import IN_EPOCHS
 from jaxtrain.engine.task import Task
 
 

@@ -10,11 +10,11 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.data.loader import Loaded
-from jaxtrain.engine.devices import Step
-from jaxtrain.engine.run_folder import RunFolder
-from jaxtrain.engine.state import TrainState
-from jaxtrain.engine.step import Metrics
+from jaxtrain.engine.parallel.data_parallel import Step
+from jaxtrain.engine.step.state import TrainState
+from jaxtrain.engine.step.train_step import Metrics
 from jaxtrain.engine.task import Batch, Pictures, Task
+from jaxtrain.storage.run_folder import RunFolder
 
 
 @dataclass

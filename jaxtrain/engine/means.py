@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from clu.metrics import Average
 
-from jaxtrain.engine.step import Metrics
+from jaxtrain.engine.step.train_step import Metrics
 from jaxtrain.engine.task import PerExample
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import CODE_REFERENCE, flatten
-from jaxtrain.data.fingerprint import fingerprint
-from jaxtrain.engine.checkpoint import Checkpoint, ranking
-from jaxtrain.engine.run_record import RunRecord, SavedRun
+from jaxtrain.config.loading import CODE_REFERENCE, flatten
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError
 from jaxtrain.patterns import matches
+from jaxtrain.storage.checkpoint import Checkpoint, ranking
+from jaxtrain.storage.fingerprint import fingerprint
+from jaxtrain.storage.run_record import RunRecord, SavedRun
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.loader import Source
 from jaxtrain.errors import UsageError
-from jaxtrain.outputs import Output
+from jaxtrain.storage.outputs import Output
 
 if TYPE_CHECKING:
     from jaxtrain.engine.loop import Hook

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.fusion import computed_once
+from jaxtrain.nn.fusion import computed_once
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.fusion import computed_once
+from jaxtrain.nn.fusion import computed_once
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _NARROW = 64  # With fewer input channels, one matrix product per kernel position is too thin to be fast.

@@ -15,8 +15,8 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.tables import as_written, write_table
 from jaxtrain.data.tfds import import_tfds
+from jaxtrain.engine.build import completed
 from jaxtrain.errors import NothingToScore
-from jaxtrain.tasks import completed
 
 CLEAN = "a.png,cat\nb.png,dog\nc.png,cat\n"
 

@@ -9,8 +9,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.archive import saved_steps
 from jaxtrain.errors import Diverged
+from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
 

@@ -6,8 +6,8 @@ import signal
 import time
 
 from jaxtrain.cli import main
-from jaxtrain.engine.archive import saved_steps
-from jaxtrain.engine.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows, reported_step, start, wait_until
 

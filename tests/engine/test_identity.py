@@ -8,7 +8,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.data.fingerprint import fingerprint
+from jaxtrain.storage.fingerprint import fingerprint
 from tests import toy
 from tests.support import assert_same_bits, read_rows, snapshot
 

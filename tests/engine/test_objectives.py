@@ -10,8 +10,8 @@ import pytest
 
 import jaxtrain
 from jaxtrain import Loss, Objective, Plan, init_state
-from jaxtrain.engine.optimizer import make_optimizer
-from jaxtrain.engine.precision import LossScaler
+from jaxtrain.engine.optim.optimizer import make_optimizer
+from jaxtrain.engine.step.precision import LossScaler
 from tests import toy
 from tests.engine.stepping import stepper
 from tests.support import noise, read_rows, reference

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from jaxtrain import base_config
-from jaxtrain.config import with_overrides
-from jaxtrain.engine.ema import make_decay, moving_average
-from jaxtrain.engine.schedules import cycled_momentum, make_schedule
+from jaxtrain.config.loading import with_overrides
+from jaxtrain.engine.optim.ema import make_decay, moving_average
+from jaxtrain.engine.optim.schedules import cycled_momentum, make_schedule
 from tests.support import reference
 
 CASES = reference("vos/schedules.json")

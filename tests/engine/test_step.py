@@ -6,8 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.engine.precision import LossScaler
-from jaxtrain.engine.state import Plan, init_state
+from jaxtrain.engine.step.precision import LossScaler
+from jaxtrain.engine.step.state import Plan, init_state
 from jaxtrain.engine.task import Loss, Objective, Sam
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.trees import named_leaves

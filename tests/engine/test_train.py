@@ -11,11 +11,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxtrain
-from jaxtrain.engine import devices
-from jaxtrain.engine.archive import saved_steps
-from jaxtrain.engine.checkpoint import read_checkpoint
+from jaxtrain.engine.parallel import data_parallel
 from jaxtrain.errors import Interrupted
-from jaxtrain.weights import Weights
+from jaxtrain.storage.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint_manager import saved_steps
+from jaxtrain.weights.selection import Weights
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
 
@@ -114,7 +114,9 @@ def test_a_resume_with_other_settings_is_refused(whole):
 )
 def test_one_device_learns_the_same(whole, tmp_path, monkeypatch, overrides):
     if not overrides:
-        monkeypatch.setattr(devices, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (devices.AXIS,)))
+        monkeypatch.setattr(
+            data_parallel, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (data_parallel.AXIS,))
+        )
     jaxtrain.train(toy.config(**overrides), tmp_path)
     for row, expected in zip(learned(read_rows(tmp_path)), learned(read_rows(whole[0])), strict=True):
         assert row == pytest.approx(expected, rel=1e-3)

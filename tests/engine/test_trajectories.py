@@ -11,8 +11,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxtrain import Loss, Plan, init_state, make_objective
-from jaxtrain.engine import devices
-from jaxtrain.engine.precision import LossScaler, compute_dtype
+from jaxtrain.engine.parallel import data_parallel
+from jaxtrain.engine.step.precision import LossScaler, compute_dtype
 from tests import toy
 from tests.engine.stepping import stepper
 from tests.support import reference
@@ -126,9 +126,9 @@ def test_the_features_compose(precision, accumulate, count, parallel, optimizer)
     plan = make_plan(
         optimizer, {"precision": precision, "accumulate": accumulate} | (replay if precision == "fp16" else {})
     )
-    mesh = jax.sharding.Mesh(jax.devices()[:count], (devices.AXIS,))
-    steps = devices.ParallelSteps(plan, mesh, parallel, lambda step: None)
-    state = devices.replicate(jax.device_get(init_state(plan, {"params": START})), mesh)
+    mesh = jax.sharding.Mesh(jax.devices()[:count], (data_parallel.AXIS,))
+    steps = data_parallel.ParallelSteps(plan, mesh, parallel, lambda step: None)
+    state = data_parallel.replicate(jax.device_get(init_state(plan, {"params": START})), mesh)
     for update in range(5):
         # Dealt out so that each micro-batch holds the same examples on any number of devices.
         dealt = {

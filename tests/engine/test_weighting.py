@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.engine.weighting import STRATEGIES, gradnorm_gradient
+from jaxtrain.engine.step.weighting import STRATEGIES, gradnorm_gradient
 from tests import toy
 from tests.engine.stepping import stepper
 from tests.support import assert_same_bits, learned, read_rows, reference

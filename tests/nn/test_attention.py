@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.engine.precision import nvidia_generation
+from jaxtrain.engine.step.precision import nvidia_generation
 from jaxtrain.nn import attention, local_attention
 from tests.nn.functions import assert_same_function, normal
 

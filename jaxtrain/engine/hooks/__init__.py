@@ -4,8 +4,7 @@ import logging
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together
-from jaxtrain.engine import processes
+from jaxtrain.config.loading import refuse_together
 from jaxtrain.engine.hooks.debug import Debug
 from jaxtrain.engine.hooks.divergence import WatchDivergence
 from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate, FinalTest
@@ -18,6 +17,7 @@ from jaxtrain.engine.hooks.report import ProgressBar, WriteReports
 from jaxtrain.engine.hooks.signals import StopOnSignal
 from jaxtrain.engine.hooks.unreadable import CountUnreadable
 from jaxtrain.engine.loop import Hook
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import NothingToScore, UsageError
 
@@ -30,7 +30,7 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     hooks += [ReduceOnPlateau(task, config)] if config.plateau.metric else []
     hooks += [StopEarly(task, config)] if config.early_stop.patience else []
     hooks += _final_test(task) if config.eval_every >= 0 else []
-    if processes.is_first():
+    if multihost.is_first():
         hooks += [Profile()] if config.profile.steps else []
         hooks += [Debug()] if config.debug_every else []
         hooks += [DrawBatch(task.pictures)] if task.pictures else []

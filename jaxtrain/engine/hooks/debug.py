@@ -2,14 +2,14 @@
 
 import jax
 
-from jaxtrain.engine.devices import on_one_device
 from jaxtrain.engine.diagnosis import gradient_flow, gradient_sizes, ranges
-from jaxtrain.engine.gradients import scaled_gradient
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.run_folder import write_json
-from jaxtrain.engine.state import Plan, TrainState, trained_parameters
-from jaxtrain.engine.step import make_context
+from jaxtrain.engine.parallel.data_parallel import on_one_device
+from jaxtrain.engine.step.gradients import scaled_gradient
+from jaxtrain.engine.step.state import Plan, TrainState, trained_parameters
+from jaxtrain.engine.step.train_step import make_context
 from jaxtrain.engine.task import Batch, Params
+from jaxtrain.storage.run_folder import write_json
 
 
 class Debug(Hook):

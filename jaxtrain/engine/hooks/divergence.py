@@ -4,8 +4,8 @@ import logging
 import math
 
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.precision import resolve_precision
-from jaxtrain.engine.step import metric_prefix
+from jaxtrain.engine.step.precision import resolve_precision
+from jaxtrain.engine.step.train_step import metric_prefix
 from jaxtrain.errors import Failure
 
 log = logging.getLogger(__name__)

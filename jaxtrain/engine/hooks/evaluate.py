@@ -11,10 +11,10 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.splits import WHOLE
 from jaxtrain.data.tables import write_records
-from jaxtrain.engine import processes
-from jaxtrain.engine.devices import on_one_device
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.data_parallel import on_one_device
 from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures, Variables
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Evaluate(Hook):
         run.on_training_data = bool(evaluation.on_training_data)
         if run.on_training_data:
             run.scalars["eval/on_training_data"] = 1
-        if evaluation.cases and processes.is_first():
+        if evaluation.cases and multihost.is_first():
             write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
         value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
         if math.isfinite(value):
@@ -102,7 +102,7 @@ class FinalTest(Hook):
             return
         evaluation = _reported(run, self._evaluate, "test")
         log.info("Test: %s", describe(evaluation))
-        if evaluation.cases and processes.is_first():
+        if evaluation.cases and multihost.is_first():
             write_records(run.folder.path / "test_results.csv", evaluation.cases)
 
 

@@ -4,8 +4,8 @@ import math
 import re
 from collections import defaultdict
 
-from jaxtrain.data import plots
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.reports import plots
 
 _IN_THE_MAIN_FIGURE = re.compile(r"(train|eval)/(\w*/?loss|grad_norm|.*accuracy|ssim)")
 _IN_A_GROUP = re.compile(r"\w+/\[(\w+)\] (.+)")

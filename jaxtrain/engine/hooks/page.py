@@ -3,11 +3,11 @@
 import logging
 import time
 
-from jaxtrain.engine.archive import saved_steps
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.page import write_page
-from jaxtrain.engine.workspace import Workspace
+from jaxtrain.reports.html import write_page
+from jaxtrain.storage.checkpoint_manager import saved_steps
+from jaxtrain.storage.workspace import Workspace
 
 log = logging.getLogger(__name__)
 _FIRST_AFTER_S, _LEAST_PERIOD_S = 30.0, 120.0

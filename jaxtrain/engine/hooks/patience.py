@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.means import Means
+from jaxtrain.engine.optim.transforms import rate_factor
 from jaxtrain.engine.task import Task
-from jaxtrain.engine.transforms import rate_factor
 from jaxtrain.errors import UsageError, require_choice
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.run_folder import write_json
+from jaxtrain.storage.run_folder import write_json
 
 log = logging.getLogger(__name__)
 _ON_THE_BAR = re.compile(r"train/(.*/loss|loss|smoothed_loss|lr|grad_norm)")

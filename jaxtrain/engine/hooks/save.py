@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtrain.engine.archive import Archive
-from jaxtrain.engine.checkpoint import Arrays, ranking
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.errors import Failure, Interrupted
+from jaxtrain.storage.checkpoint import Arrays, ranking
+from jaxtrain.storage.checkpoint_manager import Archive
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from itertools import count
 import jax
 from jax.experimental import multihost_utils
 
-from jaxtrain.engine import processes
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.errors import Interrupted
 
 _calls = count()  # JAX wants a number that only rises, which the step is not after a rollback.
@@ -61,7 +61,7 @@ class StopOnSignal(Hook):
         if self._stopping:
             metric = run.task.metric + " on training data" * run.on_training_data
             best = f" The best {metric} is {run.best_value:.4f}, at step {run.best_step}." if run.best_step else ""
-            raise Interrupted(max(processes.gather(self._received)) or signal.SIGTERM, run.step, best)
+            raise Interrupted(max(multihost.gather(self._received)) or signal.SIGTERM, run.step, best)
 
     def close(self) -> None:
         self._stack.close()

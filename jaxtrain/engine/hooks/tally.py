@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from jaxtrain.engine import processes
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.parallel import multihost
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Tally(Hook):
         self._pending += int(run.batch[self._key].sum())
         if not run.due(run.config.log_every):
             return
-        new, self._pending = sum(processes.gather(self._pending)), 0
+        new, self._pending = sum(multihost.gather(self._pending)), 0
         if new and not self._total:
             log.warning("%d %s. %s counts on.", new, self._words, self._name)
         self._total += new
@@ -30,4 +30,4 @@ class Tally(Hook):
         return {"total": self._total, "pending": self._pending}
 
     def restore(self, state: Any) -> None:
-        self._total, self._pending = state["total"], state["pending"] if processes.is_first() else 0
+        self._total, self._pending = state["total"], state["pending"] if multihost.is_first() else 0

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from jaxtrain.engine import processes
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class CountUnreadable(Hook):
         self._pending += run.unreadable
         if not run.due(run.config.log_every):
             return
-        found, self._pending = [problem for part in processes.gather(self._pending) for problem in part], []
+        found, self._pending = [problem for part in multihost.gather(self._pending) for problem in part], []
         for problem in sorted(set(found) - self._named):
             log.warning("Another example stands in for an unreadable one. %s", problem)
         self._named.update(found)
@@ -41,4 +41,4 @@ class CountUnreadable(Hook):
         return {"count": self._count, "pending": self._pending}
 
     def restore(self, state: Any) -> None:
-        self._count, self._pending = state["count"], state["pending"] if processes.is_first() else []
+        self._count, self._pending = state["count"], state["pending"] if multihost.is_first() else []

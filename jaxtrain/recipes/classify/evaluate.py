@@ -7,14 +7,14 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data import plots
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.losses import criterion, soft_targets
 from jaxtrain.recipes.classify.pictures import SHOWN, labelled_sheet
 from jaxtrain.recipes.classify.predict import Predictor, read_predictions
+from jaxtrain.reports import plots
 
 _MOST_CLASSES_IN_A_MATRIX = 2000
 
@@ -30,20 +30,20 @@ class Evaluator:
     def __call__(self, variables: Variables) -> Evaluation:
         config, entries, size = self._config, range(len(self._images)), self._config.test.batch_size
         # Whole batches are shared out, so that batch statistics are the same in any number of processes.
-        own = [entry for first in processes.share(entries[::size]) for entry in entries[first : first + size]]
+        own = [entry for first in multihost.share(entries[::size]) for entry in entries[first : first + size]]
         variables, results, loss = jax.device_put(variables), list[tuple](), 0.0
         for batch in self._images.batches(size, own):
             outputs = self._predictor(variables, batch["image"])
             loss += float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
             results += zip(metrics.decide(config.data.kind, outputs).tolist(), batch["target"].tolist(), strict=True)
-        everyones = processes.gather_in_order(list(zip(own, results, strict=True)))
+        everyones = multihost.gather_in_order(list(zip(own, results, strict=True)))
         predicted, targets = map(np.array, zip(*everyones, strict=True))
 
         result = self._rated(predicted, targets)
         shown = np.random.default_rng(0).permutation(len(entries))[:SHOWN].tolist()
         images = [image for batch in self._images.batches(size, shown) for image in batch["image"]]
         result.pictures["examples"] = labelled_sheet(config, images, predicted[shown], targets[shown])
-        return replace(result, scores=result.scores | {"loss": sum(processes.gather(loss))})
+        return replace(result, scores=result.scores | {"loss": sum(multihost.gather(loss))})
 
     def score_file(self, path: Path) -> Evaluation:
         return self._rated(read_predictions(self._config, path, self._images.names), self._images.targets)

@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_function
+from jaxtrain.config.loading import load_function
 from jaxtrain.engine.task import Batch, Context, Loss, PerExample, Variables
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.imagenet import normalised

@@ -3,8 +3,8 @@
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import captioned, grid
 from jaxtrain.recipes.classify.predict import cells
+from jaxtrain.reports.drawing import captioned, grid
 
 SHOWN = 40
 _BLACK, _RED = (0, 0, 0), (210, 0, 0)

@@ -5,9 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_function, refuse_together, require_bounds
+from jaxtrain.config.loading import load_function, refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES

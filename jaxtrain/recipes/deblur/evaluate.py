@@ -9,8 +9,8 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ahead import alongside
 from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
-from jaxtrain.engine import processes
 from jaxtrain.engine.means import mean_scores
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.deblur.data import Video, held_out
@@ -45,14 +45,14 @@ class Evaluator:
 
     def _rated(self, frames_of: Callable[[Video], _Frames]) -> Evaluation:
         own, pictures = [], dict[str, np.ndarray]()
-        for position, video in processes.share(list(enumerate(self._videos))):
+        for position, video in multihost.share(list(enumerate(self._videos))):
             scores = []
             for output, pair in frames_of(video):
                 scores.append(measured(output, pair))
             own.append((position, scores))
             if len(pictures) < SHOWN:
                 pictures[f"video{position}"] = side_by_side([(pair.blurry, output, pair.sharp)])
-        by_video = processes.gather_in_order(own)
+        by_video = multihost.gather_in_order(own)
         overall = mean_scores([frame for frames in by_video for frame in frames])
         cases: list = [{"video": video.name, **mean_scores(x)} for video, x in zip(self._videos, by_video, strict=True)]
         return Evaluation(overall, overall["input_psnr"], pictures=pictures, cases=cases)

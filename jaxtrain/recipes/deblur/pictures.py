@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxtrain.data.drawing import sheet
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.recipes.deblur.predict import Restorer
+from jaxtrain.reports.drawing import sheet
 
 SHOWN = 6
 

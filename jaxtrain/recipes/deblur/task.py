@@ -5,9 +5,10 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, require_bounds, require_size_setting
+from jaxtrain.config.loading import flatten, require_bounds, require_size_setting
 from jaxtrain.data.motion.settings import check_blur
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.liteflownet import check_shape
@@ -15,7 +16,6 @@ from jaxtrain.recipes.deblur import losses, model, pictures
 from jaxtrain.recipes.deblur.data import Recurrent
 from jaxtrain.recipes.deblur.evaluate import Evaluator
 from jaxtrain.recipes.deblur.predict import Restorer, predict, programs
-from jaxtrain.tasks import frozen_network
 
 _SHARED_DATA_KEYS = ("suffix", "stills", "val_share", "split_version", "max_side", "cached_gb")
 _BOUNDS = {

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, shares_images, with_class_indices
 from jaxtrain.data.boxes.precision import pycocotools
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore
 from jaxtrain.recipes.detect import metrics
@@ -32,9 +32,9 @@ class Evaluator:
         pycocotools("coco")  # A missing extra shows before training.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        own = ((place, self._images[place].read()) for place in processes.share(range(len(self._images))))
+        own = ((place, self._images[place].read()) for place in multihost.share(range(len(self._images))))
         rows = [(place, np.column_stack(found).tolist()) for place, found in self._detector(variables, own)]
-        found = list(map(from_rows, processes.gather_in_order(rows)))
+        found = list(map(from_rows, multihost.gather_in_order(rows)))
         result = self._rated(found)
         result.pictures["detections"] = contact_sheet(self._config, [x.read() for x in self._images[:SHOWN]], found)
         return result

@@ -10,9 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Variables
-from jaxtrain.nn import weights
 from jaxtrain.nn.activations import silu
 from jaxtrain.nn.backbones.shufflenet_v2 import ShuffleNetV2
 from jaxtrain.nn.conv import matmul
@@ -21,6 +20,7 @@ from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.nn.resize import doubled, max_halved
 from jaxtrain.recipes.detect.blocks import Blocks, Conv, joined, linear_sppf
 from jaxtrain.trees import named_leaves
+from jaxtrain.weights import torch_layout
 
 _RARE = nn.initializers.constant(-math.log(99))  # At first, one anchor in a hundred is taken for an object.
 
@@ -143,6 +143,8 @@ def pretrained_backbone(source: str, shapes: Variables) -> Variables:
     """From an ImageNet classifier's file, or from a whole detector's."""
     if not source:
         return {}
-    tensors = {f"backbone.{name.removeprefix('backbone.')}": x for name, x in weights.read_pretrained(source).items()}
+    tensors = {
+        f"backbone.{name.removeprefix('backbone.')}": x for name, x in torch_layout.read_pretrained(source).items()
+    }
     backbone = {name: leaf for name, leaf in named_leaves(shapes).items() if ".backbone." in name}
-    return weights.from_torch(backbone, tensors, f"model.pretrained={source}")
+    return torch_layout.from_torch(backbone, tensors, f"model.pretrained={source}")

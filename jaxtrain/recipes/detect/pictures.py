@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import grid, with_boxes
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.detect.augment import fitted, padded
 from jaxtrain.recipes.detect.inference import Detections
+from jaxtrain.reports.drawing import grid, with_boxes
 
 SHOWN = 12
 _SIDE, _COLUMNS = 320, 4

@@ -5,12 +5,12 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import require_bounds, with_whole_numbers
+from jaxtrain.config.loading import require_bounds, with_whole_numbers
 from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
 from jaxtrain.data.boxes.listing import FORMATS
 from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.engine.hooks.tally import Tally
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.detect import losses, metrics, model

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine import processes
 from jaxtrain.engine.means import mean_scores
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow import pictures
@@ -54,11 +54,11 @@ class Evaluator:
 
     def _rated(self, flows_of: Callable[[Case, Sample], dict[str, np.ndarray]]) -> Evaluation:
         own, rows = [], list[list[np.ndarray]]()
-        for position, case in processes.share(list(enumerate(self._cases))):
+        for position, case in multihost.share(list(enumerate(self._cases))):
             found = flows_of(case, sample := case.read())
             own.append((position, measured(sample, found | {"zero": np.zeros_like(next(iter(found.values())))})))
             rows += [pictures.row(sample, found)] if len(rows) < pictures.SHOWN else []
-        each = processes.gather_in_order(own)
+        each = multihost.gather_in_order(own)
         scores = mean_scores(each)
         kind = deciding_metric(self._config).partition("_")[0]
         cases = [{"pair": case.name, **found} for case, found in zip(self._cases, each, strict=True)]

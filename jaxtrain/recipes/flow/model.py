@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Batch, Variables
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
-from jaxtrain.nn.weights import Tensors
+from jaxtrain.weights.torch_layout import Tensors
 
 PAIRINGS = ("bb", "bs", "sb", "ss")  # Whether the current and the previous frame are blurry or sharp.
 _KINDS = {"b": "blurry", "s": "sharp"}

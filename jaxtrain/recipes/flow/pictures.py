@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxtrain.data.drawing import sheet
 from jaxtrain.data.flow_files import colour_wheel, longest
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.data import Sample
+from jaxtrain.reports.drawing import sheet
 
 SHOWN = 6
 

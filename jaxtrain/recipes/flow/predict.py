@@ -16,9 +16,9 @@ from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.task import Program, Request, Variables, pixels
 from jaxtrain.errors import UsageError
-from jaxtrain.outputs import Output
 from jaxtrain.recipes.flow.data import held_out
 from jaxtrain.recipes.flow.model import network
+from jaxtrain.storage.outputs import Output
 
 _Pair = tuple[str, np.ndarray, np.ndarray]
 

@@ -6,9 +6,10 @@ from math import inf
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, require_bounds, require_size_setting
+from jaxtrain.config.loading import flatten, require_bounds, require_size_setting
 from jaxtrain.data.motion.settings import check_blur
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.liteflownet import check_shape
@@ -16,7 +17,6 @@ from jaxtrain.recipes.flow import losses, model, pictures
 from jaxtrain.recipes.flow.data import training_source
 from jaxtrain.recipes.flow.evaluate import Evaluator, deciding_metric, estimates
 from jaxtrain.recipes.flow.predict import predict, programs
-from jaxtrain.tasks import frozen_network
 
 
 def make_task(config: ConfigDict) -> Task:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.gan.data import MODES
 from jaxtrain.recipes.gan.discriminator import Decoders, Discriminator, Verdict

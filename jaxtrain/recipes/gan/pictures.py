@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import grid
-from jaxtrain.engine import processes
-from jaxtrain.engine.devices import on_one_device
 from jaxtrain.engine.loop import Hook, Run
+from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.data_parallel import on_one_device
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.gan.augment import augmented
 from jaxtrain.recipes.gan.model import Sampler, as_pixels
+from jaxtrain.reports.drawing import grid
 
 _PREVIEWED = 8
 
@@ -53,7 +53,7 @@ class DrawSamples(Hook):
     def after_step(self, run: Run) -> None:
         every, test = run.config.picture_every, run.config.test
         early = every >= 0 and run.step < test.early_steps and run.on_period(test.early_picture_every)
-        if processes.is_first() and (early or run.due(every)):
+        if multihost.is_first() and (early or run.due(every)):
             with run.aside():
                 for name, variables in (("live", run.state.variables), ("averaged", run.state.final_variables)):
                     images = self._sampler(on_one_device(variables), self._sampler.latents(test.grid**2))

@@ -5,8 +5,8 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import require_bounds, with_overrides
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.config.loading import require_bounds, with_overrides
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.gan import augment, losses, metrics

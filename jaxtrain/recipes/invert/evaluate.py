@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import captioned, grid
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.nn.image_quality import psnr, ssim
@@ -17,6 +16,7 @@ from jaxtrain.nn.imagenet import as_pixels
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import network
 from jaxtrain.recipes.invert.pictures import judged
+from jaxtrain.reports.drawing import captioned, grid
 
 _COLUMNS, _MOST_SHOWN = 10, 100
 

@@ -3,7 +3,7 @@
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import captioned
+from jaxtrain.reports.drawing import captioned
 
 _BLACK, _RED = (0, 0, 0), (210, 0, 0)
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, load_config, load_function, refuse_together, require_bounds
+from jaxtrain.config.loading import flatten, load_config, load_function, refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Frozen, Task, Variables
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES

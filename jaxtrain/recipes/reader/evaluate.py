@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from scipy.special import logsumexp
 
 from jaxtrain.data.text import read_json
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.reader.corpus import WHOLE, Question
@@ -60,10 +60,10 @@ class Evaluator:
         self._baseline = trivial.get(config.test.metric)
 
     def __call__(self, variables: Variables) -> Evaluation:
-        places = processes.share(range(len(self._questions)))
+        places = multihost.share(range(len(self._questions)))
         readings = self._extractor(variables, self._corpus, [self._questions[place] for place in places])
         own = [(place, self._case(x.question, _details(x))) for place, x in zip(places, readings, strict=True)]
-        result = self._rated(cases := processes.gather_in_order(own))
+        result = self._rated(cases := multihost.gather_in_order(own))
         losses = [case["loss"] for case in cases if case["loss"] != ""]
         result.scores["passage_match"] = float(np.mean([case["passage_match"] for case in cases]))
         result.scores.update(loss=float(np.mean(losses)) if losses else np.nan, answerable=len(losses) / len(cases))

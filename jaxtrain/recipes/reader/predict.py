@@ -6,12 +6,12 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.text import write_lines
-from jaxtrain.engine.run_folder import write_json
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.recipes.reader.corpus import read_file
 from jaxtrain.recipes.reader.data import list_split
 from jaxtrain.recipes.reader.evaluate import FILE
 from jaxtrain.recipes.reader.inference import Answer, Extractor
+from jaxtrain.storage.run_folder import write_json
 
 _SPANS = "answers.jsonl"
 

@@ -5,9 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together, require_bounds
+from jaxtrain.config.loading import refuse_together, require_bounds
 from jaxtrain.engine.hooks.tally import Tally
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task, Terms
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.reader import model, pretrained

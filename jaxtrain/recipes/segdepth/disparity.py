@@ -12,15 +12,15 @@ import numpy as np
 from ml_collections import ConfigDict
 from PIL import Image
 
-from jaxtrain.config import flatten, with_overrides
+from jaxtrain.config.loading import flatten, with_overrides
 from jaxtrain.data.images import read_frame
 from jaxtrain.errors import COMMAND, UsageError, require_writable
-from jaxtrain.nn.weights import from_torch
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.mixing import stretched
 from jaxtrain.recipes.segdepth.model import infer, random_variables
 from jaxtrain.trees import named_leaves
-from jaxtrain.weights import Weights
+from jaxtrain.weights.selection import Weights
+from jaxtrain.weights.torch_layout import from_torch
 
 _OF_THE_NETWORK = ("model.", "data.classes")
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.engine import processes
 from jaxtrain.engine.means import mean_scores
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Batch, Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.paths import as_path
@@ -83,7 +83,7 @@ class Evaluator:
     def _rated(self, predicted: Callable[[Still, tuple[int, ...]], tuple[Prediction, dict[str, float]]]) -> Evaluation:
         config, classes = self._config, self._config.data.classes
         matrix, rows, shown = np.zeros((len(classes),) * 2, int), [], list[list[np.ndarray]]()
-        for still in processes.share(self._stills):
+        for still in multihost.share(self._stills):
             truth = still.labels() if still.labels else None
             prediction, scores = predicted(still, (still.frame(0) if truth is None else truth).shape[:2])
             if truth is not None and prediction.labels is not None:
@@ -93,11 +93,11 @@ class Evaluator:
                 scores |= {name: metrics.abs_rel(x, still.depth()) for name, x in guesses.items()}
             rows.append(scores)
             shown += [pictures.row(config, still, truth, prediction)] if len(shown) < config.test.pictures else []
-        rows = [row for part in processes.gather(rows) for row in part]
+        rows = [row for part in multihost.gather(rows) for row in part]
         scores = mean_scores(rows)
         if not config.loss.weights.segmentation:
             return Evaluation(scores, scores.get("constant_abs_rel"), pictures=pictures.sheets(shown))
-        matrix = np.sum(processes.gather(matrix.tolist()), 0)
+        matrix = np.sum(multihost.gather(matrix.tolist()), 0)
         each = metrics.by_class(matrix)
         cases: list = [
             {"class": name, **{key: float(x[i]) for key, x in each.items()}} for i, name in enumerate(classes)

@@ -4,7 +4,7 @@ from functools import partial
 
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.recipes.segdepth import pictures, pretrained
 from jaxtrain.recipes.segdepth.checks import check

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.data.text import read_lines
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import losses
@@ -49,10 +49,10 @@ class Evaluator:
         return self
 
     def __call__(self, variables: Variables) -> Evaluation:
-        places, rate = processes.share(range(len(self._utterances))), self._config.features.rate
+        places, rate = multihost.share(range(len(self._utterances))), self._config.features.rate
         found = self._listener(variables, ((place, self._utterances[place].read(rate)) for place in places))
         own = [(place, (self._listener.transcript(x)[0], self._loss(self._truths[place], x))) for place, x in found]
-        heard, costs = zip(*processes.gather_in_order(own), strict=True)
+        heard, costs = zip(*multihost.gather_in_order(own), strict=True)
         result, known = self._rated(heard), [cost for cost in costs if cost is not None]
         result.scores["loss"] = float(np.mean(known)) if known else np.nan
         return result

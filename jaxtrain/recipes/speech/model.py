@@ -12,7 +12,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Dropout, Linear

@@ -4,9 +4,9 @@ import cv2
 import jax
 import numpy as np
 
-from jaxtrain.data.drawing import captioned, grid
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.recipes.speech.inference import Listener
+from jaxtrain.reports.drawing import captioned, grid
 
 _SHOWN, _SIDE = 4, 256
 

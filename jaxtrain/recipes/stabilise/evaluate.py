@@ -11,8 +11,8 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import alongside
 from jaxtrain.data.footage import open_footage
-from jaxtrain.engine import processes
 from jaxtrain.engine.means import mean_scores
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Batch, Evaluation, Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.stabilise import losses
@@ -71,8 +71,8 @@ class Evaluator:
         return self._rated(saved)
 
     def _rated(self, scores_of: Callable[[Video], Scores]) -> Evaluation:
-        own = [(position, scores_of(video)) for position, video in processes.share(list(enumerate(self._videos)))]
-        by_video = processes.gather_in_order(own)
+        own = [(position, scores_of(video)) for position, video in multihost.share(list(enumerate(self._videos)))]
+        by_video = multihost.gather_in_order(own)
         scores = {name: x for name, x in _means(by_video).items() if np.isfinite(x) or "jitter" in name}
         cases = [{"video": video.name, **found} for video, found in zip(self._videos, by_video, strict=True)]
         return Evaluation(scores, scores.get(f"input_{self._config.test.metric}"), cases=cases)
@@ -83,4 +83,4 @@ class Evaluator:
             return jax.tree.map(float, self._terms(variables, {name: x[None] for name, x in sample.items()}))
 
         count = self._config.test.samples if self._samples else 0
-        return _means(processes.gather_in_order([(number, terms(number)) for number in processes.share(range(count))]))
+        return _means(multihost.gather_in_order([(number, terms(number)) for number in multihost.share(range(count))]))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape

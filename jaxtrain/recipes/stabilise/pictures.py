@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import sheet
 from jaxtrain.data.images import shrunk
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise import losses
 from jaxtrain.recipes.stabilise.model import offsets_of
 from jaxtrain.recipes.stabilise.predict import Steadied
+from jaxtrain.reports.drawing import sheet
 
 SHOWN = 4
 

@@ -5,9 +5,10 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import flatten, load_function, require_bounds, require_ranges, require_size_setting
+from jaxtrain.config.loading import flatten, load_function, require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.motion.settings import check_motion
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.classifier import BACKBONES
@@ -16,7 +17,6 @@ from jaxtrain.recipes.stabilise import losses, model, pictures
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.evaluate import Evaluator
 from jaxtrain.recipes.stabilise.predict import Stabiliser, predict, programs
-from jaxtrain.tasks import frozen_network
 
 _BOUNDS = {
     **dict.fromkeys(("data.matches", "test.clips", "test.frames", "test.samples"), (1, inf)),

@@ -11,7 +11,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.recipes.superres import losses
 from jaxtrain.recipes.superres.data import Patches
@@ -63,12 +63,12 @@ class OnPatches:
     def __call__(self, variables: Variables) -> Evaluation:
         variables, entries, size = jax.device_put(variables), range(len(self._patches)), self._config.test.batch_size
         own = []
-        for first in processes.share(entries[::size]):
+        for first in multihost.share(entries[::size]):
             images, terms = self._batch(variables, entries[first : first + size])
             for row, (poor, output, target) in enumerate(zip(*(x[:, None] for x in images), strict=True)):
                 ours = measured(output, target) | {name: float(values[row]) for name, values in terms.items()}
                 own.append((first + row, (ours, measured(poor, target))))
-        result = _compared(self._config, *zip(*processes.gather_in_order(own), strict=True))
+        result = _compared(self._config, *zip(*multihost.gather_in_order(own), strict=True))
         result.pictures["patches"] = panels(*self._batch(variables, entries[:: len(entries) // SHOWN or 1][:size])[0])
         return result
 
@@ -95,13 +95,13 @@ class OnScans:
 
     def _rated(self, output_of: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
         own, pictures = list[Any](), dict[str, np.ndarray]()
-        for position, pair in processes.share(list(enumerate(self._pairs))):
+        for position, pair in multihost.share(list(enumerate(self._pairs))):
             scan, target = pair.read(self._config)
             output = output_of(pair, scan)
             own.append((position, (measured(output, target), measured(scan.slices, target))))
             if len(pictures) < SHOWN:
                 pictures[f"scan{position}"] = panels(*(x[len(x) // 2, None] for x in (scan.slices, output, target)))
-        ours, of_inputs = zip(*processes.gather_in_order(own), strict=True)
+        ours, of_inputs = zip(*multihost.gather_in_order(own), strict=True)
         result = _compared(self._config, ours, of_inputs)
         result.pictures.update(pictures)
         for pair, *measures in zip(self._pairs, ours, of_inputs, strict=True):

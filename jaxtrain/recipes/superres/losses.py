@@ -9,7 +9,7 @@ from clu.metrics import Average
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_function
+from jaxtrain.config.loading import load_function
 from jaxtrain.engine.task import Batch, Context, Loss, Variables
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.image_quality import ssim

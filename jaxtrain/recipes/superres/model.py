@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.precision import compute_dtype
+from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn import activations, layers

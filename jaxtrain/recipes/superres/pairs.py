@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.config import with_overrides
+from jaxtrain.config.loading import with_overrides
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures
 from jaxtrain.data.scenes import Scene
 from jaxtrain.data.splits import hold_out

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from jaxtrain.data.drawing import sheet
+from jaxtrain.reports.drawing import sheet
 
 SHOWN = 6
 _TITLES = ("input", "output", "target", "input - target", "output - target")

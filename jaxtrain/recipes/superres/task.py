@@ -5,9 +5,15 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together, require_bounds, require_size_setting, with_overrides, with_whole_numbers
-from jaxtrain.defaults import base_config
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.config.defaults import base_config
+from jaxtrain.config.loading import (
+    refuse_together,
+    require_bounds,
+    require_size_setting,
+    with_overrides,
+    with_whole_numbers,
+)
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Objective, Task
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.superres import degrade, losses, model, pairs

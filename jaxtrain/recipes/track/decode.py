@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxtrain.fusion import computed_once
+from jaxtrain.nn.fusion import computed_once
 from jaxtrain.recipes.track.geometry import bearing, observation_angles, unprojected, wrapped
 from jaxtrain.recipes.track.heads import JOINTS, Outputs, metres
 from jaxtrain.recipes.track.objects import MIRRORED_JOINTS, Objects

@@ -6,9 +6,9 @@ from itertools import combinations
 import cv2
 import numpy as np
 
-from jaxtrain.data.drawing import colour_of, with_boxes
 from jaxtrain.recipes.track.geometry import cuboids, projected
 from jaxtrain.recipes.track.objects import Objects
+from jaxtrain.reports.drawing import colour_of, with_boxes
 
 _BONES = [(0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6), (5, 6), (5, 7), (7, 9), (6, 8), (8, 10), (5, 11), (6, 12)]
 _BONES += [(11, 12), (11, 13), (13, 15), (12, 14), (14, 16)]

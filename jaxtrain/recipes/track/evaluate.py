@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.boxes.precision import COCO_METRICS
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Variables
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track import losses, metrics, pictures
@@ -76,11 +76,11 @@ class Evaluator:
         self._losses = _validation_losses(config, self._dataset) if config.test.metric == "loss" else None
 
     def __call__(self, variables: Variables) -> Evaluation:
-        places = processes.share(range(len(self._dataset.videos)))
+        places = multihost.share(range(len(self._dataset.videos)))
         results = run_on(self._config, self._follower, variables, self._dataset, places)
         if jax.process_count() > 1:
             own = [(place, [x.as_json() for x in found]) for place, found in zip(places, results, strict=True)]
-            results = [list(map(Objects.from_json, found)) for found in processes.gather_in_order(own)]
+            results = [list(map(Objects.from_json, found)) for found in multihost.gather_in_order(own)]
         scores, cases = self._scores(results)
         scores |= self._losses(variables) if self._losses else {}
         sheets = pictures.sheets(self._config, self._dataset, results)
@@ -133,8 +133,8 @@ def _validation_losses(config: ConfigDict, dataset: Dataset) -> Callable[[Variab
         return {"loss": loss.value, **loss.metrics}
 
     def means(variables: Variables) -> dict[str, float]:
-        own = [of_example(variables, examples.example(x, rng)) for x in processes.share(range(len(examples)))]
-        rows = [row for part in processes.gather(jax.tree.map(float, own)) for row in part]
+        own = [of_example(variables, examples.example(x, rng)) for x in multihost.share(range(len(examples)))]
+        rows = [row for part in multihost.gather(jax.tree.map(float, own)) for row in part]
         return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
     return means

@@ -5,9 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import refuse_together, require_bounds, with_whole_numbers
+from jaxtrain.config.loading import refuse_together, require_bounds, with_whole_numbers
 from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.track import heads, losses, model, pictures

@@ -4,14 +4,14 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config import require_bounds
+from jaxtrain.config.loading import require_bounds
 from jaxtrain.data import scenes
 from jaxtrain.data.masks import WHITE_RULES
-from jaxtrain.engine.precision import nvidia_generation, resolve_precision
+from jaxtrain.engine.step.precision import nvidia_generation, resolve_precision
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.encoders import ENCODERS
-from jaxtrain.recipes.vos.layouts import COLLECTION
-from jaxtrain.recipes.vos.model import STRIDE
+from jaxtrain.recipes.vos.aot.encoders import ENCODERS
+from jaxtrain.recipes.vos.aot.model import STRIDE
+from jaxtrain.recipes.vos.data.layouts import COLLECTION
 
 _BOUNDS = {
     "model.blocks": (1, inf),

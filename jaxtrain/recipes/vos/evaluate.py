@@ -11,15 +11,15 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.masks import MaskReader, object_ids
-from jaxtrain.engine import processes
+from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Pictures, Variables
 from jaxtrain.errors import NothingToScore, UsageError, some
-from jaxtrain.recipes.vos.datasets import held_out_set
+from jaxtrain.recipes.vos.data.datasets import held_out_set
+from jaxtrain.recipes.vos.data.videos import Video
 from jaxtrain.recipes.vos.metrics import frame_scores, summarise
 from jaxtrain.recipes.vos.pictures import comparison
 from jaxtrain.recipes.vos.predict import track_video
 from jaxtrain.recipes.vos.tracker import at_height
-from jaxtrain.recipes.vos.videos import Video
 
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
@@ -60,7 +60,7 @@ class Evaluator:
                 pictures[video.name] = comparison(*zip(*columns, strict=True))
 
         result = self._score_together(tracked, "Evaluating")
-        seconds = [time for part in processes.gather(seconds) for time in part]
+        seconds = [time for part in multihost.gather(seconds) for time in part]
         details = result.details | {"fps": 1 / float(np.median(seconds))}  # The median leaves out compilation.
         return replace(result, baseline=self._baseline, details=details, pictures=pictures)
 
@@ -100,7 +100,7 @@ class Evaluator:
 
     def _score_together(self, predict: Callable[[Video], Predictions], title: str) -> Evaluation:
         """Each process takes its share of the videos."""
-        parts = processes.gather(self._score(processes.share(self._videos), predict, title))
+        parts = multihost.gather(self._score(multihost.share(self._videos), predict, title))
         return self._summary({name: scores for part in parts for name, scores in part.items()})
 
     def _summary(self, objects: FrameScores) -> Evaluation:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.drawing import overlay, sheet
 from jaxtrain.engine.task import Batch, Pictures, Variables
 from jaxtrain.recipes.vos.tracker import Tracker
+from jaxtrain.reports.drawing import overlay, sheet
 
 
 def comparison(

@@ -14,15 +14,15 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.ahead import ahead
-from jaxtrain.data.drawing import overlay
 from jaxtrain.data.images import PICTURE_SUFFIXES, image_size, list_frames, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.task import Request, Variables
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.vos.datasets import held_out_set
+from jaxtrain.recipes.vos.data.datasets import held_out_set
+from jaxtrain.recipes.vos.data.videos import DataSet, Video
 from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
-from jaxtrain.recipes.vos.videos import DataSet, Video
+from jaxtrain.reports.drawing import overlay
 
 log = logging.getLogger(__name__)
 _SUBMISSION, _OVERLAY = "submission.zip", "overlay.mp4"

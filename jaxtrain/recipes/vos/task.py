@@ -5,20 +5,20 @@ from functools import partial
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.optimizer import make_objective
+from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task, Variables
-from jaxtrain.recipes.vos.catalogue import pack
+from jaxtrain.recipes.vos.aot.deploy import programs
+from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
+from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
+from jaxtrain.recipes.vos.aot.objective import Phase, clip_loss
+from jaxtrain.recipes.vos.aot.wiring import wired
 from jaxtrain.recipes.vos.checks import check_config
-from jaxtrain.recipes.vos.data import ClipSource
-from jaxtrain.recipes.vos.datasets import training_sets
-from jaxtrain.recipes.vos.deploy import programs
-from jaxtrain.recipes.vos.encoders import pretrained_variables
+from jaxtrain.recipes.vos.data.catalogue import pack
+from jaxtrain.recipes.vos.data.datasets import training_sets
+from jaxtrain.recipes.vos.data.source import ClipSource
 from jaxtrain.recipes.vos.evaluate import Evaluator
-from jaxtrain.recipes.vos.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
-from jaxtrain.recipes.vos.objective import Phase, clip_loss
 from jaxtrain.recipes.vos.pictures import training_clip
 from jaxtrain.recipes.vos.predict import predict
-from jaxtrain.recipes.vos.wiring import wired
 
 _HARMLESS = ("data.test_set", "data.*.all_frames", "data.masks.threshold", "data.generated.test", "*.fused_attention")
 

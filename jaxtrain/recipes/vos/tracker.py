@@ -13,21 +13,21 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config import load_config, with_overrides
+from jaxtrain.config.loading import load_config, with_overrides
 from jaxtrain.data.images import require_size
 from jaxtrain.data.masks import VOID
-from jaxtrain.engine.run_folder import RunFolder
 from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.resize import nearest
 from jaxtrain.paths import as_path
-from jaxtrain.recipes.vos import inference
-from jaxtrain.recipes.vos.bank import Bank
-from jaxtrain.recipes.vos.blocks import Kept
+from jaxtrain.recipes.vos.aot import inference
+from jaxtrain.recipes.vos.aot.bank import Bank
+from jaxtrain.recipes.vos.aot.blocks import Kept
+from jaxtrain.recipes.vos.aot.inference import Size, View
+from jaxtrain.recipes.vos.aot.model import OPTIONAL_TENSORS, Features, Segmenter
 from jaxtrain.recipes.vos.checks import check_config
-from jaxtrain.recipes.vos.inference import Size, View
-from jaxtrain.recipes.vos.model import OPTIONAL_TENSORS, Features, Segmenter
-from jaxtrain.weights import Weights
+from jaxtrain.storage.run_folder import RunFolder
+from jaxtrain.weights.selection import Weights
 
 MAX_OBJECTS = 100
 NEVER = 9999  # A gap of this or more keeps predicted frames out of the long-term memory, as in the original.

@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine import devices
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.parallel import data_parallel
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.mixing import mixed
@@ -62,11 +62,11 @@ def test_mixing_shares_targets_as_it_shares_pixels_on_any_devices(mode):
     def mix(images, targets, keys, shared, axis=None):
         return mixed(settings, images, targets, jaxtrain.Context(0, keys, shared, axis=axis))
 
-    alone, spec = jax.jit(mix), P(devices.AXIS)
+    alone, spec = jax.jit(mix), P(data_parallel.AXIS)
     split = jax.jit(
         jax.shard_map(
-            lambda *x: mix(*x, devices.AXIS),
-            mesh=devices.all_devices(),
+            lambda *x: mix(*x, data_parallel.AXIS),
+            mesh=data_parallel.all_devices(),
             in_specs=(spec, spec, spec, P()),
             out_specs=spec,
             check_vma=False,

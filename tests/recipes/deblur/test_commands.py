@@ -11,13 +11,13 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import serialise, to_torch
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.deblur.data import Recurrent
 from jaxtrain.recipes.deblur.losses import frame_loss
 from jaxtrain.recipes.deblur.model import as_pixels
 from jaxtrain.recipes.deblur.pixel_volume import grey
 from jaxtrain.recipes.deblur.predict import Restorer
+from jaxtrain.weights.torch_layout import serialise, to_torch
 from tests.support import real_data, tame_noise
 from tests.videos import RATE, pan, save_blur_pair, save_frames, save_video
 

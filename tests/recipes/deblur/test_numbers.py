@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.deblur.model import PVDNet, adapt_tensors
 from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
 from tests.support import count_parameters, noise, reference, tame_noise

@@ -17,9 +17,9 @@ from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.data.boxes.records import Annotated, Box
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile, VideoWriter
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.build import completed
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.detect import losses, metrics, results
-from jaxtrain.tasks import completed
 from tests.recipes.detect.layouts import coco, save_images, write, written
 from tests.support import named_noise, read_rows, real_data
 

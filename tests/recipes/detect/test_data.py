@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.boxes.listing import list_split
+from jaxtrain.engine.build import completed
 from jaxtrain.engine.epochs import make_loader
 from jaxtrain.recipes.detect import augment
-from jaxtrain.tasks import completed
 from tests.recipes.detect.layouts import COLOURS, NAMES, coco, save_images, voc, write, written, yolo
 
 SMALL = {"data.size": 64, "batch_size": 4, "steps": 10, "augment.mixup": 0.3, "data.min_box": 2.0, "data.threads": 1}

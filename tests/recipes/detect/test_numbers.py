@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtrain
-from jaxtrain.engine.schedules import make_schedule
+from jaxtrain.engine.optim.schedules import make_schedule
 from jaxtrain.engine.task import Context
-from jaxtrain.nn.weights import from_torch, to_torch
 from jaxtrain.recipes.detect import inference, losses
 from jaxtrain.recipes.detect.assignment import assign
 from jaxtrain.recipes.detect.boxes import anchors_of, decoded
 from jaxtrain.recipes.detect.model import FreeYolo, Outputs, pretrained_backbone
-from jaxtrain.weights import Weights
+from jaxtrain.weights.selection import Weights
+from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import noise, original_tensors, reference
 
 MODELS, SIMOTA = reference("detect/models.npz"), reference("detect/simota_loss.npz")

@@ -6,7 +6,7 @@ import pytest
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.flow_files import read_flo, write_flo
-from jaxtrain.engine.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.support import read_rows, real_data
 from tests.videos import pan, save_blur_pair, save_frames, save_video
 

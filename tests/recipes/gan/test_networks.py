@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtrain
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.backbones.inception import FidInception
-from jaxtrain.nn.weights import from_torch
 from jaxtrain.patterns import matches
 from jaxtrain.recipes.gan import losses, metrics
 from jaxtrain.recipes.gan.model import Gan, make_model
 from jaxtrain.trees import named_leaves
+from jaxtrain.weights.torch_layout import from_torch
 from tests.support import named_noise, noise, reference
 
 NARROW = {"precision": "fp32", "model.widest": 8, "model.latent_size": 8}

@@ -12,11 +12,11 @@ from PIL import Image
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.engine.build import completed
 from jaxtrain.recipes.gan import augment, losses
 from jaxtrain.recipes.gan.data import Images
 from jaxtrain.recipes.gan.predict import on_great_circle
 from jaxtrain.runtime import run_once
-from jaxtrain.tasks import completed
 from jaxtrain.trees import named_leaves
 from tests.engine.stepping import stepper
 from tests.support import read_rows

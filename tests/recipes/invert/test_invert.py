@@ -5,10 +5,10 @@ import pytest
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.build import completed
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.invert import features, losses, statistics
-from jaxtrain.tasks import completed
 from tests.support import read_rows
 
 RNG = np.random.default_rng(0)

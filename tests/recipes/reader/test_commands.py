@@ -12,11 +12,11 @@ import safetensors.numpy
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.build import completed
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.reader import pretrained
 from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question, list_split
 from jaxtrain.recipes.reader.encoding import Encoder
-from jaxtrain.tasks import completed
 from tests.support import named_noise, read_rows, real_data
 
 PASSAGES = [(10, "fox", "It wears a  red hat."), (11, "eel", "It eats a blue leaf."), (12, None, "A [SEP] is text.")]

@@ -9,10 +9,10 @@ from PIL import Image
 
 import jaxtrain
 from jaxtrain.data.drive import Drive
+from jaxtrain.engine.build import completed
 from jaxtrain.recipes.segdepth.data import Needs, Streams, make_sample
 from jaxtrain.recipes.segdepth.layouts import list_stills
 from jaxtrain.recipes.segdepth.monodepth import warped_neighbours
-from jaxtrain.tasks import completed
 from tests.support import real_data
 from tests.videos import pan, save_frames, save_video
 

@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter, uniform_filter
 from skimage.color import hsv2rgb, rgb2hsv
 
 import jaxtrain
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.segdepth import geometry, losses, metrics, mixing, monodepth
 from jaxtrain.recipes.segdepth.model import infer
 from tests.support import reference

@@ -11,13 +11,13 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_image
 from jaxtrain.data.video_files import VideoFile
+from jaxtrain.engine.build import completed
 from jaxtrain.engine.epochs import make_loader
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.backbones.resnet import ResNet
-from jaxtrain.nn.weights import read_metadata, serialise, to_torch
 from jaxtrain.recipes.segdepth.data import Streams
 from jaxtrain.recipes.segdepth.pretrained import adapt_tensors, pretrained_variables
-from jaxtrain.tasks import completed
+from jaxtrain.weights.torch_layout import read_metadata, serialise, to_torch
 from tests.support import named_noise, read_rows
 from tests.videos import pan, save_video
 

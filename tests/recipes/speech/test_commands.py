@@ -8,11 +8,11 @@ import soundfile
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.engine.build import completed
 from jaxtrain.engine.epochs import make_loader
-from jaxtrain.nn.weights import read_tensors, to_torch
 from jaxtrain.recipes.speech.audio import read_audio
 from jaxtrain.recipes.speech.corpus import list_split
-from jaxtrain.tasks import completed
+from jaxtrain.weights.torch_layout import read_tensors, to_torch
 from tests.support import read_rows, real_data
 
 

@@ -13,12 +13,12 @@ from scipy.special import log_softmax
 
 import jaxtrain
 from jaxtrain.engine.task import Context
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import from_torch
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.speech import augment, decode, losses
 from jaxtrain.recipes.speech.features import bins, features
 from jaxtrain.recipes.speech.inference import Listener, Stream
 from jaxtrain.recipes.speech.model import Recogniser, network_inputs
+from jaxtrain.weights.torch_layout import from_torch
 from tests.support import named_noise, noise, reference
 
 close = partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-5)

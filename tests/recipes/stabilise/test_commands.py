@@ -8,15 +8,15 @@ import safetensors.numpy
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.video_files import VideoFile
-from jaxtrain.engine.checkpoint import read_checkpoint
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.classifier import Classifier
-from jaxtrain.nn.weights import from_torch, serialise, to_torch
 from jaxtrain.recipes.stabilise import predict
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.layouts import read_matches
 from jaxtrain.recipes.stabilise.model import pretrained_variables
 from jaxtrain.recipes.stabilise.spline import in_pixels
+from jaxtrain.storage.checkpoint import read_checkpoint
+from jaxtrain.weights.torch_layout import from_torch, serialise, to_torch
 from tests.support import named_noise, read_rows, real_data
 from tests.videos import RATE, pan, save_frames, save_video
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit
 
 import jaxtrain
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.superres import losses, metrics
 from jaxtrain.recipes.superres.model import Networks, Restored, make_networks
 from jaxtrain.recipes.superres.predict import Restorer

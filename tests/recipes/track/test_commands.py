@@ -10,7 +10,7 @@ from jaxtrain.cli import main
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.scenes import Scene
 from jaxtrain.data.video_files import VideoFile, VideoWriter
-from jaxtrain.engine.checkpoint import read_checkpoint
+from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.recipes.track import layouts
 from tests.support import read_rows
 

@@ -11,11 +11,11 @@ from scipy.spatial.transform import Rotation
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.engine.build import completed
 from jaxtrain.recipes.track import decode, geometry
 from jaxtrain.recipes.track.evaluate import held_out
 from jaxtrain.recipes.track.layouts import nuscenes
 from jaxtrain.recipes.track.layouts.listing import list_split, result_format
-from jaxtrain.tasks import completed
 from tests.recipes.track import layouts
 from tests.support import real_data
 

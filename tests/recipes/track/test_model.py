@@ -8,12 +8,12 @@ import pytest
 import safetensors.numpy
 
 import jaxtrain
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import from_torch, to_torch
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.track import model
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
 from jaxtrain.trees import named_leaves
-from jaxtrain.weights import Weights
+from jaxtrain.weights.selection import Weights
+from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import named_noise, original_tensors, reference
 
 DLA = reference("track/dla34.npz")

@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 
-from jaxtrain.config import load_config
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import from_torch
+from jaxtrain.config.loading import load_config
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.vos.task import make_task
+from jaxtrain.weights.torch_layout import from_torch
 from tests.support import noise, reference
 
 # The first that matches applies.

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from jaxtrain import load_config
 from jaxtrain.data.masks import VOID, object_ids
-from jaxtrain.recipes.vos import clips
-from jaxtrain.recipes.vos.data import ClipSource
-from jaxtrain.recipes.vos.static_clips import static_clip
+from jaxtrain.recipes.vos.data import clips
+from jaxtrain.recipes.vos.data.source import ClipSource
+from jaxtrain.recipes.vos.data.static_clips import static_clip
+from jaxtrain.recipes.vos.data.videos import DataSet, Video
 from jaxtrain.recipes.vos.task import make_task
-from jaxtrain.recipes.vos.videos import DataSet, Video
 from tests.support import real_data
 
 seeds = st.integers(0, 10**6).map(np.random.default_rng)

@@ -9,7 +9,7 @@ from jaxtrain.cli import main
 from jaxtrain.data.loader import Loader
 from jaxtrain.data.masks import object_ids
 from jaxtrain.errors import NothingToScore
-from jaxtrain.recipes.vos.datasets import held_out_set, training_sets
+from jaxtrain.recipes.vos.data.datasets import held_out_set, training_sets
 from jaxtrain.recipes.vos.task import make_task
 from tests.recipes.vos.layouts import write_collection, write_davis, write_video
 from tests.support import real_data

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from jaxtrain.cli import main
-from jaxtrain.config import load_config
+from jaxtrain.config.loading import load_config
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import write_mask
-from jaxtrain.nn.weights import serialise, to_torch
-from jaxtrain.recipes.vos.model import Segmenter
+from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.runtime import run_once
+from jaxtrain.weights.torch_layout import serialise, to_torch
 from tests.support import ROOT
 
 ALONE = """

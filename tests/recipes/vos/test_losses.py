@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.recipes.vos import losses
-from jaxtrain.recipes.vos.model import full_size_logits
+from jaxtrain.recipes.vos.aot import losses
+from jaxtrain.recipes.vos.aot.model import full_size_logits
 from tests.support import reference
 
 CASE = reference("vos/losses.npz")

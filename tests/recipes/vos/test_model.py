@@ -2,16 +2,16 @@ import jax
 import numpy as np
 import pytest
 
-from jaxtrain.config import load_config
-from jaxtrain.engine.optimizer import group_settings
-from jaxtrain.engine.state import trained_parameters
-from jaxtrain.engine.train import variable_shapes
-from jaxtrain.nn.weights import to_torch
-from jaxtrain.recipes.vos.blocks import position_embedding
-from jaxtrain.recipes.vos.memory import Memory
-from jaxtrain.recipes.vos.model import UNUSED_TENSOR, Segmenter
+from jaxtrain.config.loading import load_config
+from jaxtrain.engine.optim.optimizer import group_settings
+from jaxtrain.engine.step.state import trained_parameters
+from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.recipes.vos.aot.blocks import position_embedding
+from jaxtrain.recipes.vos.aot.memory import Memory
+from jaxtrain.recipes.vos.aot.model import UNUSED_TENSOR, Segmenter
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves
+from jaxtrain.weights.torch_layout import to_torch
 from tests.recipes.vos.original import original_config, original_variables
 from tests.support import reference
 

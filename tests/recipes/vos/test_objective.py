@@ -9,15 +9,15 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.engine.optimizer import group_settings
-from jaxtrain.engine.state import Plan, init_state, trained_parameters
-from jaxtrain.engine.step import train_step
+from jaxtrain.engine.optim.optimizer import group_settings
+from jaxtrain.engine.step.state import Plan, init_state, trained_parameters
+from jaxtrain.engine.step.train_step import train_step
 from jaxtrain.engine.task import Context, Loss
-from jaxtrain.nn.weights import to_torch, torch_name
-from jaxtrain.recipes.vos.model import UNUSED_TENSOR, Segmenter
-from jaxtrain.recipes.vos.objective import ClipPass, shuffled_identities, total_loss
+from jaxtrain.recipes.vos.aot.model import UNUSED_TENSOR, Segmenter
+from jaxtrain.recipes.vos.aot.objective import ClipPass, shuffled_identities, total_loss
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.weights.torch_layout import to_torch, torch_name
 from tests.recipes.vos.original import original_config, original_variables
 from tests.support import noise, reference
 

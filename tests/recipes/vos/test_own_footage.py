@@ -15,8 +15,9 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_frame
 from jaxtrain.errors import NothingToScore
-from jaxtrain.recipes.vos import datasets, inference
-from jaxtrain.recipes.vos.model import Segmenter
+from jaxtrain.recipes.vos.aot import inference
+from jaxtrain.recipes.vos.aot.model import Segmenter
+from jaxtrain.recipes.vos.data import datasets
 from tests.recipes.vos.layouts import write_davis, write_video
 from tests.support import ROOT, assert_workers_agree, snapshot
 

@@ -8,9 +8,9 @@ import pytest
 
 import jaxtrain
 from jaxtrain.data.loader import Loader
-from jaxtrain.engine.state import Plan, init_state
-from jaxtrain.engine.step import train_step
-from jaxtrain.engine.train import variable_shapes
+from jaxtrain.engine.step.state import Plan, init_state
+from jaxtrain.engine.step.train_step import train_step
+from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.vos.task import make_task
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from jaxtrain.recipes.vos.bank import Bank
-from jaxtrain.recipes.vos.inference import input_size
-from jaxtrain.recipes.vos.memory import Entry
+from jaxtrain.recipes.vos.aot.bank import Bank
+from jaxtrain.recipes.vos.aot.inference import input_size
+from jaxtrain.recipes.vos.aot.memory import Entry
 from jaxtrain.recipes.vos.tracker import Tracker
 from tests.recipes.vos.original import original_config, original_variables
 from tests.support import reference

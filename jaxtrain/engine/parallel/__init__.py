@@ -1,0 +1,1 @@
+"""Data parallelism over devices, and distributed training over hosts."""

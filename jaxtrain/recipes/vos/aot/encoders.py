@@ -1,0 +1,40 @@
+"""The backbones that a segmenter can use, and their ImageNet weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+
+from jaxtrain.nn.backbones import mobilenet_v2, swin
+from jaxtrain.nn.backbones.mobilenet_v3 import MobileNetV3
+from jaxtrain.nn.backbones.resnet import ResNeSt, ResNet
+from jaxtrain.weights import torch_layout
+
+
+class Encoder(NamedTuple):
+    # From `norm` and `name`, a module that gives maps at strides 4, 8 and 16, and then perhaps another top map.
+    build: Callable[..., nn.Module]
+    rename: Callable[[torch_layout.Tensors], torch_layout.Tensors] = dict
+
+
+ENCODERS = {
+    "mobilenetv2": Encoder(mobilenet_v2.MobileNetV2, mobilenet_v2.with_torchvision_names),
+    "mobilenetv3": Encoder(MobileNetV3),
+    "resnet8": Encoder(partial(ResNet, (1, 1, 1), width=16)),
+    "resnet18": Encoder(partial(ResNet, (2, 2, 2))),
+    "resnet50": Encoder(partial(ResNet, (3, 4, 6), bottleneck=True)),
+    "resnet101": Encoder(partial(ResNet, (3, 4, 23), bottleneck=True)),
+    "resnest50": Encoder(partial(ResNeSt, (3, 4, 6), stem_width=32)),
+    "resnest101": Encoder(partial(ResNeSt, (3, 4, 23), stem_width=64)),
+    "swin_base": Encoder(lambda norm, name: swin.Swin(name=name), swin.with_original_names),
+}
+_NOT_IN_CLASSIFIERS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX}
+
+
+def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
+    """The `encoder` part of a segmenter's variables, from an ImageNet classifier, whose other layers are dropped."""
+    part = {collection: tree["encoder"] for collection, tree in template.items() if "encoder" in tree}
+    tensors = ENCODERS[encoder].rename(torch_layout.read_pretrained(source))
+    loaded = torch_layout.from_torch(part, tensors, f"model.pretrained={source}", _NOT_IN_CLASSIFIERS)
+    return {collection: {"encoder": tree} for collection, tree in loaded.items()}

@@ -1,0 +1,1 @@
+"""What people look at: the HTML report, plots and drawings on images."""

@@ -1,0 +1,82 @@
+"""Which code a saved config may run.
+
+A run folder can come from anyone, and its config can name Python functions and files. Like direnv, jaxtrain keeps a
+list of the code that this user has named or agreed to, and refuses a saved config that names any other.
+"""
+
+import hashlib
+import logging
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from jaxtrain.config.loading import CODE_REFERENCE, shipped_configs, shipped_recipe
+from jaxtrain.errors import UsageError
+from jaxtrain.paths import is_remote, write_atomically
+
+log = logging.getLogger(__name__)
+# Keys whose values are never loaded as code, though they may contain a colon. All other keys are searched.
+_PLAIN_TEXT = ("follows", "data.root", "data.classes", "data.vocabulary", "data.label_columns", "data.labelled_list")
+
+
+def allow_code(config: ConfigDict, workdir: Path) -> None:
+    """Records that this user agrees to the code that the config names."""
+    for _, reference in _code_references(config):
+        name = _identity(reference, workdir)
+        try:
+            write_atomically(_entry(name), f"{name}\n".encode(errors="backslashreplace"))
+        except OSError as error:
+            log.warning("Cannot remember that %s is allowed (%s). To resume, pass --allow_code.", reference, error)
+
+
+def require_allowed_code(config: ConfigDict, workdir: Path, named_by_user: Collection[str]) -> None:
+    """Refuses a config read from `workdir` that names code which is not allowed, unless the user set its key."""
+    unknown = [
+        f"{key}={reference}"
+        for key, reference in _code_references(config)
+        if key not in named_by_user and not _entry(_identity(reference, workdir)).exists()
+    ]
+    if unknown:
+        raise UsageError(
+            f"{workdir} names code that is not part of jaxtrain and that you have not run here: {', '.join(unknown)}. "
+            "Nothing was imported. If you trust that code, add --allow_code once. To use only the weights, "
+            "pass your own --config with --weights."
+        )
+
+
+def _code_references(config: ConfigDict) -> Iterator[tuple[str, str]]:
+    for key, text in _strings(config.to_dict()):
+        is_shipped_task = key == "task" and shipped_recipe(text)
+        is_shipped_config = key.endswith(".config") and text.partition(":")[0] in shipped_configs()
+        if CODE_REFERENCE.search(text) and not (is_shipped_task or is_shipped_config or key in _PLAIN_TEXT):
+            yield key, text
+
+
+def _strings(value: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yields every string with its dotted key. The names in a section count, since a loop over it gives those."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings(item, key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield key, name
+            yield from _strings(item, f"{key}.{name}" if key else name)
+
+
+def _identity(reference: str, workdir: Path) -> str:
+    """A file counts by its absolute path, so its owner can edit it. One inside the run folder counts by content too."""
+    source, suffix, function = reference.rpartition(".py:") if ".py:" in reference else reference.rpartition(".py")
+    if not suffix or (suffix == ".py" and function):
+        return reference
+    file = Path(f"{source}.py").resolve()
+    came_with_run = not is_remote(workdir) and file.is_relative_to(workdir.resolve()) and file.is_file()
+    return f"{file}:{function} {hashlib.sha256(file.read_bytes()).hexdigest() if came_with_run else ''}".strip()
+
+
+def _entry(name: str) -> Path:
+    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "jaxtrain" / "allowed"
+    return folder / hashlib.sha256(os.fsencode(name)).hexdigest()
