@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling is most of the tests' time and uses one core, so two workers nearly halve it.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 # JAX's CUDA build where there is an NVIDIA GPU. Override with EXTRA=cuda13, EXTRA=tpu or EXTRA= for the CPU.
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-all lint install
 
 demo: install
 	$(BIN)/python main.py --config=configs/vos.py
 
-# Compiling is most of the tests' time and uses one core, so two workers nearly halve it.
 test: install
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
+	XLA_FLAGS= $(PYTEST) -m optimised
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,10 +17,9 @@ from absl import app, flags
 from measuring import command, flops, matmul_rate, reports, spread
 
 from jaxtrain import Plan, init_state, load_config, train_step
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.epochs import make_loader
+from jaxtrain.engine.build import build, make_loader
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.trainer import variable_shapes
 
 SETTINGS = flags.DEFINE_multi_string("set", [], "KEY=VALUE for every config.")
 
@@ -33,7 +32,7 @@ def main(arguments: list[str]) -> None:
             settings = [f"--config.{key}={value}" for key, value in overrides.items()]
             command([f"--config={spec}", f"--workdir={workdir}", *settings], Path(workdir, "metrics.jsonl"))
             rows = reports(Path(workdir))[1:]
-        task, config = completed(load_config(spec, overrides))
+        task, config = build(load_config(spec, overrides))
         plan, batch = Plan.from_config(task, config), next(make_loader(task, config).batches()).arrays
         state = jax.eval_shape(partial(init_state, plan), variable_shapes(task))
         work = flops(partial(train_step, plan, phase=task.phase(0)), state, batch) / jax.device_count()

@@ -29,16 +29,17 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.scenes import Scene
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.step.precision import compute_dtype, resolve_precision
 from jaxtrain.engine.step.state import Plan, init_state
 from jaxtrain.engine.step.train_step import train_step
-from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.vos.aot.inference import input_size
 from jaxtrain.recipes.vos.aot.memory import Memory
 from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.recipes.vos.tracker import Tracker
-from jaxtrain.weights.torch_layout import serialise, to_torch
+from jaxtrain.weights.files import serialise
+from jaxtrain.weights.torch_layout import to_torch
 
 MODEL = flags.DEFINE_string("model", "deaott", "A model preset.")
 SETTINGS = flags.DEFINE_multi_string("set", [], "KEY=VALUE for the config.")

@@ -1,39 +1,119 @@
-"""A functional JAX/Flax training system. The names below are its public API."""
+"""A functional JAX/Flax training system. The names below are its public API, which docs/api.md describes."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-# Imported on first use, so that `--help` and config errors do not wait for JAX.
-_HOMES = {
-    "base_config": "config.defaults",
-    "load_config": "config.loading",
-    "choose_presets": "config.loading",
-    "UsageError": "errors",
-    "Batching": "data.loader",
-    "Context": "engine.task",
-    "Evaluation": "engine.task",
-    "Frozen": "engine.task",
-    "Loss": "engine.task",
-    "Objective": "engine.task",
-    "PerExample": "engine.task",
-    "Program": "engine.task",
-    "Task": "engine.task",
-    "Terms": "engine.task",
-    "Hook": "engine.loop",
-    "make_objective": "engine.optim.optimizer",
-    "compute_dtype": "engine.step.precision",
-    "make_task": "engine.build",
-    "train": "engine.initialize",
-    "saved_checkpoints": "weights.selection",
-    "Plan": "engine.step.state",
-    "init_state": "engine.step.state",
-    "train_step": "engine.step.train_step",
-    "Tracker": "recipes.vos.tracker",
+if TYPE_CHECKING:
+    from jaxtrain.config.defaults import base_config
+    from jaxtrain.config.loading import choose_presets, load_config
+    from jaxtrain.data.loader import Batching, Source
+    from jaxtrain.engine.build import make_task, resolve_config
+    from jaxtrain.engine.loop import Hook, Run
+    from jaxtrain.engine.optim.optimizer import make_objective
+    from jaxtrain.engine.step.precision import LossScaler, compute_dtype
+    from jaxtrain.engine.step.state import Plan, TrainState, init_state
+    from jaxtrain.engine.step.train_step import Metrics, train_step
+    from jaxtrain.engine.task import (
+        Batch,
+        Context,
+        Evaluation,
+        FirstWeightsKey,
+        Frozen,
+        Loss,
+        LossFunction,
+        Objective,
+        PerExample,
+        Pictures,
+        Program,
+        Request,
+        Sam,
+        ScoringKey,
+        Task,
+        Terms,
+    )
+    from jaxtrain.engine.trainer import train
+    from jaxtrain.errors import Diverged, Failure, Interrupted, NothingToScore, UsageError
+    from jaxtrain.recipes.vos.tracker import Tracker
+    from jaxtrain.storage.outputs import Output
+    from jaxtrain.trees import Variables
+    from jaxtrain.weights.selection import Weights, saved_checkpoints
+
+# Each name is imported on first use, so that `--help` and config errors do not wait for JAX.
+_MODULES = {
+    "config.defaults": "base_config",
+    "config.loading": "choose_presets load_config",
+    "data.loader": "Batching Source",
+    "engine.build": "make_task resolve_config",
+    "engine.loop": "Hook Run",
+    "engine.optim.optimizer": "make_objective",
+    "engine.step.precision": "LossScaler compute_dtype",
+    "engine.step.state": "Plan TrainState init_state",
+    "engine.step.train_step": "Metrics train_step",
+    "engine.task": (
+        "Batch Context Evaluation FirstWeightsKey Frozen Loss LossFunction "
+        "Objective PerExample Pictures Program Request Sam ScoringKey Task Terms"
+    ),
+    "engine.trainer": "train",
+    "errors": "Diverged Failure Interrupted NothingToScore UsageError",
+    "recipes.vos.tracker": "Tracker",
+    "storage.outputs": "Output",
+    "trees": "Variables",
+    "weights.selection": "Weights saved_checkpoints",
 }
-__all__ = list(_HOMES)
+__all__ = [
+    "Batch",
+    "Batching",
+    "Context",
+    "Diverged",
+    "Evaluation",
+    "Failure",
+    "FirstWeightsKey",
+    "Frozen",
+    "Hook",
+    "Interrupted",
+    "Loss",
+    "LossFunction",
+    "LossScaler",
+    "Metrics",
+    "NothingToScore",
+    "Objective",
+    "Output",
+    "PerExample",
+    "Pictures",
+    "Plan",
+    "Program",
+    "Request",
+    "Run",
+    "Sam",
+    "ScoringKey",
+    "Source",
+    "Task",
+    "Terms",
+    "Tracker",
+    "TrainState",
+    "UsageError",
+    "Variables",
+    "Weights",
+    "base_config",
+    "choose_presets",
+    "compute_dtype",
+    "init_state",
+    "load_config",
+    "make_objective",
+    "make_task",
+    "resolve_config",
+    "saved_checkpoints",
+    "train",
+    "train_step",
+]
 
+if not TYPE_CHECKING:  # A type checker would otherwise accept every attribute.
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"jaxtrain.{module}"), name)
         raise AttributeError(f"module 'jaxtrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxtrain.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

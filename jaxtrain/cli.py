@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +18,6 @@ from jaxtrain.config import explain
 from jaxtrain.config.loading import config_file, flatten, load_config, with_overrides
 from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice
 from jaxtrain.paths import as_path, is_remote
-from jaxtrain.patterns import matches
 from jaxtrain.storage import trust
 from jaxtrain.storage.outputs import Output
 from jaxtrain.storage.run_folder import RunFolder
@@ -38,8 +38,6 @@ _USAGE = """Train a model, or use a trained one.
 Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
 every process.
 """
-# Config keys that name files which a command reads, and which no output may replace.
-_INPUT_KEYS = ("data.root", "*.pretrained", "*.weights", "model.load.*")
 _COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id", "allow_code")
 # Each mode's required and optional flags, besides those.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
@@ -134,16 +132,14 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
     if workdir is None:
         raise UsageError("Pass --config, such as --config=configs/vos.py, or a run's --workdir (see --help).")
     config = with_overrides(RunFolder(workdir).read_config(), overrides)
-    if options.allow_code:
-        trust.allow_code(config, workdir)
-    elif options.mode != "config":
-        trust.require_allowed_code(config, workdir, named_by_user=overrides)
+    if options.mode != "config":
+        trust.check_code(config, workdir, named_by_user=overrides, agreed=options.allow_code)
     return config, workdir
 
 
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
     from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
-    from jaxtrain.engine import initialize  # Only now, so that help and typing mistakes do not wait for JAX.
+    from jaxtrain.engine import trainer  # Only now, so that help and typing mistakes do not wait for JAX.
     from jaxtrain.engine.parallel import launch, multihost
     from jaxtrain.weights.selection import Weights, saved_checkpoints
 
@@ -160,7 +156,7 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
         if not (options.config or options.weights or saved_checkpoints(workdir)):
             _require_known_start(RunFolder(workdir), config)
-        initialize.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
+        trainer.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
     elif options.mode == "eval":
         modes.evaluate(config, weights, output)
     elif options.mode == "score" and source:
@@ -181,10 +177,20 @@ def _output(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> Out
         raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
     if output is None:
         return None
-    named = [value for key, value in flatten(config).items() if isinstance(value, str) and matches(key, _INPUT_KEYS)]
-    inputs = [workdir, mask, *map(_path, (options.weights, *(name for name in named if "://" not in name)))]
+    inputs = [workdir, mask, _path(options.weights), *_paths_named_in(config)]
     inputs += [config_file(options.config)] if options.config else []
     return Output(options.mode, output, [path for path in inputs if path], source, options.overwrite)
+
+
+def _paths_named_in(config: ConfigDict) -> list[Path]:
+    """Returns `data.root`, and the local files and run folders that other settings name."""
+    named = []
+    for value in flatten(config).values():
+        with suppress(OSError, ValueError, RuntimeError):  # Most settings are no paths at all.
+            if isinstance(value, str) and value:
+                path = Path(value).expanduser()
+                named += [path] if path.is_file() or RunFolder(path).config_file.is_file() else []
+    return [*named, Path(config.data.root).expanduser()] if config.data.root else named
 
 
 def _require_known_start(folder: RunFolder, config: ConfigDict) -> None:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 Tree = TypeVar("Tree")
+Variables = dict[str, Any]  # Flax collections. Objectives train the one named `params`.
+Tensors = dict[str, np.ndarray]  # Weights with PyTorch's names and layouts.
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

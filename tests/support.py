@@ -15,8 +15,7 @@ import numpy as np
 import portpicker
 import pytest
 
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.epochs import make_loader
+from jaxtrain.engine.build import build, make_loader
 from jaxtrain.trees import named_leaves
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 
@@ -118,7 +117,7 @@ def count_parameters(shapes):
 
 def assert_workers_agree(config):
     """Two worker processes give the batches that the loader's threads give."""
-    task, config = completed(config)
+    task, config = build(config)
     loader = make_loader(task, config)
     batches = [[batch.arrays for batch in islice(replace(loader, workers=count).batches(1), 2)] for count in (0, 2)]
     np.testing.assert_equal(*batches)

@@ -1,10 +1,13 @@
 """What users' programs and commands rely on. To add to it, add to `reference/api.json`; nothing may leave that."""
 
+import ast
+import doctest
 import inspect
 import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from operator import attrgetter
 
 import pytest
@@ -13,11 +16,10 @@ import jaxtrain
 from jaxtrain import cli
 from jaxtrain.config.loading import flatten, shipped_configs
 from jaxtrain.engine.loop import Run
-from jaxtrain.engine.step.state import TrainState
-from jaxtrain.engine.task import Request
+from jaxtrain.patterns import matches
 from tests.support import ROOT, reference
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 METHODS = [f"Hook.{name}" for name in ("start", "after_step", "after_epoch", "close", "state", "restore")]
 METHODS += ["Tracker.load", "Tracker.track", "Tracker.reset", "Plan.from_config", "Context.drawing_for"]
 RUN = ("config", "task", "step", "epoch", "batch", "due", "scalars", "pictures", "stop_at", "state", "metrics")
@@ -25,12 +27,14 @@ RUN = ("config", "task", "step", "epoch", "batch", "due", "scalars", "pictures",
 
 def interface():
     def arguments(thing):
-        given = [] if thing is jaxtrain.UsageError else inspect.signature(thing).parameters.values()
-        return [x.name + "=" * (x.kind is x.KEYWORD_ONLY) for x in given]
+        is_alias = not (
+            inspect.isfunction(thing) or inspect.ismethod(thing) or type(thing) in (type, type(jaxtrain.Source))
+        )
+        if is_alias or (isinstance(thing, type) and issubclass(thing, (Exception, str))):
+            return []
+        return [x.name + "=" * (x.kind is x.KEYWORD_ONLY) for x in inspect.signature(thing).parameters.values()]
 
-    things = {name: getattr(jaxtrain, name) for name in jaxtrain.__all__} | {
-        x.__name__: x for x in (Request, TrainState)
-    }
+    things = {name: getattr(jaxtrain, name) for name in jaxtrain.__all__}
     things |= {name: attrgetter(name)(jaxtrain) for name in METHODS}
     assert {*RUN} <= {*dir(Run), *Run.__annotations__}
 
@@ -47,21 +51,55 @@ def test_the_names_arguments_flags_and_keys_are_pinned():
     assert interface() == reference("api.json")
 
 
+def test_type_checkers_see_the_names_that_are_exported():
+    tree = ast.parse((ROOT / "jaxtrain/__init__.py").read_text())
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "jaxtrain" in node.module)
+    static = {alias.name: getattr(import_module(node.module), alias.name) for node in imports for alias in node.names}
+    assert static == {name: getattr(jaxtrain, name) for name in jaxtrain.__all__}
+
+
+@pytest.mark.slow
+def test_mypy_rejects_a_misspelt_name_and_a_wrong_argument(tmp_path):
+    (script := tmp_path / "mine.py").write_text("import jaxtrain\njaxtrain.trian(1)\njaxtrain.load_config(1)\n")
+    shown = subprocess.run([sys.executable, "-m", "mypy", script], cwd=ROOT, capture_output=True, text=True).stdout
+    assert re.findall(r"mine\.py:(\d): error.*\[(.*)\]", shown) == [("2", "attr-defined"), ("3", "arg-type")]
+
+
+@pytest.mark.parametrize("name", jaxtrain.__all__)
+def test_an_exported_name_is_documented_and_its_example_runs(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert f"`{name}" in (ROOT / "docs/api.md").read_text()
+    if getattr(thing := getattr(jaxtrain, name), "__module__", "").startswith("jaxtrain"):
+        assert not thing.__doc__.startswith(f"{name}(")  # Python writes such a docstring where there is none.
+        for example in doctest.DocTestFinder(recurse=False).find(thing):
+            assert not doctest.DocTestRunner().run(example).failed
+
+
 def test_help_lists_every_recipe_without_importing_jax():
     script = "import sys; from jaxtrain.cli import main; main(['--help']); assert 'jax' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
     assert {*shipped_configs(), "--mode=export", "r50_deaotl,"} <= set(shown.split())
 
 
+def is_a_sentence(meaning):
+    """One that stands alone: it does not go on from the comment above, or lean on it."""
+    leans = re.search(r"^(Or|And|Of|As|So|Like|Likewise)\b|\b(like this|likewise|the next|as above)\b", meaning)
+    return bool(re.fullmatch(r"[A-Z`].* .* .*[.]", meaning)) and not leans
+
+
+def test_a_fragment_is_no_meaning():
+    assert not any(map(is_a_sentence, ["", "like this.", "Of sgd,", "Likewise.", "Or bf16 or fp16."]))
+
+
 @pytest.mark.parametrize("recipe", shipped_configs())
-def test_every_key_is_printed_with_a_meaning_of_its_own_or_of_its_group(recipe, capsys):
+def test_every_key_is_printed_with_a_sentence_of_its_own(recipe, capsys):
     assert cli.main(["--mode=config", f"--config={recipe}", "--config.seed=7"]) == 0
     shown = capsys.readouterr().out
-    assert re.search(r"^seed=7 +# Decides", shown, re.MULTILINE)
-    assert set(re.findall(r"^([\w.]+)=", shown, re.MULTILINE)) == set(flatten(jaxtrain.load_config(recipe)))
-    explained = {"".join(x) for x in re.findall(r"^([\w.]+)=.*  # \S|^# ([\w.]+): \S", shown, re.MULTILINE)}
-    for key in flatten(jaxtrain.load_config(recipe)):
-        assert explained & {key.rsplit(".", depth)[0] for depth in range(key.count(".") + 1)}, key
+    assert re.search(r"^seed=7 +# ", shown, re.MULTILINE)
+    meanings = dict(re.findall(r"^([\w.]+)=.*?(?:  # (.*))?$", shown, re.MULTILINE))
+    assert meanings.keys() == flatten(jaxtrain.load_config(recipe)).keys()
+    named_by_the_user = ("optimizer.groups.*", "*.overrides.*")
+    assert {key: x for key, x in meanings.items() if not (is_a_sentence(x) or matches(key, named_by_the_user))} == {}
 
 
 def commands(page):

@@ -12,12 +12,16 @@ import pytest
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.config.loading import shipped_configs
+from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.parallel import data_parallel
 from jaxtrain.storage.checkpoint import read_checkpoint
 from jaxtrain.storage.outputs import LEDGER
 from tests.support import assert_workers_agree, learned, read_rows
 
-RECIPES = [pytest.param(name, marks=pytest.mark.xdist_group(f"smoke {name}")) for name in shipped_configs()]
+RECIPES = [
+    pytest.param(name, marks=[pytest.mark.xdist_group(f"smoke {name}"), *[pytest.mark.slow] * (name != "vos")])
+    for name in shipped_configs()
+]
 NOT_DEPLOYED = ("invert", "reader", "speech", "track")
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
@@ -57,7 +61,7 @@ def run(recipe, tmp_path_factory):
 @pytest.fixture
 def workdir(recipe, run, tmp_path):
     """For another run, with the frozen networks that the first one trained."""
-    for name in jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:smoke")).frozen:
+    for name in unresolved_task(jaxtrain.load_config(f"{recipe}:smoke")).frozen:
         (tmp_path / name).symlink_to(run[0] / name)
     return tmp_path
 
@@ -120,4 +124,4 @@ def test_worker_processes_load_the_same_batches(recipe):
 
 def test_every_preset_builds(recipe):
     for preset in ("", *declared(recipe)["PRESETS"]):
-        assert jaxtrain.make_task(jaxtrain.load_config(f"{recipe}:{preset}")).objectives
+        assert unresolved_task(jaxtrain.load_config(f"{recipe}:{preset}")).objectives

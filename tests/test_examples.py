@@ -41,6 +41,7 @@ def test_a_loop_of_ones_own(outside):
     assert float(run(outside, sys.executable, "own_loop.py").split()[-1]) < 0.13
 
 
+@pytest.mark.slow
 def test_vos_with_another_term_and_hook_and_with_sam_and_lookahead_by_flags(outside):
     flags = ["optimizer.sam=0.05", "optimizer.lookahead=5", "log_every=5", "eval_every=-1", "picture_every=-1"]
     run(outside, JAXTRAIN, "--config=extend_vos.py:smoke", "--workdir=run", *(f"--config.{flag}" for flag in flags))

@@ -6,12 +6,15 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.video_files import VideoFile
 from tests.support import ROOT, read_rows
 from tests.videos import save_video
+
+pytestmark = pytest.mark.slow
 
 
 def test_train_with_workers_resume_predict_on_an_mp4_and_export(tmp_path):

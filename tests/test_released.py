@@ -12,8 +12,10 @@ from jaxtrain.cli import main
 from jaxtrain.config import migrations
 from jaxtrain.config.loading import flatten, shipped_configs
 from jaxtrain.data.images import read_frame
+from jaxtrain.engine.build import unresolved_task
 from jaxtrain.recipes.vos.data.datasets import held_out_set, training_sets
 from jaxtrain.storage.run_folder import RunFolder
+from tests import toy
 from tests.support import ROOT, read_rows
 
 RELEASED = ROOT / "tests/reference/format-1"
@@ -38,7 +40,7 @@ def test_every_newer_key_is_listed_with_the_value_that_keeps_the_old_behaviour(r
     assert today.keys() - old.keys() == added.keys()
     config = migrations.migrate_config(saved_config(recipe))
     assert flatten(config) == old | added
-    assert jaxtrain.make_task(config).objectives
+    assert unresolved_task(config).objectives
 
 
 def test_a_key_that_someone_adds_to_a_shipped_config_takes_its_default():
@@ -109,3 +111,12 @@ def test_a_run_of_a_users_own_task_resumes_once_its_code_is_allowed(tmp_path, mo
     assert main([f"--workdir={run}", "--config.stop_at=0"]) == 0
     assert [row["step"] for row in read_rows(run)] == [4, 8, 10, 12, 16, 20]
     assert read_rows(run)[-1]["eval/error"] == pytest.approx(0.0271103, rel=1e-3)
+
+
+def test_a_mirror_without_an_owner_loses_nothing_to_a_copy_and_is_refused_to_a_new_run(tmp_path):
+    copy, mirror = (shutil.copytree(RELEASED / "toy", tmp_path / name) for name in ("copy", "mirror"))
+    flags = [f"--config={toy.__file__}", f"--config.checkpoint.mirror={mirror}", "--config.checkpoint.keep=1"]
+    assert main([*flags, f"--workdir={tmp_path}/new"]) == 2
+    (copy / "summary.json").write_text("")
+    assert main([*flags, f"--workdir={copy}"]) == 0
+    assert jaxtrain.saved_checkpoints(mirror) == [10, 20]

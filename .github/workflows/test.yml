@@ -16,4 +16,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make lint
-      - run: make test
+      - run: make test-all

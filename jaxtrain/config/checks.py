@@ -1,14 +1,11 @@
-"""What is refused before training starts."""
+"""The bounds of the settings that every recipe has, and the combinations of them that are refused."""
 
 from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import refuse_together, require_bounds
-from jaxtrain.engine.task import Variables
-from jaxtrain.errors import UsageError, require_choice, some
-from jaxtrain.patterns import matches
-from jaxtrain.trees import named_leaves
+from jaxtrain.config.validation import refuse_together, require_bounds
+from jaxtrain.errors import UsageError, require_choice
 
 _BOUNDS = {
     "seed": (0, 2**31 - 1),
@@ -120,14 +117,3 @@ def _conflicts(config: ConfigDict) -> list[tuple[object, str, str, str]]:
             "Lower it.",
         ),
     ]
-
-
-def check_patterns(config: ConfigDict, variables: Variables) -> None:
-    """A list of patterns that matches nothing is a typing mistake."""
-    whole = named_leaves(variables)
-    inner = [name.partition(".")[2] for name in whole]
-    for key, names in (("optimizer.frozen", inner), ("optimizer.clip_only", inner), ("ema.match", whole)):
-        if config[key] and names and not any(matches(name, config[key]) for name in names):
-            raise UsageError(
-                f"{key}={config[key]} matches no variable. A pattern must fit a whole name: {some(names)}."
-            )

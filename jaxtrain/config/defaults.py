@@ -152,6 +152,8 @@ def base_config() -> ConfigDict:
             data=dict(
                 root="",  # Your data; empty: generated data.
                 fingerprint="",  # A digest of the files in `root`, which a run records. A resume refuses other data.
+                file_samples="",  # Digests of a few files in `root`, which a run records to know its data elsewhere.
+                held_out_seen=False,  # Whether the weights may have seen the held-out part. A run records this.
                 trained_on=True,  # Whether the weights were trained on `root`. Each command works this out.
                 split_version=2,  # How data is held out: 2 by each item's name; 1 as release 0.1 did, for its runs.
                 split="val",  # What is evaluated, predicted and scored.

@@ -1,20 +1,15 @@
 """Configs: loading by file or name, overrides, and the functions that they name."""
 
 import math
-import pkgutil
-import re
 import runpy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxtrain.config.defaults import ALTERNATIVES, base_config
 from jaxtrain.errors import UsageError, require_choice, unknown
-
-# Found in every name of a function or a config file: `file.py`, `file.py:function` or `module:function`.
-CODE_REFERENCE = re.compile(r"\.py(?!\w)|[\w.]:[\w.]")
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -109,44 +104,3 @@ def _parse(key: str, text: str, current: Any) -> Any:
     except (KeyError, TypeError, ValueError):
         kinds = {bool: "true or false", int: "a whole number", float: "a finite number"}
         raise UsageError(f"{key} must be {kinds.get(type(current), 'like it is now')}, not {text!r}.") from None
-
-
-def load_function(key: str, name: str, built_in: Mapping[str, Callable] = {}) -> Callable:
-    """The function that a setting names: one of those built in, `module:function` or `file.py:function`."""
-    if built_in and ":" not in name:
-        require_choice(key, name, built_in)
-        return built_in[name]
-    if ":" not in name or not CODE_REFERENCE.search(name):
-        raise UsageError(f"Cannot load {key}={name!r}. Give `module:function` or `file.py:function`.")
-    source, _, function = name.rpartition(":")
-    try:
-        return runpy.run_path(source)[function] if source.endswith(".py") else pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, KeyError, ValueError, FileNotFoundError) as error:
-        raise UsageError(f"Cannot load {key}={name!r} ({error!r}). Give `module:function`.") from error
-
-
-def refuse_together(config: ConfigDict, first: str, second: str, advice: str) -> NoReturn:
-    raise UsageError(f"{first}={config[first]} cannot go with {second}={config[second]}. {advice}")
-
-
-def require_bounds(config: ConfigDict, bounds: Mapping[str, tuple[float, float]]) -> None:
-    """Refuses a number, or a list holding one, outside its key's inclusive bounds."""
-    for key, (low, high) in bounds.items():
-        values = config[key] if isinstance(config[key], list) else [config[key]]
-        if not values or not all(low <= value <= high for value in values):
-            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise UsageError(f"{key} must be {allowed}, not {config[key]}.")
-
-
-def require_size_setting(config: ConfigDict, key: str, least: int = 8) -> None:
-    require_bounds(config, {key: (least, 4096)})
-    if len(config[key]) != 2:
-        raise UsageError(f"{key} must be a height and a width, not {config[key]}.")
-
-
-def require_ranges(config: ConfigDict, bounds: Mapping[str, Any]) -> None:
-    """`require_bounds`, and every list must be the two ends of a range."""
-    require_bounds(config, bounds)
-    for key in bounds:
-        if isinstance(ends := config[key], list) and (len(ends) != 2 or ends[0] > ends[1]):
-            raise UsageError(f"{key} must be two numbers, the lower first, not {ends}.")

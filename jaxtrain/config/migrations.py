@@ -1,5 +1,6 @@
 """Brings the config of a saved run or export up to today's keys."""
 
+import logging
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -10,10 +11,18 @@ from jaxtrain.config.defaults import base_config
 from jaxtrain.config.loading import flatten, load_config, shipped_recipe, with_overrides
 from jaxtrain.patterns import matches
 
+log = logging.getLogger(__name__)
+
 # Every key added since format 1, with the value that keeps the behaviour of a run saved without it.
 # The section "" holds the engine's keys, and the others those of one recipe.
 ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "": {"data.fingerprint": "", "data.trained_on": True, "data.split_version": 1},
+    "": {
+        "data.fingerprint": "",
+        "data.file_samples": "",
+        "data.held_out_seen": False,
+        "data.trained_on": True,
+        "data.split_version": 1,
+    },
     "classify": {"data.val_share": 0.0, "data.cached_gb": 4.0},
     "detect": {"data.val_share": 0.0},
     "invert": {"data.val_share": 0.0, "data.cached_gb": 4.0},
@@ -62,4 +71,6 @@ def keep_old_behaviour(config: ConfigDict, saved: Mapping[str, Any]) -> ConfigDi
         for key, old_value in _added_keys(recipe).items()
         if saved.get(key) == old_value and given.get(key) == _defaults(recipe)[key]
     }
+    for key in (key for key, old_value in inherited.items() if old_value != given[key]):
+        log.info("%s stays %s, as in the earlier run.", key, inherited[key])
     return with_overrides(config, inherited)

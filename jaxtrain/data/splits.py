@@ -19,7 +19,12 @@ from jaxtrain.errors import NothingToScore
 log = logging.getLogger(__name__)
 HELD_OUT_SPLITS = ("val", "valid", "validation", "dev", "test")  # In the order in which one stands in for another.
 WHOLE = "all"
-FEWEST_TO_DIVIDE = 20  # Of fewer images or recordings, a held-out share would be too small to score.
+SPLIT_RULE_KEYS = (
+    "data.val_share",
+    "data.test_share",
+    "data.split_version",
+)  # Those that a recipe has decide its splits.
+_FEWEST_TO_DIVIDE = 20  # Of fewer images or recordings, a held-out share would be too small to score.
 
 
 def _position(name: str) -> float:
@@ -64,15 +69,35 @@ def in_split(names: Sequence[str], held_out: Collection[str], data: ConfigDict, 
     return chosen
 
 
-def stored_split(split: str, exists: Callable[[str], object]) -> str | None:
+def share_of_training_split(
+    names: Sequence[str],
+    data: ConfigDict,
+    split: str,
+    always_trained: Callable[[set[str]], set[str]] | None = None,
+    examples: int = 0,
+) -> list[int]:
+    """Returns the positions of a split's names, for data that has only a training split.
+
+    Data that the weights were not trained on is all held out. `always_trained` picks, from the held-out names, those
+    that training cannot do without. `examples` is the size of the data, if that is not the number of names.
+    """
+    if not data.trained_on:
+        return list(range(len(names)))
+    held_out = held_out_names(names, data) if (examples or len(names)) >= _FEWEST_TO_DIVIDE else set()
+    held_out -= always_trained(held_out) if always_trained else set()
+    return in_split(names, held_out, data, "train" if split == data.train_split else split)
+
+
+def stored_split(split: str, exists: Callable[[str], object], train_split: str) -> str | None:
     """Returns the name under which the data has a split. A held-out one that it lacks is replaced by another."""
-    found = next(filter(exists, (split, *HELD_OUT_SPLITS) if split in HELD_OUT_SPLITS else (split,)), None)
+    stand_ins = [name for name in HELD_OUT_SPLITS if name != train_split] if split in HELD_OUT_SPLITS else []
+    found = next(filter(exists, (split, *stand_ins * (split != train_split))), None)
     if found not in (split, None):
         log.info("The data has no %r split, so its %r split is used.", split, found)
     return found
 
 
-def needs_holding_out(data: ConfigDict, train_split: str, exists: Callable[[str], object]) -> bool:
-    """Whether the training split must give up `data.val_share`, because the data has no other split to evaluate."""
-    evaluated = () if data.split in (train_split, WHOLE) else (data.split,)
-    return not any(map(exists, (*evaluated, *HELD_OUT_SPLITS)))
+def needs_holding_out(data: ConfigDict, split: str, exists: Callable[[str], object]) -> bool:
+    """Whether `split` is a share of the training split, because the data has no other split to evaluate."""
+    others = {data.split, *HELD_OUT_SPLITS} - {data.train_split, WHOLE}
+    return split in (data.train_split, WHOLE, *HELD_OUT_SPLITS) and not any(map(exists, others))

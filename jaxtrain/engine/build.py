@@ -1,136 +1,125 @@
-"""From a config to its task."""
+"""The one place where a config becomes a resolved config and a task."""
 
+import math
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.checks import check_settings
-from jaxtrain.config.loading import load_config, load_function, shipped_recipe, with_overrides
-from jaxtrain.data.loader import Source
-from jaxtrain.engine.task import Evaluation, Frozen, Task, Variables
-from jaxtrain.errors import COMMAND, NothingToScore, UsageError
+from jaxtrain.config.code import load_function
+from jaxtrain.config.defaults import IN_EPOCHS
+from jaxtrain.config.loading import load_config, with_overrides
+from jaxtrain.data.loader import Loader
+from jaxtrain.engine import generated_data
+from jaxtrain.engine.splits import evaluate_more_splits, require_deciding_split
+from jaxtrain.engine.task import Frozen, Task
+from jaxtrain.errors import COMMAND
+from jaxtrain.trees import Variables
+
+
+class Built(NamedTuple):
+    task: Task
+    config: ConfigDict
 
 
 def make_task(config: ConfigDict) -> Task:
-    """Checks the config and builds the task that it names. This reads no data."""
+    """Builds the task that a config names, ready to train.
+
+    This opens the training data if the config leaves settings to it, such as the names of the classes.
+
+    Args:
+      config: a config from `load_config`.
+
+    Returns:
+      The task of `resolve_config(config)`.
+
+    Example:
+      >>> import jax, jaxtrain
+      >>> task = jaxtrain.make_task(jaxtrain.load_config("classify:smoke"))
+      >>> jax.eval_shape(task.init, jax.random.key(0))["params"]["fc"]["bias"].shape
+      (10,)
+    """
+    return build_for_training(config).task
+
+
+def resolve_config(config: ConfigDict) -> ConfigDict:
+    """Returns the config that a run would train with and save.
+
+    The settings that the data decides are filled in, and durations in epochs are also given in steps.
+
+    Example:
+      >>> import jaxtrain
+      >>> config = jaxtrain.load_config("classify:smoke", {"epochs": 2.0, "steps_per_epoch": 50.0})
+      >>> jaxtrain.resolve_config(config).steps
+      100
+    """
+    return build_for_training(config).config
+
+
+def build(config: ConfigDict, known_settings: Callable[[], Mapping[str, Any]] = dict) -> Built:
+    """Fills in the empty settings of `Task.from_data`, from `known_settings` (by dotted key) or else from the data."""
+    task = unresolved_task(config)
+    if not (missing := [key for key in task.from_data if not config[key]]):
+        return Built(task, config)
+    known = known_settings()
+    config = with_overrides(config, {key: known.get(key) or task.from_data[key]() for key in missing})
+    return Built(unresolved_task(config), config)
+
+
+def build_for_training(config: ConfigDict, known_settings: Callable[[], Mapping[str, Any]] = dict) -> Built:
+    """Like `build`, and also converts durations from epochs to steps, which opens the data to count it."""
+    task, config = build(config, known_settings)
+    in_epochs = {key: config[epochs_key] for key, epochs_key in IN_EPOCHS.items() if config[epochs_key]}
+    if not (in_epochs or config.schedule.per_epoch or config.weighting.name != "none"):
+        return Built(task, config)
+    steps_per_epoch = config.steps_per_epoch or make_loader(task, config).steps_per_epoch
+    in_steps = {key: max(1, math.ceil(epochs * steps_per_epoch - 1e-9)) for key, epochs in in_epochs.items()}
+    config = ConfigDict(config.to_dict())
+    config.update_from_flattened_dict(in_steps | {"steps_per_epoch": float(steps_per_epoch)})
+    return Built(unresolved_task(config.lock()), config)
+
+
+def unresolved_task(config: ConfigDict) -> Task:
+    """Checks the config and builds its task as the config stands. This reads no data."""
     check_settings(config)
-    task = _built(config)
-    if (split := task.metric.rpartition("/")[0]) and split not in config.data.more_splits:
-        raise UsageError(
-            f"The best model is chosen by {task.metric}, but data.more_splits={config.data.more_splits} lacks {split}."
-        )
+    task = _extended_task(config)
+    require_deciding_split(task.metric, config.data.more_splits)
     if config.data.more_splits and task.evaluator:
-        task = replace(task, evaluator=partial(_with_more_splits, config, task))
+        task = replace(task, evaluator=partial(_open_all_splits, config, task))
     return task
 
 
-def _built(config: ConfigDict) -> Task:
-    """Of `test.metric=SPLIT/METRIC`, the recipe sees only the metric."""
-    split, slash, metric = config.get("test", {}).get("metric", "").rpartition("/")
-    config = with_overrides(config, {"test.metric": metric}) if split else config
+def _extended_task(config: ConfigDict) -> Task:
     task = load_function("task", config.task)(config)
-    if shipped_recipe(config.task) and not config.data.root:
-        task = _tied_to_generated_data(task)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
-    task = _following_the_source(task)
-    task = replace(task, metric=split + slash + task.metric)
-    return replace(task, init=partial(_with_frozen_networks, task)) if task.frozen else task
+    task = generated_data.note_final_source(task)
+    return replace(task, init=partial(_init_with_frozen_networks, task)) if task.frozen else task
 
 
-@dataclass
-class _GeneratedSource:
-    """Opens a shipped recipe's generated training data, and notes that it did."""
-
-    open: Callable[[], Source]
-    was_opened: bool = False
-
-    def __call__(self) -> Source:
-        self.was_opened = True
-        return self.open()
+def _open_all_splits(config: ConfigDict, task: Task) -> Callable:
+    others = {split: _extended_task(with_overrides(config, {"data.split": split})) for split in config.data.more_splits}
+    return evaluate_more_splits(task, others)
 
 
-@dataclass
-class _GeneratedEvaluator:
-    """Opens the evaluator of generated data, unless the task has come to train on something else."""
-
-    open: Callable[[], Callable[[Variables], Evaluation]]
-    generated: _GeneratedSource
-    trained_on: Callable[[], Source]
-
-    def __call__(self) -> Callable[[Variables], Evaluation]:
-        if self.trained_on is not self.generated:
-            self.trained_on()  # A user's source may wrap the generated one.
-            if not self.generated.was_opened:
-                raise NothingToScore(
-                    "The task trains on a source of your own, and its evaluator would score generated data. "
-                    "Give it an evaluator too, or set data.root to held-out data."
-                )
-        return self.open()
+def _init_with_frozen_networks(task: Task, key: Array) -> Variables:
+    frozen = {name: unresolved_task(network.config).init(key) for name, network in task.frozen.items()}
+    return task.init(key) | {"frozen": frozen}
 
 
-def _tied_to_generated_data(task: Task) -> Task:
-    source = _GeneratedSource(task.source)
-    evaluator, final_test = (x and _GeneratedEvaluator(x, source, source) for x in (task.evaluator, task.final_test))
-    return replace(task, source=source, evaluator=evaluator, final_test=final_test)
+def frozen_network(config: ConfigDict, name: str, overrides: Mapping[str, Any]) -> Frozen:
+    """Describes the network in the config's section `name`, which has `weights`, `config` and maybe `train_first`."""
+    section, root = config[name], config.data.root
+    inner_config = load_config(section.config, {"data.root": root, "precision": config.precision, **overrides})
+    command = f"{COMMAND} " + shlex.join([f"--config={section.config}", f"--config.data.root={root or 'PHOTOS'}"])
+    return Frozen(inner_config, section.weights, "" if section.get("train_first") else command)
 
 
-def _following_the_source(task: Task) -> Task:
-    evaluator, final_test = (
-        replace(x, trained_on=task.source) if isinstance(x, _GeneratedEvaluator) else x
-        for x in (task.evaluator, task.final_test)
-    )
-    return replace(task, evaluator=evaluator, final_test=final_test)
-
-
-def completed(config: ConfigDict, known: Callable[[], Mapping[str, Any]] = dict) -> tuple[Task, ConfigDict]:
-    """With the empty settings that the data decides filled in: from the `known` ones, or else from the data."""
-    task = make_task(config)
-    if not (missing := [key for key in task.from_data if not config[key]]):
-        return task, config
-    given = known()
-    config = with_overrides(config, {key: given.get(key) or task.from_data[key]() for key in missing})
-    return make_task(config), config
-
-
-def frozen_network(config: ConfigDict, name: str, own: Mapping[str, Any]) -> Frozen:
-    """The one that the keys `name`.{weights,config,train_first} describe, on the same data and with `own` settings."""
-    settings, root = config[name], config.data.root
-    shared = {"data.root": root, "precision": config.precision}
-    command = f"{COMMAND} " + shlex.join([f"--config={settings.config}", f"--config.data.root={root or 'PHOTOS'}"])
-    return Frozen(
-        load_config(settings.config, shared | dict(own)),
-        settings.weights,
-        "" if settings.get("train_first") else command,
-    )
-
-
-def _with_frozen_networks(task: Task, key: Array) -> Variables:
-    return task.init(key) | {"frozen": {name: make_task(x.config).init(key) for name, x in task.frozen.items()}}
-
-
-def _with_more_splits(config: ConfigDict, task: Task) -> Callable[[Variables], Evaluation]:
-    """The further splits' scores and pictures are named `SPLIT/NAME`. `SPLIT/gap` is the metric less the first's."""
-    tasks = [task, *(_built(with_overrides(config, {"data.split": split})) for split in config.data.more_splits)]
-    try:
-        first, *others = (own.evaluator() for own in tasks if own.evaluator)
-    except NothingToScore as reason:  # Training would otherwise go on with no evaluation at all.
-        raise UsageError(f"data.more_splits={config.data.more_splits} needs labels in each split. {reason}") from reason
-    deciding, _, metric = task.metric.rpartition("/")
-
-    def evaluate(variables: Variables) -> Evaluation:
-        result = first(variables)
-        for split, other in zip(config.data.more_splits, others, strict=True):
-            more = other(variables)
-            result.scores.update({f"{split}/{name}": value for name, value in more.scores.items()})
-            result.scores[f"{split}/gap"] = more.scores[metric] - result.scores[metric]
-            result = replace(result, baseline=more.baseline) if split == deciding else result
-            result.pictures.update({f"{split}/{name}": picture for name, picture in more.pictures.items()})
-        return result
-
-    return evaluate
+def make_loader(task: Task, config: ConfigDict) -> Loader:
+    data = config.data
+    return Loader(task.source, config.seed, config.batch_size, data.threads, data.workers, data.drop_last)

@@ -11,7 +11,7 @@ from jaxtrain.errors import UsageError
 
 
 @contextmanager
-def explained_exhaustion(task: Task, config: ConfigDict, training: bool = False) -> Iterator[None]:
+def explain_oom(task: Task, config: ConfigDict, training: bool = False) -> Iterator[None]:
     """Shapes are static, so trying again would fail again. This says which settings to change instead."""
     try:
         yield

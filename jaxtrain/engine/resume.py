@@ -8,8 +8,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import CODE_REFERENCE, flatten
-from jaxtrain.engine.task import Task
+from jaxtrain.config.code import CODE_REFERENCE
+from jaxtrain.config.defaults import IN_EPOCHS
+from jaxtrain.config.loading import flatten
+from jaxtrain.engine.task import FirstWeightsKey, ScoringKey, Task
 from jaxtrain.errors import UsageError
 from jaxtrain.patterns import matches
 from jaxtrain.storage.checkpoint import Checkpoint, ranking
@@ -24,15 +26,14 @@ _HARMLESS = (
     *("log_every", "eval_every", "eval_epochs", "eval_changes", "picture_every", "picture_keep", "debug_every"),
     *("divergence.*", "profile.*", "early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor"),
     *("data.root", "data.split", "data.more_splits", "data.threads", "data.workers", "data.max_unreadable"),
-    *("data.fingerprint", "data.trained_on"),
-    *("model.rematerialise", "data.cached_*"),  # Every recipe that has them spells them so.
+    *("data.fingerprint", "data.file_samples", "data.trained_on", "data.held_out_seen"),
 )
-# Settings that only choose a new run's first weights. A resume may leave them empty, but cannot apply others.
-_STARTING_POINTS = ("leave_out", "*.pretrained", "model.load.*")
 
 
-def starting_point_keys(task: Task, config: ConfigDict) -> list[str]:
-    patterns = [*_STARTING_POINTS, *(f"{name}.weights" for name in task.frozen)]
+def first_weights_keys(task: Task, config: ConfigDict) -> list[str]:
+    """Returns the keys that only choose a new run's weights."""
+    patterns = ["leave_out", *(f"{name}.weights" for name in task.frozen)]
+    patterns += [pattern for pattern in task.may_change_on_resume if isinstance(pattern, FirstWeightsKey)]
     return [key for key in flatten(config) if matches(key, patterns)]
 
 
@@ -51,7 +52,8 @@ def _comparable(value: Any) -> Any:
 
 def _changed_keys(saved: ConfigDict, config: ConfigDict) -> list[str]:
     old, new = flatten(saved), flatten(config)
-    return [key for key in old if key in new and _comparable(old[key]) != _comparable(new[key])]
+    derived = [key for key, epochs_key in IN_EPOCHS.items() if old[epochs_key]]
+    return [key for key in old if key in new and key not in derived and _comparable(old[key]) != _comparable(new[key])]
 
 
 def _length_key(saved: ConfigDict) -> str:
@@ -60,7 +62,8 @@ def _length_key(saved: ConfigDict) -> str:
 
 def check_settings_match(folder: object, saved: ConfigDict, task: Task, config: ConfigDict) -> None:
     """Refuses to go on with a run under settings that would make it another one."""
-    harmless, length = [*_HARMLESS, *task.may_change_on_resume], _length_key(saved)
+    harmless = [*_HARMLESS, *(key for key in task.may_change_on_resume if not isinstance(key, FirstWeightsKey))]
+    length = _length_key(saved)
     refused = [key for key in _changed_keys(saved, config) if key in _steering(config) or not matches(key, harmless)]
     # Data may move, but not turn into generated data, and a plateau's metric may be corrected, but not added.
     refused += [key for key in ("data.root", "plateau.metric") if bool(saved[key]) != bool(config[key])]
@@ -126,10 +129,11 @@ def continued_record(
     if period := saved.config.checkpoint.keep_every:
         kept.update(step for step in saved.steps if step % period == 0)
 
-    scoring_keys = ["data.split", "test.*", *(key for key in task.may_change_on_resume if key.startswith("data."))]
+    scoring_keys = ["data.split", "test.*", *(key for key in task.may_change_on_resume if isinstance(key, ScoringKey))]
     scoring_keys += ["data.fingerprint"] if saved.config.data.fingerprint else []
     changed = [key for key in _changed_keys(saved.config, config) if matches(key, scoring_keys)]
-    changed = [key for key in changed if key != "test.batch_size"]
+    free_keys = [key for key in task.may_change_on_resume if type(key) is str]
+    changed = [key for key in changed if not matches(key, free_keys)]
     if changed and (best := [step for step, _ in ranking(checkpoint.progress)]):
         log.info("%s changed, so the ranking starts anew. The best so far, step %d, is kept.", changed[0], best[0])
         return replace(record, kept_steps=sorted({*kept, *best}), ranked_after=checkpoint.step)

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -16,11 +16,8 @@ from ml_collections import ConfigDict
 from jaxtrain.data.loader import Source
 from jaxtrain.errors import UsageError
 from jaxtrain.storage.outputs import Output
+from jaxtrain.trees import Variables
 
-if TYPE_CHECKING:
-    from jaxtrain.engine.loop import Hook
-
-Variables = dict[str, Any]  # Flax collections. `params` is what objectives train.
 Params = dict[str, Array]  # By their dotted names.
 Batch = dict[str, Any]  # Arrays whose first axis is the example.
 Pictures = dict[str, np.ndarray]  # Name -> uint8 (H, W, 3), or (H, W, 4) with alpha.
@@ -157,6 +154,17 @@ class Frozen(NamedTuple):
     command: str = ""  # unless this says how the user must train it.
 
 
+class ScoringKey(str):
+    """A pattern in `Task.may_change_on_resume` whose change alters the scores, so that the ranking starts anew."""
+
+
+class FirstWeightsKey(str):
+    """A pattern in `Task.may_change_on_resume` for a key that chooses a new run's weights.
+
+    A resumed run may leave such a key empty. Another value is refused, since it could not take effect.
+    """
+
+
 @dataclass(frozen=True)
 class Task:
     """A recipe, as plain functions. Building one must be cheap and read no data."""
@@ -182,8 +190,10 @@ class Task:
     from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     # Patterns of the keys that give the weights their meaning, and whose change no tensor's shape need betray.
     weights_depend_on: Collection[str] = ()
-    may_change_on_resume: Collection[str] = ()  # Patterns of the task's own keys that do not alter what is learned.
-    hooks: Callable[[], Sequence["Hook"]] = tuple
+    # Patterns of the task's own config keys that do not alter what is learned: plain strings, `ScoringKey`s and
+    # `FirstWeightsKey`s.
+    may_change_on_resume: Collection[str] = ()
+    hooks: Callable[[], Sequence[Any]] = tuple  # Returns the task's own `Hook`s.
     summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
     # Patterns of the tensors that a weights file may lack, with the values that they then take.
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 from jaxtrain.nn.backbones.resnet import ResNet
 from jaxtrain.nn.layers import Dropout, Linear, uniform
 from jaxtrain.nn.norms import BatchNorm

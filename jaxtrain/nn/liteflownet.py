@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_bounds
+from jaxtrain.config.validation import require_bounds
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.cost_volume import cost_volume

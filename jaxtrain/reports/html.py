@@ -17,15 +17,15 @@ from jaxtrain.config.loading import flatten
 from jaxtrain.data.images import list_pictures
 from jaxtrain.paths import write_atomically
 from jaxtrain.reports.charts import charts
-from jaxtrain.storage.checkpoint_manager import Archive
+from jaxtrain.storage.checkpoint_manager import CheckpointManager
 
 _PICTURED_KINDS, _PICTURED_STEPS, _THUMBNAIL = 6, 4, (900, 900)
 _LONGEST_TEXT = 300
 
 
-def write_page(archive: Archive, name: str, state: str, step: int, steps: int) -> None:
+def write_page(checkpoints: CheckpointManager, name: str, state: str, step: int, steps: int) -> None:
     """`state` is a word for what the run is doing. What it has undone, past `step`, is left out."""
-    folder = archive.folder
+    folder = checkpoints.folder
     rows, summary = folder.read_metrics(), folder.read_summary()
     summary = summary if summary.get("step", 0) <= step else {}
     latest = {key: value for row in rows for key, value in row.items()}
@@ -39,7 +39,7 @@ def write_page(archive: Archive, name: str, state: str, step: int, steps: int) -
         latest=latest,
         charts=charts(rows, summary),
         pictures=dict(_pictures_over_time(folder.path / "pictures", step)),
-        checkpoints=_checkpoints(archive, rows, summary),
+        checkpoints=_checkpoint_scores(checkpoints, rows, summary),
         config=flatten(folder.read_config()),
     )
     write_atomically(folder.page, page.encode(errors="backslashreplace"))
@@ -66,10 +66,12 @@ def _thumbnail(path: Path) -> bytes:
     return encoded.getvalue()
 
 
-def _checkpoints(archive: Archive, rows: list[dict[str, Any]], summary: dict[str, Any]) -> dict[int, float | None]:
+def _checkpoint_scores(
+    checkpoints: CheckpointManager, rows: list[dict[str, Any]], summary: dict[str, Any]
+) -> dict[int, float | None]:
     """Their scores by their steps, with those that only the mirror has."""
     scores = {row["step"]: row.get(f"eval/{summary.get('metric')}") for row in rows}
-    return {int(path.name): scores.get(int(path.name)) for path in archive.paths()[::-1]}
+    return {int(path.name): scores.get(int(path.name)) for path in checkpoints.paths()[::-1]}
 
 
 def _shown(value: Any) -> str:

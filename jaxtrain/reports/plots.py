@@ -22,8 +22,8 @@ def _drawn(inches: tuple[float, float], draw: Callable[[Any], None]) -> np.ndarr
     return np.array(canvas.buffer_rgba())[..., :3]
 
 
-def curves(title: str, values: Mapping[str, Curve], shares: Mapping[str, Curve]) -> np.ndarray:
-    """Over the steps. The `shares` are dashed, on a second axis in percent."""
+def curves(title: str, values: Mapping[str, Curve], scores: Mapping[str, Curve]) -> np.ndarray:
+    """Plots `values` over the steps. The `scores` are dashed, on a second axis."""
 
     def draw(axes: Any) -> None:
         axes.set(title=title, xlabel="step")
@@ -32,11 +32,10 @@ def curves(title: str, values: Mapping[str, Curve], shares: Mapping[str, Curve])
             axes.set_yscale("log")
             for ticks in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
                 ticks(_plain_log_labels())
-        if shares:
+        if scores:
             right = axes.twinx()
-            right.set(ylabel="%", ylim=(0, 102))
-            for name, (x, y) in shares.items():
-                lines += right.plot(x, 100 * np.array(y), ".--", color=f"C{len(lines)}", label=name)
+            for name, curve in scores.items():
+                lines += right.plot(*curve, ".--", color=f"C{len(lines)}", label=name)
         axes.figure.legend(handles=lines, loc="outside right upper")
 
     return _drawn((9, 4.5), draw)

@@ -16,11 +16,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxtrain.engine.step.state import TrainState
 from jaxtrain.errors import UsageError, some
 from jaxtrain.paths import files_below, is_remote, write_atomically
 from jaxtrain.storage.run_folder import FORMAT_VERSION, require_known_format
-from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.trees import Tree, named_leaves, with_leaves
 
 MANIFEST = "manifest.json"
 Arrays = dict[str, np.ndarray]
@@ -40,7 +39,7 @@ class Checkpoint(NamedTuple):
     def step(self) -> int:
         return int(self.arrays["step"])
 
-    def state(self, template: TrainState) -> TrainState:
+    def state(self, template: Tree) -> Tree:
         expected = {name: leaf.shape for name, leaf in named_leaves(template).items()}
         found = {name: array.shape for name, array in self.arrays.items()}
         if differing := sorted({name for name, _ in expected.items() ^ found.items()}):

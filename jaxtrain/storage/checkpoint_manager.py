@@ -44,7 +44,7 @@ def _delete(path: Path) -> None:
 
 
 @dataclass
-class Archive:
+class CheckpointManager:
     folder: RunFolder
     mirror: Mirror | None = None
     keep: int = 1

@@ -8,7 +8,7 @@ from jaxtrain.storage.run_folder import RunFolder
 
 
 class Mirror:
-    """Moves everything but the checkpoints, which the archive looks after."""
+    """Moves everything but the checkpoints, which the checkpoint manager looks after."""
 
     def __init__(self, local: RunFolder, folder: RunFolder):
         self._local, self.folder = local, folder

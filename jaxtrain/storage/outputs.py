@@ -139,6 +139,17 @@ class Output:
         reason = "was edited since jaxtrain wrote it" if digests else f"is no result of --mode={self._result.mode}"
         raise UsageError(f"{file} {reason}, and would be overwritten. Choose another --output, or pass --overwrite.")
 
+    def _refuse_mixing_sequences(self, names: Collection[str]) -> None:
+        """Refuses to overwrite a part of someone's numbered frames, whose rest would then pass for the result."""
+        known = {*names, *(name for result in read_ledger(self._folder) for name in result.sha256)}
+        numbered = (PurePath(name) for name in names if PurePath(name).stem.isdecimal())
+        for parent, suffix in {(path.parent, path.suffix) for path in numbered if (self._folder / path).exists()}:
+            for file in sorted((self._folder / parent).glob(f"*{suffix}")):
+                if file.stem.isdecimal() and (parent / file.name).as_posix() not in known:
+                    raise UsageError(
+                        f"{file} would be left among the new frames. Move it away, or choose another --output."
+                    )
+
     def _is_input(self, file: Path, is_earlier_result: bool) -> bool:
         real = Path(os.path.realpath(file))
         holders = [path for path in self._input_trees if real.is_relative_to(path)]
@@ -204,6 +215,7 @@ class Output:
         with _locked(self._folder):
             try:
                 self.require_free(new.sha256)
+                self._refuse_mixing_sequences(new.sha256)
             except UsageError as refusal:
                 kept = shutil.move(staging, tempfile.mkdtemp(prefix="jaxtrain-"))
                 raise UsageError(f"{refusal} The new result is in {kept}.") from None

@@ -10,10 +10,11 @@ from typing import Any, Self
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import CODE_REFERENCE, flatten, with_overrides
+from jaxtrain.config.code import CODE_REFERENCE
+from jaxtrain.config.loading import flatten, with_overrides
 from jaxtrain.config.migrations import migrate_config
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import write_atomically
+from jaxtrain.paths import absolute, write_atomically
 from jaxtrain.storage.run_record import RunRecord
 
 FORMAT_VERSION = 2
@@ -87,7 +88,14 @@ class RunFolder:
     def read_config(self) -> ConfigDict:
         """Returns the config with today's keys, and with paths that hold in the current working directory."""
         config, record = self._read()
-        return _relocated(config, Path(record.started_from)) if record.started_from else config
+        if not record.started_from:
+            return config
+        # A project that was moved or copied as a whole has its own files at the same relative paths.
+        here = str(absolute(self.path))
+        moved_along = here != record.folder and os.path.relpath(here) == os.path.relpath(
+            record.folder, record.started_from
+        )
+        return config if moved_along else _relocated(config, Path(record.started_from))
 
     def read_record(self) -> RunRecord:
         return self._read()[1]
@@ -107,7 +115,10 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         """Empty before the first evaluation."""
-        return json.loads(self.summary_file.read_bytes()) if self.summary_file.exists() else {}
+        try:
+            return json.loads(self.summary_file.read_bytes())
+        except (FileNotFoundError, ValueError):  # A power cut may leave it empty. The next evaluation writes it anew.
+            return {}
 
     def drop_metrics_after(self, step: int) -> None:
         """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""
@@ -139,7 +150,7 @@ def _relocated(config: ConfigDict, started_from: Path) -> ConfigDict:
         if not (isinstance(value, str) and CODE_REFERENCE.search(value)):
             return value
         file = value.partition(":")[0]
-        is_elsewhere = file.endswith(".py") and not Path(file).exists() and (started_from / file).is_file()
+        is_elsewhere = file.endswith(".py") and (started_from / file).is_file()
         return str(started_from / value) if is_elsewhere else value
 
     moved = {key: new for key, value in flatten(config).items() if (new := code_at_start(value)) != value}

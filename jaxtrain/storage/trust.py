@@ -12,7 +12,8 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import CODE_REFERENCE, shipped_configs, shipped_recipe
+from jaxtrain.config.code import CODE_REFERENCE
+from jaxtrain.config.loading import shipped_configs, shipped_recipe
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import is_remote, write_atomically
 
@@ -31,8 +32,11 @@ def allow_code(config: ConfigDict, workdir: Path) -> None:
             log.warning("Cannot remember that %s is allowed (%s). To resume, pass --allow_code.", reference, error)
 
 
-def require_allowed_code(config: ConfigDict, workdir: Path, named_by_user: Collection[str]) -> None:
-    """Refuses a config read from `workdir` that names code which is not allowed, unless the user set its key."""
+def check_code(config: ConfigDict, workdir: Path, named_by_user: Collection[str], agreed: bool) -> None:
+    """Refuses a config read from `workdir` that names code which the user has neither allowed, set nor `agreed` to."""
+    if agreed:
+        allow_code(config, workdir)
+        return
     unknown = [
         f"{key}={reference}"
         for key, reference in _code_references(config)

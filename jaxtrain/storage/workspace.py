@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from jaxtrain.errors import UsageError, require_writable, some
 from jaxtrain.paths import as_path, children, is_remote
 from jaxtrain.storage.checkpoint import Checkpoint
-from jaxtrain.storage.checkpoint_manager import Archive, saved_steps
+from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
 from jaxtrain.storage.locks import Lease, locked
 from jaxtrain.storage.mirror import Mirror
 from jaxtrain.storage.run_folder import RUN_FILES, RunFolder
@@ -27,6 +27,7 @@ class Workspace(ExitStack):
         self.name, self._held = str(workdir), set[Path]()
         self._location = str(workdir if is_remote(workdir) else workdir.resolve())
         self._in_bucket = is_remote(workdir)
+        self._inherited_steps: list[int] = []
         remote = as_path(config.checkpoint.mirror) if config.checkpoint.mirror else None
         if is_remote(workdir) and remote not in (None, workdir):
             raise UsageError(f"A run in a bucket takes no checkpoint.mirror, and {remote} is set. Set it to nothing.")
@@ -40,7 +41,7 @@ class Workspace(ExitStack):
             raise UsageError(f"checkpoint.mirror={remote} contains the run folder. Choose an empty folder.")
         self.folder = RunFolder(workdir)
         mirror = Mirror(self.folder, RunFolder(remote)) if remote else None
-        self.archive = Archive(self.folder, mirror, config.checkpoint.keep, config.checkpoint.keep_every)
+        self.checkpoints = CheckpointManager(self.folder, mirror, config.checkpoint.keep, config.checkpoint.keep_every)
         self._places = [self.folder, *([mirror.folder] if mirror else [])]
 
     def open(self, take_over_mirror: bool = False) -> SavedRun | None:
@@ -53,7 +54,7 @@ class Workspace(ExitStack):
         for place in started:
             self._hold(place)
         runs = {x: SavedRun(x.read_config(), x.read_record(), saved_steps(x.checkpoints)) for x in started}
-        if (mirror := self.archive.mirror) and mirror.folder in runs and not self._in_bucket:
+        if (mirror := self.checkpoints.mirror) and mirror.folder in runs and not self._in_bucket:
             self._require_own_mirror(mirror.folder, runs[mirror.folder].record, runs.get(self.folder), take_over_mirror)
         return max(runs.values(), key=lambda run: run.steps[-1:], default=None)
 
@@ -78,27 +79,33 @@ class Workspace(ExitStack):
                 f"checkpoint.mirror={mirror.path} belongs to another run, {owner.folder or 'an earlier one'}. "
                 "Choose an empty folder."
             )
-        if take_over or owner.folder in ("", self._location):
+        if take_over or owner.folder == self._location:
+            return
+        if local and not owner.folder:
+            # Format 1 names no owner, so this may be a copy of the run that wrote those checkpoints.
+            self._inherited_steps = saved_steps(mirror.checkpoints)
             return
         was_moved = local and owner.host == socket.gethostname() and not as_path(owner.folder).exists()
         if not was_moved:
             raise UsageError(
-                f"checkpoint.mirror={mirror.path} belongs to the run in {owner.folder}. Give this run another mirror, "
+                f"checkpoint.mirror={mirror.path} belongs to the run in {owner.folder or 'another folder'}. "
+                "Give this run another mirror, "
                 "or none with --config.checkpoint.mirror=. If that run is to go on here instead, add --overwrite."
             )
 
     def new_record(self, saved: SavedRun | None) -> RunRecord:
         """Returns the saved run's record, or a new one, with this place as its home."""
         record = saved.record if saved else RunRecord(id=uuid.uuid4().hex)
+        record = replace(record, kept_steps=sorted({*record.kept_steps, *self._inherited_steps}))
         return replace(record, folder=self._location, host=socket.gethostname(), started_from=str(Path.cwd()))
 
     def newest_checkpoint(self) -> Checkpoint | None:
         """Returns the newest sound one. If only the mirror has it, the mirror's reports are fetched too."""
-        if self.archive.paths():
+        if self.checkpoints.paths():
             self._hold_all()
-        checkpoint = self.archive.newest()
-        if checkpoint and self.archive.mirror and checkpoint.path.parent != self.folder.checkpoints:
-            self.archive.mirror.pull_reports()
+        checkpoint = self.checkpoints.newest()
+        if checkpoint and self.checkpoints.mirror and checkpoint.path.parent != self.folder.checkpoints:
+            self.checkpoints.mirror.pull_reports()
         return checkpoint
 
     def claim(self, config: ConfigDict, record: RunRecord) -> None:
@@ -108,8 +115,8 @@ class Workspace(ExitStack):
         if is_new and saved_steps(self.folder.checkpoints):
             raise UsageError(f"Another trainer has used {self.name} meanwhile. Run the command again.")
         self.folder.write_config(config, record)
-        if self.archive.mirror:
-            self.archive.mirror.push_config()
+        if self.checkpoints.mirror:
+            self.checkpoints.mirror.push_config()
 
     def _hold_all(self) -> None:
         for place in self._places:
@@ -119,6 +126,6 @@ class Workspace(ExitStack):
         if place.path in self._held:
             return
         lease = self.enter_context(Lease(place.path) if is_remote(place.path) else locked(place.path))
-        if self.archive.mirror and place is self.archive.mirror.folder:
-            self.archive.mirror.lease = lease
+        if self.checkpoints.mirror and place is self.checkpoints.mirror.folder:
+            self.checkpoints.mirror.lease = lease
         self._held.add(place.path)

@@ -12,23 +12,14 @@ from typing import Any
 
 from jaxtrain.config.loading import flatten
 from jaxtrain.config.migrations import migrate_config
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.paths import as_path, is_remote, write_atomically
 from jaxtrain.storage.checkpoint import DamagedCheckpoint, ranking, read_checkpoint
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from jaxtrain.storage.run_folder import RunFolder, require_known_format
-from jaxtrain.trees import named_leaves
-from jaxtrain.weights.torch_layout import (
-    Tensors,
-    from_torch,
-    misfits,
-    read_metadata,
-    read_tensors,
-    refuse_extra_tensors,
-    to_torch,
-    torch_name,
-)
+from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.weights.files import read_metadata, read_tensors
+from jaxtrain.weights.torch_layout import from_torch, misfits, refuse_extra_tensors, to_torch, torch_name
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.tables import as_written, write_table
 from jaxtrain.data.tfds import import_tfds
-from jaxtrain.engine.build import completed
+from jaxtrain.engine.build import build
 from jaxtrain.errors import NothingToScore
 
 CLEAN = "a.png,cat\nb.png,dog\nc.png,cat\n"
@@ -32,7 +32,7 @@ def opened(root, text=None, split="train", **settings):
     if text is not None:
         (root / "train.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     overrides = {f"data.{key}": value for key, value in {"root": str(root), "size": 8, **settings}.items()}
-    data = completed(jaxtrain.load_config("classify", overrides))[1].data
+    data = build(jaxtrain.load_config("classify", overrides))[1].data
     return data.classes, LabelledImages.of_split(data, split)
 
 

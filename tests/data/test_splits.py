@@ -99,3 +99,11 @@ def test_a_class_with_one_image_is_trained_on(tmp_path):
     write_photos(tmp_path, [f"class{number}/0" for number in range(30)] + [f"class0/{number}" for number in range(30)])
     data = jaxtrain.load_config("classify", {"data.root": str(tmp_path)}).data
     assert {name.partition("/")[0] for name in labelled.list_split(data, "test").names} == {"class0"}
+
+
+@pytest.mark.parametrize("recipe", ["classify", "detect", "speech", "track"])
+def test_data_that_was_not_trained_on_is_taken_whole(tmp_path, recipe):
+    write, names_in = RECIPES[recipe]
+    write(tmp_path, [f"item{number:02d}" for number in range(30)])
+    config = jaxtrain.load_config(recipe, {"data.root": str(tmp_path), "data.trained_on": False})
+    assert len(names_in(config, config.data.split)) == 30

@@ -14,6 +14,8 @@ from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE, LOSS = toy.Points.example, toy.loss
 
 

@@ -5,11 +5,15 @@ import random
 import signal
 import time
 
+import pytest
+
 from jaxtrain.cli import main
 from jaxtrain.storage.checkpoint import read_checkpoint
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows, reported_step, start, wait_until
+
+pytestmark = pytest.mark.slow
 
 FAULTS = int(os.environ.get("JAXTRAIN_FAULTS", 5))
 KINDS = ("kill", "kill while saving", "terminate", "truncate", "flip a bit")

@@ -150,3 +150,10 @@ def test_scores_on_another_split_start_a_new_ranking_and_the_old_best_stays(tmp_
     page = (tmp_path / "run/report.html").read_text()
     assert "Scores up to step 8" in page
     assert "error on training data" in page
+
+
+def test_a_tables_fingerprint_covers_the_files_beside_it(tmp_path):
+    (data(tmp_path, "old") / "train.csv").write_text("inner/0.txt,cat")
+    before = fingerprint("train.csv")
+    data(tmp_path, "new")
+    assert fingerprint("train.csv") != before

@@ -12,6 +12,8 @@ from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import learned, read_rows, reported_step, start, start_pair, wait_until
 
+pytestmark = pytest.mark.slow
+
 TOY = f"--config={toy.__file__}"
 ENDLESS = ["--config.steps=1000000", "--config.checkpoint.every=1000"]
 

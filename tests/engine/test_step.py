@@ -133,13 +133,24 @@ def overflowing_batch():
     return toy_batch() | {"y": np.full(8, 1e3, np.float32)}
 
 
+def skips_until_the_scale_fits(settings):
+    """Without replays, each overflow skips a step and halves the scale."""
+    step, state = toy_start(**settings)
+    for skips in range(30):
+        after, _ = step(state, overflowing_batch())
+        if after.objectives["fit"].updates:
+            return skips
+        state = after._replace(step=state.step)  # The same step again, with the same noise.
+    raise AssertionError("No scale fits.")
+
+
 @pytest.mark.parametrize(("replays", "per_step", "skipped", "used"), [(-1, 30, 0, None), (2, 30, 1, 2), (-1, 3, 1, 3)])
 def test_a_replay_repeats_the_whole_window_within_its_limits(replays, per_step, skipped, used):
     settings = {"precision": "fp16", "accumulate": 2, "loss_scale__initial": 2.0**126}
     step, state = toy_start(**settings, loss_scale__replays=replays, loss_scale__replays_per_step=per_step)
     after, metrics = step(state, overflowing_batch())
-    assert (metrics["skipped"], metrics["replays"]) == (skipped, used or metrics["replays"])
-    assert metrics["loss_scale"] == 2.0 ** (126 - int(metrics["replays"]))
+    used = used or skips_until_the_scale_fits(settings)
+    assert (metrics["skipped"], metrics["replays"], metrics["loss_scale"]) == (skipped, used, 2.0 ** (126 - used))
     if replays == 2:
         assert step(after, overflowing_batch())[1]["replays"] == 2
     if not skipped:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.engine.step.weighting import STRATEGIES, gradnorm_gradient
+from jaxtrain.engine.step.weighting_rules import RULES, gradnorm_gradient
 from tests import toy
 from tests.engine.stepping import stepper
 from tests.support import assert_same_bits, learned, read_rows, reference
@@ -123,7 +123,7 @@ def test_a_group_shares_a_weight_and_other_terms_get_their_own():
     assert {name for name in metrics if name.startswith("weight")} == {"weight/a+c", "weight/b"}
 
 
-@pytest.mark.parametrize("name", STRATEGIES[1:])
+@pytest.mark.parametrize("name", RULES)
 def test_each_strategy_learns_and_resumes_exactly(name, tmp_path):
     settings = {"weighting__lr": 0.02, "weighting__threshold__high": [1.2], "log_every": 1}
     whole = jaxtrain.train(config(name, **settings), tmp_path / "a")

@@ -122,9 +122,9 @@ def test_what_a_killed_command_left_is_cleared_but_not_a_running_commands_files(
 
 
 def test_a_ledger_cannot_reach_outside_its_folder(tmp_path):
-    predict(tmp_path / "out", {"0.png": "old", "1.png": "precious"})
+    predict(tmp_path / "out", {"0.png": "old", "a.png": "precious"})
     ledger = tmp_path / "out" / LEDGER
-    ledger.write_text(ledger.read_text().replace("1.png", "../precious.png"))
+    ledger.write_text(ledger.read_text().replace("a.png", "../precious.png"))
     predict(write(tmp_path, {"precious.png": "precious"}) / "out", {"0.png": "new"}, overwrite=True)
     assert (tmp_path / "precious.png").read_text() == "precious"
 
@@ -157,3 +157,10 @@ def test_scores_and_exports_may_be_written_into_the_run_folder_again(trained, tm
         for mode, name in (("eval", "scores.json"), ("export", "model.safetensors")):
             assert main([f"--mode={mode}", f"--workdir={run}", f"--output={run / name}", flag]) == 0
     assert "not averaged" in json.loads((run / "scores.json").read_text())["weights"]
+
+
+def test_overwriting_leaves_no_frames_of_another_sequence_among_the_result(tmp_path):
+    before = snapshot(write(tmp_path, {"0.png": "old", "1.png": "old"}))
+    with pytest.raises(UsageError, match=r"1\.png would be left among"):
+        predict(tmp_path, {"0.png": "new"}, overwrite=True)
+    assert snapshot(tmp_path) == before

@@ -73,6 +73,7 @@ def test_a_users_own_run_resumes_after_an_edit_and_from_another_folder(tmp_path,
     assert main([f"--config={toy.__file__}", "--config.extend=theirs.py:f", "--config.stop_at=1", "--workdir=run"]) == 0
     (tmp_path / "theirs.py").write_text(MARKING + "# Edited.\n")
     (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "theirs.py").write_text("raise SystemExit('Another project has a file of this name.')")
     monkeypatch.chdir(elsewhere)
     assert main(["--workdir=../run", "--config.stop_at=2"]) == 0
     assert (elsewhere / "ran").exists()

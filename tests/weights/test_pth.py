@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxtrain.errors import UsageError
-from jaxtrain.weights.torch_layout import read_tensors
+from jaxtrain.weights.files import read_tensors
 
 torch = pytest.importorskip("torch", reason="needs the `torch` extra")
 

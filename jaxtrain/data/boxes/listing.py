@@ -10,12 +10,8 @@ from jaxtrain.data import scenes
 from jaxtrain.data.boxes import coco, voc, yolo
 from jaxtrain.data.boxes.records import Annotated, Box, Generated, Listing
 from jaxtrain.data.splits import (
-    FEWEST_TO_DIVIDE,
-    HELD_OUT_SPLITS,
-    WHOLE,
-    held_out_names,
-    in_split,
     needs_holding_out,
+    share_of_training_split,
     stored_split,
 )
 from jaxtrain.errors import NothingToScore, UsageError
@@ -43,13 +39,10 @@ def _on_disk(data: ConfigDict, split: str) -> Listing:
     if not (root := Path(data.root).expanduser()).is_dir():
         raise UsageError(f"There is no folder {root}.")
     locate = partial(_locate, data, root)
-    is_divided = "+" not in data.train_split + data.split and needs_holding_out(data, data.train_split, locate)
-    if not (is_divided and split in (data.train_split, WHOLE, *HELD_OUT_SPLITS)):
-        return _read_split(data, root, stored_split(split, locate) or split)
+    if "+" in data.train_split + data.split or not needs_holding_out(data, split, locate):
+        return _read_split(data, root, stored_split(split, locate, data.train_split) or split)
     listing = _read_split(data, root, data.train_split)
-    names = [image.name for image in listing.images]
-    held_out = held_out_names(names, data) if len(names) >= FEWEST_TO_DIVIDE else set()
-    chosen = in_split(names, held_out, data, "train" if split == data.train_split else split)
+    chosen = share_of_training_split([image.name for image in listing.images], data, split)
     return listing._replace(images=[listing.images[index] for index in chosen])
 
 

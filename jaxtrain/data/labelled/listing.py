@@ -15,12 +15,8 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, list_folders, list_pictures, 
 from jaxtrain.data.labelled.targets import Label, names_in, number
 from jaxtrain.data.packed import PackedFile
 from jaxtrain.data.splits import (
-    FEWEST_TO_DIVIDE,
-    HELD_OUT_SPLITS,
-    WHOLE,
-    held_out_names,
-    in_split,
     needs_holding_out,
+    share_of_training_split,
     stored_split,
 )
 from jaxtrain.data.tables import Row, read_table
@@ -44,9 +40,9 @@ def list_split(data: ConfigDict, split: str) -> Listing:
     if not (root := Path(data.root).expanduser()).exists():
         raise UsageError(f"data.root={root} does not exist.")
     locate = partial(_locate, data, root)
-    if split in (data.train_split, WHOLE, *HELD_OUT_SPLITS) and needs_holding_out(data, data.train_split, locate):
+    if needs_holding_out(data, split, locate):
         return _share(_read_split(data, root, data.train_split), data, split)
-    return _read_split(data, root, stored_split(split, locate) or split)
+    return _read_split(data, root, stored_split(split, locate, data.train_split) or split)
 
 
 def _locate(data: ConfigDict, root: Path, split: str) -> Path | None:
@@ -76,12 +72,14 @@ def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
 
 
 def _share(listing: Listing, data: ConfigDict, split: str) -> Listing:
-    held_out = held_out_names(listing.names, data) if len(listing.names) >= FEWEST_TO_DIVIDE else set()
-    if data.kind != "regression":  # An image whose label occurs nowhere else must be trained on.
-        labels = [frozenset(names_in(label)) for label in listing.labels]
-        trained = {x for name, own in zip(listing.names, labels, strict=True) if name not in held_out for x in own}
-        held_out -= {name for name, own in zip(listing.names, labels, strict=True) if not own <= trained}
-    chosen = in_split(listing.names, held_out, data, "train" if split == data.train_split else split)
+    def with_unique_labels(held_out: set[str]) -> set[str]:
+        labels = [(name, set(names_in(label))) for name, label in zip(listing.names, listing.labels, strict=True)]
+        trained = {label for name, own in labels if name not in held_out for label in own}
+        return {name for name, own in labels if not own <= trained}
+
+    chosen = share_of_training_split(
+        listing.names, data, split, None if data.kind == "regression" else with_unique_labels
+    )
     return listing._replace(
         names=[listing.names[index] for index in chosen],
         read=lambda index: listing.read(chosen[index]),

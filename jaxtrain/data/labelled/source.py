@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_bounds
+from jaxtrain.config.validation import require_bounds
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.labelled.listing import Listing, list_split

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 from jaxtrain.data import colour
 from jaxtrain.errors import UsageError
 

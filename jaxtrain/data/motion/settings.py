@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_ranges
+from jaxtrain.config.validation import require_ranges
 from jaxtrain.errors import require_choice
 
 SPLITS = ("train", "val", "test", "all")

@@ -4,18 +4,16 @@ import heapq
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from numbers import Real
 
-from ml_collections import ConfigDict
-
-from jaxtrain.data.splits import WHOLE
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.parallel.data_parallel import on_one_device
-from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures, Variables
+from jaxtrain.engine.seen_data import mark_training_data
+from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _WORST_CASES = 10
@@ -25,14 +23,6 @@ def describe(evaluation: Evaluation) -> str:
     scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.scores.items())
     baseline = "" if evaluation.baseline is None else f" (baseline {evaluation.baseline:.4f})"
     return scores + baseline + (", ON TRAINING DATA" if evaluation.on_training_data else "")
-
-
-def mark_training_data(evaluation: Evaluation, data: ConfigDict) -> Evaluation:
-    """Settles `on_training_data`, which an evaluator may leave to the name of the split."""
-    overlaps = evaluation.on_training_data
-    if overlaps is None:
-        overlaps = data.split in (data.get("train_split") or "train", WHOLE)
-    return replace(evaluation, on_training_data=overlaps and data.trained_on)
 
 
 def _reported(run: Run, evaluate: Callable[[Variables], Evaluation], section: str) -> Evaluation:

@@ -3,31 +3,44 @@
 import math
 import re
 from collections import defaultdict
+from typing import Any
 
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.reports import plots
 
-_IN_THE_MAIN_FIGURE = re.compile(r"(train|eval)/(\w*/?loss|grad_norm|.*accuracy|ssim)")
-_IN_A_GROUP = re.compile(r"\w+/\[(\w+)\] (.+)")
-_TERM = re.compile(r"train/loss_(?!scale$)")
-_SHARES = ("accuracy", "ssim")
+_LOSS_OR_GRADIENT_NORM = re.compile(r"(train|eval)/(\w*/?loss|grad_norm)")
+_LOSS_TERM = re.compile(r"train/loss_(?!scale$)(.+)")
+_GROUPED = re.compile(r"\w+/\[(\w+)\] (.+)")
 
 
 class DrawHistory(Hook):
-    """Figures of the loss, the gradient's norm and the accuracies; of the loss's terms; and of each `[group] name`."""
+    """Plots the losses with the task's metric, the terms of the loss, and each group of metrics `[group] name`."""
 
     def after_step(self, run: Run) -> None:
         if not run.due(run.config.picture_every):
             return
         with run.aside():
-            figures: dict[str, dict] = defaultdict(lambda: defaultdict(lambda: ([], [])))
-            for row in [*run.folder.read_metrics(), {"step": run.step, **run.scalars}]:
-                for key, value in row.items():
-                    grouped = _IN_A_GROUP.fullmatch(_TERM.sub("train/[terms] ", key))
-                    if (grouped or _IN_THE_MAIN_FIGURE.fullmatch(key)) and value is not None and math.isfinite(value):
-                        steps, values = figures[grouped[1]][grouped[2]] if grouped else figures["main"][key]
-                        steps.append(row["step"])
-                        values.append(value)
+            figures: dict[str, dict[str, plots.Curve]] = defaultdict(dict)
+            scores: dict[str, plots.Curve] = {}
+            for key, curve in _curves([*run.folder.read_metrics(), {"step": run.step, **run.scalars}]).items():
+                if _LOSS_OR_GRADIENT_NORM.fullmatch(key):
+                    figures["main"][key] = curve
+                elif key.endswith(f"/{run.task.metric}"):
+                    scores[key] = curve
+                elif term := _LOSS_TERM.fullmatch(key):
+                    figures["terms"][term[1]] = curve
+                elif grouped := _GROUPED.fullmatch(key):
+                    figures[grouped[1]][grouped[2]] = curve
             for title, curves in figures.items():
-                shares = {name: curves.pop(name) for name in sorted(curves) if name.endswith(_SHARES)}
-                run.pictures[f"history/{title}"] = plots.curves(title, curves, shares)
+                run.pictures[f"history/{title}"] = plots.curves(title, curves, scores if title == "main" else {})
+
+
+def _curves(rows: list[dict[str, Any]]) -> dict[str, tuple[list[int], list[float]]]:
+    """Returns the steps and the finite values of each metric."""
+    curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+    for row in rows:
+        for key, value in row.items():
+            if value is not None and math.isfinite(value):
+                curves[key][0].append(row["step"])
+                curves[key][1].append(value)
+    return curves

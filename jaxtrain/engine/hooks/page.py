@@ -39,8 +39,8 @@ class WritePage(Hook):
     def _write(self, state: str, last: bool) -> None:
         space = self._space
         try:
-            write_page(space.archive, space.name, state, self._run.step, self._run.config.steps)
-            if last and space.archive.mirror:  # Earlier pages go with the next checkpoint.
-                space.archive.mirror.push_reports()
+            write_page(space.checkpoints, space.name, state, self._run.step, self._run.config.steps)
+            if last and space.checkpoints.mirror:  # Earlier pages go with the next checkpoint.
+                space.checkpoints.mirror.push_reports()
         except Exception as error:  # No run ends for its page's sake, and bucket clients raise their own kinds.
             log.warning("Could not write the page of %s: %r.", space.name, error)

@@ -13,7 +13,7 @@ from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.errors import Failure, Interrupted
 from jaxtrain.storage.checkpoint import Arrays, ranking
-from jaxtrain.storage.checkpoint_manager import Archive
+from jaxtrain.storage.checkpoint_manager import CheckpointManager
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class Save(Hook):
     After a failed save training goes on, since the next may succeed. Only a failed last one is an error.
     """
 
-    def __init__(self, archive: Archive, hooks: Sequence[Hook]):
-        self._archive, self._hooks = archive, _by_name(hooks)
+    def __init__(self, checkpoints: CheckpointManager, hooks: Sequence[Hook]):
+        self._checkpoints, self._hooks = checkpoints, _by_name(hooks)
 
     def start(self, run: Run) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -81,11 +81,11 @@ class Save(Hook):
 
     def _write(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> str:
         """What went wrong, if anything."""
-        action = f"save step {step} in {self._archive.folder.path}"
+        action = f"save step {step} in {self._checkpoints.folder.path}"
         try:
-            self._archive.add(step, arrays, progress)
+            self._checkpoints.add(step, arrays, progress)
             action = f"copy step {step} to the mirror"
-            self._archive.upload()
+            self._checkpoints.upload()
         except Exception as error:  # tensorstore and the bucket clients each raise their own kinds.
             log.warning(problem := f"Could not {action}: {str(error)[:300]}. The earlier checkpoints are intact.")
             return problem

@@ -9,7 +9,8 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function, with_overrides
+from jaxtrain.config.code import load_function
+from jaxtrain.config.loading import with_overrides
 from jaxtrain.engine.optim import transforms
 from jaxtrain.engine.optim.schedules import cycled_momentum, make_schedule
 from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms

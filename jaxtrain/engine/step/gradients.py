@@ -11,9 +11,9 @@ import optax
 from clu.metrics import Average
 from jax import Array, lax
 
-from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, PerExample, Sam, Variables
+from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, PerExample, Sam
 from jaxtrain.nn.behaviour import normalising_by
-from jaxtrain.trees import with_leaves
+from jaxtrain.trees import Variables, with_leaves
 
 # (parameters to differentiate, all variables, batch, context) -> gradients, and the loss with no plain scalar metric.
 GradientFunction = Callable[[Params, Variables, Batch, Context], tuple[Params, Loss]]

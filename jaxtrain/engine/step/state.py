@@ -11,10 +11,11 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.optim.ema import make_ema
 from jaxtrain.engine.step.precision import LossScale, LossScaler
-from jaxtrain.engine.step.weighting import Balance, Weighting, make_weightings
-from jaxtrain.engine.task import Objective, Task, Variables
+from jaxtrain.engine.step.weighting import Weighting, make_weightings
+from jaxtrain.engine.step.weighting_rules import Balance
+from jaxtrain.engine.task import Objective, Task
 from jaxtrain.errors import UsageError
-from jaxtrain.trees import named_leaves
+from jaxtrain.trees import Variables, named_leaves
 
 
 class ObjectiveState(NamedTuple):

@@ -14,9 +14,9 @@ from jaxtrain.engine.step.gradients import as_metric, is_finite, objective_gradi
 from jaxtrain.engine.step.overflow_retry import replayed
 from jaxtrain.engine.step.precision import LossScale
 from jaxtrain.engine.step.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
-from jaxtrain.engine.task import Batch, Context, Loss, Params, Variables
+from jaxtrain.engine.task import Batch, Context, Loss, Params
 from jaxtrain.patterns import matches
-from jaxtrain.trees import with_leaves
+from jaxtrain.trees import Variables, with_leaves
 
 # A `clu.metrics.Average` is reported as its mean since the last report, a plain scalar as its latest value.
 Metrics = dict[str, Any]

@@ -9,12 +9,13 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.losses import criterion, soft_targets
 from jaxtrain.recipes.classify.pictures import SHOWN, labelled_sheet
 from jaxtrain.recipes.classify.predict import Predictor, read_predictions
 from jaxtrain.reports import plots
+from jaxtrain.trees import Variables
 
 _MOST_CLASSES_IN_A_MATRIX = 2000
 

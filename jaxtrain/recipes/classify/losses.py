@@ -9,13 +9,14 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
-from jaxtrain.engine.task import Batch, Context, Loss, PerExample, Variables
+from jaxtrain.config.code import load_function
+from jaxtrain.engine.task import Batch, Context, Loss, PerExample
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.classify.metrics import accuracy, decide
 from jaxtrain.recipes.classify.mixing import mixed
 from jaxtrain.recipes.classify.model import make_model, transformed
+from jaxtrain.trees import Variables
 
 # From outputs and targets (B, K) to values whose mean is the loss.
 _LOSSES: dict[str, Callable] = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 
 ERRORS = ("mae", "rmse")  # Of regression. They should fall, and the others rise.
 

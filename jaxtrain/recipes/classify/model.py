@@ -9,12 +9,12 @@ from jax import Array
 from jax.nn import initializers
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.classifier import HEAD, Classifier
-from jaxtrain.trees import named_leaves, with_leaves
-from jaxtrain.weights import torch_layout
+from jaxtrain.trees import Variables, named_leaves, with_leaves
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch, refuse_extra_tensors
 
 log = logging.getLogger(__name__)
 INITIALISERS: dict[str, Any] = {
@@ -52,10 +52,10 @@ def pretrained_variables(source: str, shapes: Variables) -> Variables:
     """The last layer is taken too if it has as many outputs."""
     if not source:
         return {}
-    tensors, params = torch_layout.read_pretrained(source), dict(shapes["params"])
+    tensors, params = read_pretrained(source), dict(shapes["params"])
     if f"{HEAD}.bias" not in tensors or tensors[f"{HEAD}.bias"].shape != params[HEAD]["bias"].shape:
         log.info("%s was trained on other classes, so its last layer, %s, starts anew.", source, HEAD)
         del params[HEAD]
     origin = f"model.pretrained={source}"
-    torch_layout.refuse_extra_tensors(shapes, tensors, origin)
-    return torch_layout.from_torch(shapes | {"params": params}, tensors, origin)
+    refuse_extra_tensors(shapes, tensors, origin)
+    return from_torch(shapes | {"params": params}, tensors, origin)

@@ -15,12 +15,13 @@ from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode
 from jaxtrain.data.ragged import filled
 from jaxtrain.data.tables import as_written, read_table, write_table
-from jaxtrain.engine.task import Program, Request, Variables, pixels
+from jaxtrain.engine.task import Program, Request, pixels
 from jaxtrain.errors import UsageError, some
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.classify.metrics import decide
 from jaxtrain.recipes.classify.model import make_model, transformed
+from jaxtrain.trees import Variables
 
 FILE = "predictions.csv"
 

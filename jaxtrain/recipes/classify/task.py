@@ -5,10 +5,12 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function, refuse_together, require_bounds
+from jaxtrain.config.code import load_function
+from jaxtrain.config.validation import refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task
+from jaxtrain.engine.task import FirstWeightsKey, Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.recipes.classify import metrics, mixing
@@ -26,6 +28,7 @@ _BOUNDS = {
 }
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     metric = next(iter(metrics.chosen_metrics(config)))
@@ -43,6 +46,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda path: Evaluator(config).score_file(path),
+        may_change_on_resume=(FirstWeightsKey("model.pretrained"), "data.cached_gb", "test.batch_size"),
         memory_settings=("data.size", "test.batch_size"),
     )
 

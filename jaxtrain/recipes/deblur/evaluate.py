@@ -11,12 +11,13 @@ from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.deblur.data import Video, held_out
 from jaxtrain.recipes.deblur.metrics import measured
 from jaxtrain.recipes.deblur.pictures import SHOWN, side_by_side
 from jaxtrain.recipes.deblur.predict import Restorer
+from jaxtrain.trees import Variables
 
 _Frames = Iterator[tuple[np.ndarray, Clip]]  # Each output, with its input and its truth.
 

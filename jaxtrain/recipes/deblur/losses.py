@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.recipes.deblur.model import restored, signed
 from jaxtrain.recipes.deblur.pixel_volume import grey
+from jaxtrain.trees import Variables
 
 _NOISE_FLOOR = 1e-4  # Keeps a flat crop, which has no error to lose, from ruling the gradient.
 LOSSES = {

@@ -10,14 +10,13 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import Conv, TransposedConv
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
 from jaxtrain.nn.resize import padded_to_multiple
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
-from jaxtrain.weights.torch_layout import Tensors
+from jaxtrain.trees import Tensors, Variables
 
 _Conv = partial(Conv, bias_init=nn.initializers.zeros)
 _GAIN = 4  # Makes differences about as large as the images were.

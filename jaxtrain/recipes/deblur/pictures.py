@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.deblur.predict import Restorer
 from jaxtrain.reports.drawing import sheet
+from jaxtrain.trees import Variables
 
 SHOWN = 6
 

@@ -10,10 +10,11 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
-from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
+from jaxtrain.engine.task import Program, Request, floats, pixels
 from jaxtrain.recipes.deblur.data import held_out
 from jaxtrain.recipes.deblur.model import as_pixels, restored
 from jaxtrain.recipes.deblur.pixel_volume import grey
+from jaxtrain.trees import Variables
 
 _NAME = "sharp"
 

@@ -5,9 +5,11 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten, require_bounds, require_size_setting
+from jaxtrain.config.loading import flatten
+from jaxtrain.config.validation import require_bounds, require_size_setting
 from jaxtrain.data.motion.settings import check_blur
 from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
@@ -25,6 +27,7 @@ _BOUNDS = {
 }
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     check_blur(config)
     check_shape(config, "flow.model")
@@ -48,5 +51,6 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config, restorer),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config, restorer).score_folder(folder),
+        may_change_on_resume=("data.cached_gb",),
         memory_settings=("data.crop", "model.width", "test.size"),
     )

@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 from jaxtrain.data.boxes.listing import list_split, shares_images, with_class_indices
 from jaxtrain.data.boxes.precision import pycocotools
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore
 from jaxtrain.recipes.detect import metrics
 from jaxtrain.recipes.detect.inference import Detections, Detector
 from jaxtrain.recipes.detect.pictures import SHOWN, contact_sheet
 from jaxtrain.recipes.detect.results import from_rows, read_results
+from jaxtrain.trees import Variables
 
 
 class Evaluator:

@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.boxes.records import rectangles
 from jaxtrain.data.ragged import batches_by, filled
-from jaxtrain.engine.task import Program, Variables, pixels
+from jaxtrain.engine.task import Program, pixels
 from jaxtrain.recipes.detect.augment import fitted, padded
 from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
 from jaxtrain.recipes.detect.model import Outputs, make_model
+from jaxtrain.trees import Variables
 
 Key = TypeVar("Key")
 

@@ -10,12 +10,13 @@ import optax
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.detect.assignment import assign
 from jaxtrain.recipes.detect.boxes import Anchors, anchors_of, decoded, generalised_iou
 from jaxtrain.recipes.detect.model import Outputs, make_model
+from jaxtrain.trees import Variables
 
 
 def size_at(config: ConfigDict, step: int) -> int:

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import silu
 from jaxtrain.nn.backbones.shufflenet_v2 import ShuffleNetV2
 from jaxtrain.nn.conv import matmul
@@ -19,8 +18,9 @@ from jaxtrain.nn.layers import TORCH_DEFAULT
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.nn.resize import doubled, max_halved
 from jaxtrain.recipes.detect.blocks import Blocks, Conv, joined, linear_sppf
-from jaxtrain.trees import named_leaves
-from jaxtrain.weights import torch_layout
+from jaxtrain.trees import Variables, named_leaves
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch
 
 _RARE = nn.initializers.constant(-math.log(99))  # At first, one anchor in a hundred is taken for an object.
 
@@ -143,8 +143,6 @@ def pretrained_backbone(source: str, shapes: Variables) -> Variables:
     """From an ImageNet classifier's file, or from a whole detector's."""
     if not source:
         return {}
-    tensors = {
-        f"backbone.{name.removeprefix('backbone.')}": x for name, x in torch_layout.read_pretrained(source).items()
-    }
+    tensors = {f"backbone.{name.removeprefix('backbone.')}": x for name, x in read_pretrained(source).items()}
     backbone = {name: leaf for name, leaf in named_leaves(shapes).items() if ".backbone." in name}
-    return torch_layout.from_torch(backbone, tensors, f"model.pretrained={source}")
+    return from_torch(backbone, tensors, f"model.pretrained={source}")

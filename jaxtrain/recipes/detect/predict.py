@@ -13,11 +13,12 @@ from jaxtrain.data.boxes.listing import image_ids, list_split
 from jaxtrain.data.boxes.records import Annotated
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
 from jaxtrain.data.video_files import VideoFile, VideoWriter
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.detect.inference import Detector
 from jaxtrain.recipes.detect.pictures import SHOWN, drawn
 from jaxtrain.recipes.detect.results import FILE, as_results, write_results
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _VIDEO = "detections.mp4"

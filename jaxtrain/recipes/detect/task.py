@@ -5,13 +5,16 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_bounds, with_whole_numbers
+from jaxtrain.config.loading import with_whole_numbers
+from jaxtrain.config.validation import require_bounds
 from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
 from jaxtrain.data.boxes.listing import FORMATS
 from jaxtrain.data.boxes.precision import COCO_METRICS
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.hooks.tally import Tally
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task, Terms
+from jaxtrain.engine.splits import metric_may_name_split
+from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.detect import losses, metrics, model
 from jaxtrain.recipes.detect.boxes import STRIDES
@@ -40,6 +43,8 @@ _BOUNDS = {
 }
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     config = with_whole_numbers(config, "augment.sizes", "data.class_ids")
     _check(config)
@@ -70,6 +75,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda path: Evaluator(config).score_file(path),
+        may_change_on_resume=(FirstWeightsKey("model.pretrained"), "test.batch_size"),
         memory_settings=("data.size", "augment.sizes", "test.batch_size"),
     )
 

@@ -11,12 +11,13 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow import pictures
 from jaxtrain.recipes.flow.data import Case, Sample, held_out, read_sized_flow
 from jaxtrain.recipes.flow.metrics import measured
 from jaxtrain.recipes.flow.model import PAIRINGS, flows, is_student
+from jaxtrain.trees import Variables
 
 
 def deciding_metric(config: ConfigDict) -> str:

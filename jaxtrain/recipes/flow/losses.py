@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.liteflownet import LiteFlowNet
 from jaxtrain.nn.resize import padded_to_multiple
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.model import PAIRINGS, flows, network
+from jaxtrain.trees import Variables
 
 STUDENT_PAIRINGS = {"image": PAIRINGS, "image_ss": ("ss",), "flow_only": PAIRINGS}
 

@@ -8,9 +8,9 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Batch, Variables
+from jaxtrain.engine.task import Batch
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
-from jaxtrain.weights.torch_layout import Tensors
+from jaxtrain.trees import Tensors, Variables
 
 PAIRINGS = ("bb", "bs", "sb", "ss")  # Whether the current and the previous frame are blurry or sharp.
 _KINDS = {"b": "blurry", "s": "sharp"}

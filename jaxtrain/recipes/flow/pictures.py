@@ -6,10 +6,11 @@ import jax
 import numpy as np
 
 from jaxtrain.data.flow_files import colour_wheel, longest
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.data import Sample
 from jaxtrain.reports.drawing import sheet
+from jaxtrain.trees import Variables
 
 SHOWN = 6
 

@@ -14,11 +14,12 @@ from ml_collections import ConfigDict
 from jaxtrain.data.flow_files import colour_wheel, longest, write_flo
 from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Program, Request, Variables, pixels
+from jaxtrain.engine.task import Program, Request, pixels
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow.data import held_out
 from jaxtrain.recipes.flow.model import network
 from jaxtrain.storage.outputs import Output
+from jaxtrain.trees import Variables
 
 _Pair = tuple[str, np.ndarray, np.ndarray]
 

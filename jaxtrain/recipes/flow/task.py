@@ -6,9 +6,11 @@ from math import inf
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten, require_bounds, require_size_setting
+from jaxtrain.config.loading import flatten
+from jaxtrain.config.validation import require_bounds, require_size_setting
 from jaxtrain.data.motion.settings import check_blur
 from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
@@ -19,6 +21,7 @@ from jaxtrain.recipes.flow.evaluate import Evaluator, deciding_metric, estimates
 from jaxtrain.recipes.flow.predict import predict, programs
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     student, like_this = model.is_student(config), flatten(config.model, "model.") | flatten(config.data, "data.")
@@ -38,6 +41,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
+        may_change_on_resume=("data.cached_gb",),
         memory_settings=("data.crop", "model.width", "test.size"),
     )
 

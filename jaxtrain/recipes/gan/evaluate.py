@@ -8,12 +8,13 @@ from pathlib import Path, PurePath
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.gan import metrics
 from jaxtrain.recipes.gan.data import Images, image_files
 from jaxtrain.recipes.gan.model import Sampler
 from jaxtrain.recipes.gan.pictures import tiled
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,12 @@ from clu.metrics import Average
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.recipes.gan import augment
 from jaxtrain.recipes.gan.discriminator import Verdict
 from jaxtrain.recipes.gan.model import Gan, make_model
+from jaxtrain.trees import Variables
 
 
 def is_penalised(config: ConfigDict, step: int) -> bool:

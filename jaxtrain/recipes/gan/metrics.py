@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 from jaxtrain.data.ragged import filled
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.backbones.inception import FID_CLASSES, FidInception
@@ -19,7 +19,8 @@ from jaxtrain.nn.classifier import Classifier
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.gan.pictures import on_white
-from jaxtrain.weights import torch_layout
+from jaxtrain.weights.files import read_pretrained, read_tensors
+from jaxtrain.weights.torch_layout import from_torch
 
 Extractor = Callable[[Array], Array]  # RGB in [0, 1] (B, H, W, 3) -> features (B, D).
 _RANDOM_WIDTHS = (3, 32, 64, 128)
@@ -63,19 +64,19 @@ def _resnet18() -> Extractor:
         resized = jax.image.resize(images, (len(images), 224, 224, 3), "bilinear")
         return model.apply(variables, normalised(255 * resized))[1]  # type: ignore[return-value]
 
-    tensors = torch_layout.read_pretrained(source, "test.extractor", "Pass --config.test.extractor=random.")
-    return partial(jax.jit(features), jax.device_put(torch_layout.from_torch(shapes, tensors, source)))
+    tensors = read_pretrained(source, "test.extractor", "Pass --config.test.extractor=random.")
+    return partial(jax.jit(features), jax.device_put(from_torch(shapes, tensors, source)))
 
 
 def _inception(path: Path) -> Extractor:
-    tensors, model = torch_layout.read_tensors(path), FidInception()
+    tensors, model = read_tensors(path), FidInception()
     if len(tensors.get("fc.weight", ())) != FID_CLASSES:
         raise UsageError(
             f"test.inception={path} does not have the {FID_CLASSES} outputs of the network that defines FID. Give "
             "pytorch-fid's pt_inception-2015-12-05-6726825d.pth; torchvision's weights are other ones."
         )
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
-    return partial(jax.jit(model.apply), jax.device_put(torch_layout.from_torch(shapes, tensors, str(path))))
+    return partial(jax.jit(model.apply), jax.device_put(from_torch(shapes, tensors, str(path))))
 
 
 _EXTRACTORS = {"random": _random, "resnet18": _resnet18}

@@ -13,10 +13,10 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.gan.data import MODES
 from jaxtrain.recipes.gan.discriminator import Decoders, Discriminator, Verdict
 from jaxtrain.recipes.gan.generator import Generator
+from jaxtrain.trees import Variables
 
 
 class Gan(nn.Module):

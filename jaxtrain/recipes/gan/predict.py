@@ -9,10 +9,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Program, Request, Variables, floats
+from jaxtrain.engine.task import Program, Request, floats
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.gan.model import Gan, Sampler, make_model
 from jaxtrain.recipes.gan.pictures import on_white, tiled
+from jaxtrain.trees import Variables
 
 _LENGTH = 8  # In angles between the two latents, which is about two laps.
 _FRAME_MS = 80

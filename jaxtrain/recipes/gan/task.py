@@ -5,7 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_bounds, with_overrides
+from jaxtrain.config.loading import with_overrides
+from jaxtrain.config.validation import require_bounds
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
@@ -34,6 +36,7 @@ _BOUNDS = {
 }
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     scale = config.discriminator.lr_scale
@@ -60,6 +63,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
+        may_change_on_resume=("test.batch_size",),
         memory_settings=("data.size", "model.widest", "test.batch_size"),
     )
 

@@ -10,13 +10,14 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.nn.image_quality import psnr, ssim
 from jaxtrain.nn.imagenet import as_pixels
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import network
 from jaxtrain.recipes.invert.pictures import judged
 from jaxtrain.reports.drawing import captioned, grid
+from jaxtrain.trees import Variables
 
 _COLUMNS, _MOST_SHOWN = 10, 100
 

@@ -10,9 +10,9 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.trees import Variables
 
 Maps = dict[str, Array]  # Each (B, ..., C).
 CHOICES = {

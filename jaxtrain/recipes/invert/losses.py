@@ -6,10 +6,11 @@ import optax
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import logits_and_features
 from jaxtrain.recipes.invert.statistics import Moments, Sums, sums
+from jaxtrain.trees import Variables
 
 
 def _root(x: Array) -> Array:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Variables
+from jaxtrain.engine.task import Batch
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.trees import Variables
 
 
 def _identity(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:

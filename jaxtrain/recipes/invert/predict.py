@@ -9,10 +9,11 @@ from ml_collections import ConfigDict
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.imagenet import as_pixels
 from jaxtrain.recipes.invert import model
+from jaxtrain.trees import Variables
 
 
 def write_inverted(config: ConfigDict, variables: Variables, request: Request) -> None:

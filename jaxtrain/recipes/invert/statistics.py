@@ -10,10 +10,10 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.invert.features import Maps, logits_and_features
+from jaxtrain.trees import Variables
 
 Moments = dict[str, Array]  # Per map (2, groups, C): means and biased variances.
 

@@ -8,15 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten, load_config, load_function, refuse_together, require_bounds
+from jaxtrain.config.code import load_function
+from jaxtrain.config.loading import flatten, load_config
+from jaxtrain.config.validation import refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Frozen, Task, Variables
+from jaxtrain.engine.task import Frozen, Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.recipes.invert import evaluate, features, model, predict, statistics
 from jaxtrain.recipes.invert.data import Slots
 from jaxtrain.recipes.invert.losses import inversion_loss
+from jaxtrain.trees import Variables
 
 _NETWORKS = ("classifier", "judge")
 _BOUNDS = {
@@ -27,6 +31,7 @@ _BOUNDS = {
 }
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     inverts, data = config.goal == "invert", config.data
@@ -42,6 +47,7 @@ def make_task(config: ConfigDict) -> Task:
         evaluator=partial(evaluate.inversion_evaluator if inverts else evaluate.reconstruction_evaluator, config),
         metric="judge_accuracy",
         predict=partial(predict.write_inverted if inverts else predict.write_reconstructed, config),
+        may_change_on_resume=("data.cached_gb", "test.batch_size"),
         memory_settings=("data.size", "invert.images", "test.batch_size"),
     )
 

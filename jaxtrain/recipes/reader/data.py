@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import refuse_together
+from jaxtrain.config.validation import refuse_together
 from jaxtrain.data.loader import Batching
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.reader import corpus, generated

@@ -13,12 +13,13 @@ from scipy.special import logsumexp
 
 from jaxtrain.data.text import read_json
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.reader.corpus import WHOLE, Question
 from jaxtrain.recipes.reader.data import list_split
 from jaxtrain.recipes.reader.inference import Extractor, Reading
 from jaxtrain.recipes.reader.metrics import answer_scores
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 FILE, METRICS = "predictions.json", ("exact_match", "F1", "passage_match", "loss")

@@ -12,12 +12,12 @@ from scipy.special import logsumexp
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.ragged import batches_by, filled
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.recipes.reader import losses
 from jaxtrain.recipes.reader.corpus import Corpus, Question
 from jaxtrain.recipes.reader.encoding import Encoder, Row, as_arrays, word_numbers
 from jaxtrain.recipes.reader.model import Reader
+from jaxtrain.trees import Variables
 
 _ROWS_AT_ONCE = 2048  # That are sorted into batches by their lengths.
 

@@ -11,12 +11,13 @@ from clu.metrics import Average
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.extremes import largest
 from jaxtrain.recipes.reader.model import Reader, Scores
+from jaxtrain.trees import Variables
 
 
 class Summary(NamedTuple):

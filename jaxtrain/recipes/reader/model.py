@@ -9,10 +9,10 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.backbones.bert import INIT, Bert, Dense
 from jaxtrain.recipes.reader.pretrained import architecture
+from jaxtrain.trees import Variables
 
 
 class Scores(NamedTuple):

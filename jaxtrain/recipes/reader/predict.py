@@ -6,12 +6,13 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.text import write_lines
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.recipes.reader.corpus import read_file
 from jaxtrain.recipes.reader.data import list_split
 from jaxtrain.recipes.reader.evaluate import FILE
 from jaxtrain.recipes.reader.inference import Answer, Extractor
 from jaxtrain.storage.run_folder import write_json
+from jaxtrain.trees import Variables
 
 _SPANS = "answers.jsonl"
 

@@ -11,12 +11,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxtrain.data.text import read_json, read_text
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError, import_extra
 from jaxtrain.nn.backbones.bert import Architecture, bert_name
 from jaxtrain.recipes.reader.corpus import Corpus
-from jaxtrain.trees import leaves_under
-from jaxtrain.weights import torch_layout
+from jaxtrain.trees import Tensors, Variables, leaves_under
+from jaxtrain.weights.files import from_hub, read_tensors
+from jaxtrain.weights.torch_layout import from_torch
 
 _SPECIAL, _MOST_WORDS, _COUNTED_QUESTIONS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], 30_000, 10_000
 _ADVICE = "Pass a hub name, or a folder with config.json, tokenizer.json and model.safetensors."
@@ -29,7 +29,7 @@ def _library() -> Any:
 def _file(source: str, *names: str) -> Path:
     """The first of them that the model has."""
     if not (folder := Path(source).expanduser()).is_dir():
-        return torch_layout.from_hub(source, names, "model.pretrained", _ADVICE)
+        return from_hub(source, names, "model.pretrained", _ADVICE)
     if not (found := next((folder / name for name in names if (folder / name).is_file()), None)):
         raise UsageError(f"model.pretrained={source} has no {names[0]}. {_ADVICE}")
     return found
@@ -91,11 +91,11 @@ def pretrained_encoder(source: str, shapes: Variables) -> Variables:
     if not source:
         return {}
     file = _file(source, "model.safetensors", "pytorch_model.bin")
-    tensors = {f"transformer.{bert_name(name)}": x for name, x in torch_layout.read_tensors(file).items()}
-    return torch_layout.from_torch(leaves_under(shapes, "params.transformer"), tensors, str(file))
+    tensors = {f"transformer.{bert_name(name)}": x for name, x in read_tensors(file).items()}
+    return from_torch(leaves_under(shapes, "params.transformer"), tensors, str(file))
 
 
-def adapted(tensors: torch_layout.Tensors) -> torch_layout.Tensors:
+def adapted(tensors: Tensors) -> Tensors:
     """The original's checkpoints hold the encoder under its family's names, with parts that have no use."""
     inner = {name: name.removeprefix("transformer.") for name in tensors}
     names = {name: name if name == own else f"transformer.{bert_name(own)}" for name, own in inner.items()}

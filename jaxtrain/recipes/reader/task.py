@@ -5,10 +5,12 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import refuse_together, require_bounds
+from jaxtrain.config.validation import refuse_together, require_bounds
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.hooks.tally import Tally
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task, Terms
+from jaxtrain.engine.splits import metric_may_name_split
+from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.reader import model, pretrained
 from jaxtrain.recipes.reader.data import Examples, list_split
@@ -28,6 +30,8 @@ _BOUNDS = {
 }
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     training_data, extractor = partial(list_split, config.data, config.data.train_split), Extractor(config)
@@ -56,7 +60,12 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config, extractor),
         score=lambda path: Evaluator(config, extractor).score_file(path),
         score_needs_from_data=False,
-        may_change_on_resume=("data.store",),
+        may_change_on_resume=(
+            FirstWeightsKey("model.pretrained"),
+            "model.rematerialise",
+            "data.store",
+            "test.batch_size",
+        ),
         memory_settings=("model.rematerialise", "data.passages", "data.max_length", "test.batch_size"),
     )
 

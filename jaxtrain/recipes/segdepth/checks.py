@@ -4,7 +4,8 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten, refuse_together, require_bounds, require_ranges, require_size_setting
+from jaxtrain.config.loading import flatten
+from jaxtrain.config.validation import refuse_together, require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.segdepth.data import STREAMS

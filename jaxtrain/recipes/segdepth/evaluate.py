@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Batch, Evaluation, Variables
+from jaxtrain.engine.task import Batch, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth import metrics, pictures
@@ -22,6 +22,7 @@ from jaxtrain.recipes.segdepth.inference import Prediction, at_size, finest
 from jaxtrain.recipes.segdepth.layouts import Still, list_stills, read_labels
 from jaxtrain.recipes.segdepth.model import infer
 from jaxtrain.recipes.segdepth.objective import direct_terms, network_inputs
+from jaxtrain.trees import Variables
 
 
 def deciding_metric(config: ConfigDict) -> str:

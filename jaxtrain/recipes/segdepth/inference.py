@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Program, Variables, pixels
+from jaxtrain.engine.task import Program, pixels
 from jaxtrain.recipes.segdepth.data import resized
 from jaxtrain.recipes.segdepth.geometry import as_depth
 from jaxtrain.recipes.segdepth.model import Outputs, infer
+from jaxtrain.trees import Variables
 
 
 class Prediction(NamedTuple):

@@ -9,13 +9,13 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm, Norm
 from jaxtrain.recipes.segdepth.decoder import STAGES, Decoder, Disparities, Exchange, PlainHead
 from jaxtrain.recipes.segdepth.geometry import rigid_motion
+from jaxtrain.trees import Variables
 
 ENCODERS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
 _EXCHANGE = 2  # The stage after which PAD's decoders exchange features.

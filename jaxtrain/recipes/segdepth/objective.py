@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.recipes.segdepth import losses, mixing
 from jaxtrain.recipes.segdepth.model import Networks, Outputs, imagenet_features
 from jaxtrain.recipes.segdepth.monodepth import losses_by_scale
+from jaxtrain.trees import Variables
 
 Terms = dict[str, Array]
 # Each term's weight, if it is not the one of its own name.

@@ -9,12 +9,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.masks import VISIBLE_PALETTE
-from jaxtrain.engine.task import Batch, Context, Pictures, Variables
+from jaxtrain.engine.task import Batch, Context, Pictures
 from jaxtrain.recipes.segdepth.inference import Prediction
 from jaxtrain.recipes.segdepth.layouts import Still
 from jaxtrain.recipes.segdepth.model import infer
 from jaxtrain.recipes.segdepth.objective import Mix, mix_of, teachers_labels
 from jaxtrain.reports.drawing import sheet
+from jaxtrain.trees import Variables
 
 PALETTE = np.roll(VISIBLE_PALETTE, -1, 0)  # Every class has a colour of its own, and void is black.
 

@@ -12,11 +12,12 @@ from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, shrunk, write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.video_files import VideoWriter
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.segdepth import pictures
 from jaxtrain.recipes.segdepth.inference import Prediction, Predictor
 from jaxtrain.recipes.segdepth.layouts import list_stills
+from jaxtrain.trees import Variables
 
 _VIDEO, _SHOWN_SIDE = "side_by_side.mp4", 1024
 _Images = Iterator[tuple[str, np.ndarray]]

@@ -6,20 +6,13 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.model import random_variables
-from jaxtrain.trees import named_leaves
+from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.selection import Weights
-from jaxtrain.weights.torch_layout import (
-    Tensors,
-    from_torch,
-    read_pretrained,
-    refuse_extra_tensors,
-    to_torch,
-    torch_name,
-)
+from jaxtrain.weights.torch_layout import from_torch, refuse_extra_tensors, to_torch, torch_name
 
 
 def _taken(shapes: Variables, prefix: str, tensors: Tensors, origin: str) -> Variables:

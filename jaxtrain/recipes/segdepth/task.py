@@ -4,8 +4,9 @@ from functools import partial
 
 from ml_collections import ConfigDict
 
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task
+from jaxtrain.engine.task import FirstWeightsKey, Task
 from jaxtrain.recipes.segdepth import pictures, pretrained
 from jaxtrain.recipes.segdepth.checks import check
 from jaxtrain.recipes.segdepth.data import Streams, needs_stored_disparity
@@ -17,7 +18,18 @@ from jaxtrain.recipes.segdepth.model import random_variables
 from jaxtrain.recipes.segdepth.objective import training_loss
 from jaxtrain.recipes.segdepth.predict import predict
 
+_MAY_CHANGE_ON_RESUME = (
+    FirstWeightsKey("*.pretrained"),
+    FirstWeightsKey("model.load.*"),
+    "model.rematerialise",
+    "data.cached_gb",
+    "disparity.weights",
+    "disparity.cache",
+    "disparity.ahead",
+)
 
+
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     check(config)
     segments = bool(config.loss.weights.segmentation)
@@ -40,6 +52,6 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config).score_folder(folder),
-        may_change_on_resume=("disparity.weights", "disparity.cache", "disparity.ahead"),
+        may_change_on_resume=_MAY_CHANGE_ON_RESUME,
         memory_settings=("data.crop", "model.rematerialise"),
     )

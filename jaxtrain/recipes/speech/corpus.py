@@ -13,12 +13,8 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_pictures
 from jaxtrain.data.splits import (
-    FEWEST_TO_DIVIDE,
-    HELD_OUT_SPLITS,
-    WHOLE,
-    held_out_names,
-    in_split,
     needs_holding_out,
+    share_of_training_split,
     stored_split,
 )
 from jaxtrain.data.text import read_lines
@@ -74,13 +70,10 @@ def list_split(data: ConfigDict, split: str) -> list[Utterance]:
         raise UsageError(f"There is no folder {root}.")
     manifest_of = partial(_manifest, root)
     training = manifest_of(data.train_split)
-    if (
-        training
-        and split in (data.train_split, WHOLE, *HELD_OUT_SPLITS)
-        and needs_holding_out(data, data.train_split, manifest_of)
-    ):
-        utterances = _share(read_manifest(training), data, split)
-    elif manifest := manifest_of(stored_split(split, manifest_of) or split):
+    if training and needs_holding_out(data, split, manifest_of):
+        whole = read_manifest(training)
+        utterances = [whole[index] for index in share_of_training_split([x.name for x in whole], data, split)]
+    elif manifest := manifest_of(stored_split(split, manifest_of, data.train_split) or split):
         utterances = read_manifest(manifest)
     else:
         utterances = _spoken_digits(root / "recordings", split)
@@ -93,14 +86,6 @@ def list_split(data: ConfigDict, split: str) -> list[Utterance]:
 
 def _manifest(root: Path, split: str) -> Path | None:
     return next((path for suffix in ("jsonl", "json") if (path := root / f"{split}.{suffix}").is_file()), None)
-
-
-def _share(utterances: list[Utterance], data: ConfigDict, split: str) -> list[Utterance]:
-    """Divides the training manifest, for data that has no other."""
-    if len(names := [utterance.name for utterance in utterances]) < FEWEST_TO_DIVIDE:
-        return utterances if split in (data.train_split, WHOLE) else []
-    chosen = in_split(names, held_out_names(names, data), data, "train" if split == data.train_split else split)
-    return [utterances[index] for index in chosen]
 
 
 def unit_of(utterances: list[Utterance]) -> str:

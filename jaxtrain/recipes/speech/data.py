@@ -10,7 +10,6 @@ from ml_collections import ConfigDict
 from jaxtrain.data.images import list_pictures
 from jaxtrain.data.loader import Batching
 from jaxtrain.data.ragged import bucket, filled
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.speech import audio, augment
 from jaxtrain.recipes.speech.corpus import Utterance, list_split
@@ -18,6 +17,7 @@ from jaxtrain.recipes.speech.features import features, most_frames
 from jaxtrain.recipes.speech.losses import frames_needed
 from jaxtrain.recipes.speech.model import network_inputs, timing
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
+from jaxtrain.trees import Variables
 
 _MEASURED_FILES = 1000
 

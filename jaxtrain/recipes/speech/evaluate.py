@@ -12,13 +12,14 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.data.text import read_lines
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech import losses
 from jaxtrain.recipes.speech.corpus import Text, list_split, name_and_text, unit_of
 from jaxtrain.recipes.speech.data import require_unit
 from jaxtrain.recipes.speech.inference import Listener
 from jaxtrain.recipes.speech.metrics import edits, error_rate
+from jaxtrain.trees import Variables
 
 FILE = "transcripts.jsonl"
 _ctc = jax.jit(losses.ctc, static_argnums=4)

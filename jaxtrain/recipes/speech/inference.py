@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.ragged import batches_by, bucket, filled
-from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.speech import decode
 from jaxtrain.recipes.speech.corpus import Text
 from jaxtrain.recipes.speech.features import bins, context, features, window_and_hop
 from jaxtrain.recipes.speech.model import Recogniser, network_inputs, recurrent_layers, timing
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
+from jaxtrain.trees import Variables
 
 Key = TypeVar("Key")
 _STREAMED_OUTPUTS = 32  # At a time.

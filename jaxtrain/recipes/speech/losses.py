@@ -7,10 +7,11 @@ import optax
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.recipes.speech.model import Recogniser
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
+from jaxtrain.trees import Variables
 
 
 def frames_needed(labels: Any, counts: Any) -> Any:

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Dropout, Linear
 from jaxtrain.nn.norms import BatchNorm
@@ -21,6 +20,7 @@ from jaxtrain.nn.recurrent import Recurrent
 from jaxtrain.nn.wide_conv import wide_conv
 from jaxtrain.recipes.speech.features import bins
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
+from jaxtrain.trees import Variables
 
 CONV_KEYS = ("channels", "frames", "bins", "frame_strides", "bin_strides", "bin_padding")
 _Conv = partial(nn.Conv, kernel_init=TORCH_DEFAULT, conv_general_dilated=wide_conv)

@@ -4,9 +4,10 @@ import cv2
 import jax
 import numpy as np
 
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.speech.inference import Listener
 from jaxtrain.reports.drawing import captioned, grid
+from jaxtrain.trees import Variables
 
 _SHOWN, _SIDE = 4, 256
 

@@ -9,12 +9,13 @@ from tqdm import tqdm
 
 from jaxtrain.data.images import list_pictures
 from jaxtrain.data.text import write_lines
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.speech import audio
 from jaxtrain.recipes.speech.corpus import Utterance, list_split
 from jaxtrain.recipes.speech.evaluate import FILE
 from jaxtrain.recipes.speech.inference import Listener, Stream, can_stream
+from jaxtrain.trees import Variables
 
 _PIECE_SECONDS = 10
 

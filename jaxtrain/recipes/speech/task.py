@@ -5,9 +5,11 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import refuse_together, require_bounds, require_ranges
+from jaxtrain.config.validation import refuse_together, require_bounds, require_ranges
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.hooks.tally import Tally
 from jaxtrain.engine.optim.optimizer import make_objective
+from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.recurrent import CELLS
@@ -42,6 +44,8 @@ _CHOICES = {"features.kind": features.KINDS, "model.rnn.kind": tuple(CELLS), "mo
 _CHOICES |= {"loss.reduction": ("mean", "sum"), "data.unit": ("", "character", "label")}
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     training, listener = cache(partial(list_split, config.data, config.data.train_split)), Listener(config)
@@ -67,6 +71,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config, listener),
         score=lambda path: Evaluator(config, listener).score_file(path),
         score_needs_from_data=False,
+        may_change_on_resume=("test.batch_size",),
         memory_settings=("model.rnn.width", "test.batch_size"),
     )
 

@@ -13,7 +13,7 @@ from jaxtrain.data.ahead import alongside
 from jaxtrain.data.footage import open_footage
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Batch, Evaluation, Variables
+from jaxtrain.engine.task import Batch, Evaluation
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.stabilise import losses
 from jaxtrain.recipes.stabilise.data import Samples, Video, open_split, whole_videos
@@ -22,6 +22,7 @@ from jaxtrain.recipes.stabilise.model import offsets_of
 from jaxtrain.recipes.stabilise.pictures import SHOWN, Exposures
 from jaxtrain.recipes.stabilise.predict import Stabiliser
 from jaxtrain.recipes.stabilise.tracking import JitterComparison
+from jaxtrain.trees import Variables
 
 Scores = dict[str, float]
 _means = partial(mean_scores, skip_unknown=True)  # Not every frame can be tracked, and not every video has matches.

@@ -10,13 +10,14 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import AGES
 from jaxtrain.recipes.stabilise.model import HISTORY, StabNet, encoded
+from jaxtrain.trees import Variables
 
 _HISTORIES = np.array([[AGES.index(age + earlier) for age in HISTORY] for earlier in (1, 0)])
 

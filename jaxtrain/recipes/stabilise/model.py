@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
+from jaxtrain.config.code import load_function
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.nn.layers import TORCH_DEFAULT, Linear
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.stabilise.spline import SIDE
-from jaxtrain.weights.torch_layout import Tensors, from_torch, read_pretrained, to_torch
+from jaxtrain.trees import Tensors, Variables
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch, to_torch
 
 HISTORY = (32, 16, 8, 4, 2, 1)  # How many frames ago the steady frames are that the network sees.
 _ENCODER_ADVICE = "Download its model.safetensors yourself and pass --config.loss.encoder.pretrained=FILE."

@@ -11,12 +11,13 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import shrunk
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise import losses
 from jaxtrain.recipes.stabilise.model import offsets_of
 from jaxtrain.recipes.stabilise.predict import Steadied
 from jaxtrain.reports.drawing import sheet
+from jaxtrain.trees import Variables
 
 SHOWN = 4
 

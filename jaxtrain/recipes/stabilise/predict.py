@@ -14,11 +14,12 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
 from jaxtrain.data.video_files import VideoWriter
-from jaxtrain.engine.task import Program, Request, Variables, floats, pixels
+from jaxtrain.engine.task import Program, Request, floats, pixels
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import open_split, resized, whole_videos
 from jaxtrain.recipes.stabilise.model import HISTORY, offsets_of
+from jaxtrain.trees import Variables
 
 _NAME, _COMPARISON = "steady", "side_by_side.mp4"
 

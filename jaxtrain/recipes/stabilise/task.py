@@ -5,11 +5,15 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten, load_function, require_bounds, require_ranges, require_size_setting
+from jaxtrain.config.code import load_function
+from jaxtrain.config.loading import flatten
+from jaxtrain.config.validation import require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.motion.settings import check_motion
 from jaxtrain.engine.build import frozen_network
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task, Terms
+from jaxtrain.engine.splits import metric_may_name_split
+from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.nn.liteflownet import check_shape
@@ -31,6 +35,8 @@ _BOUNDS = {
 }
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     _check(config)
     stabiliser = Stabiliser(config)
@@ -51,6 +57,7 @@ def make_task(config: ConfigDict) -> Task:
         predict=partial(predict, config, stabiliser),
         programs=partial(programs, config),
         score=lambda folder: Evaluator(config, stabiliser).score_folder(folder),
+        may_change_on_resume=(FirstWeightsKey("*.pretrained"), "data.cached_gb"),
         memory_settings=("data.size", "test.size"),
     )
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import filled
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.superres import losses
 from jaxtrain.recipes.superres.data import Patches
 from jaxtrain.recipes.superres.metrics import averaged, measured
@@ -21,6 +21,7 @@ from jaxtrain.recipes.superres.pairs import Pair, list_pairs, require_same_shape
 from jaxtrain.recipes.superres.pictures import SHOWN, panels
 from jaxtrain.recipes.superres.predict import Restorer
 from jaxtrain.recipes.superres.scans import Scan, read_scan
+from jaxtrain.trees import Variables
 
 Measures = Sequence[Mapping[str, float]]
 

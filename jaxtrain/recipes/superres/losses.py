@@ -9,11 +9,12 @@ from clu.metrics import Average
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_function
-from jaxtrain.engine.task import Batch, Context, Loss, Variables
+from jaxtrain.config.code import load_function
+from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.image_quality import ssim
 from jaxtrain.recipes.superres.model import Networks, Restored, make_networks
+from jaxtrain.trees import Variables
 
 _PIXELS = (1, 2, 3)
 _LABEL_NOISE = 0.1

@@ -12,12 +12,12 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.errors import UsageError
 from jaxtrain.nn import activations, layers
 from jaxtrain.nn.layers import Dropout, Expand
 from jaxtrain.nn.norms import BatchNorm, instance_norm
 from jaxtrain.nn.resize import max_halved
+from jaxtrain.trees import Variables
 
 Conv = partial(layers.Conv, kernel_init=layers.TORCH_DEFAULT)
 Linear = partial(layers.Linear, kernel_init=layers.TORCH_DEFAULT)

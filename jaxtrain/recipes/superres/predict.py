@@ -11,11 +11,12 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine.task import Program, Request, Variables, floats
+from jaxtrain.engine.task import Program, Request, floats
 from jaxtrain.recipes.superres.data import padded
 from jaxtrain.recipes.superres.model import Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, list_pairs, named_as_inputs, scan_names
 from jaxtrain.recipes.superres.scans import Scan, read_scan
+from jaxtrain.trees import Variables
 
 
 def _starts(side: int, patch: int, stride: int) -> list[int]:

@@ -6,14 +6,11 @@ from math import inf
 from ml_collections import ConfigDict
 
 from jaxtrain.config.defaults import base_config
-from jaxtrain.config.loading import (
-    refuse_together,
-    require_bounds,
-    require_size_setting,
-    with_overrides,
-    with_whole_numbers,
-)
+from jaxtrain.config.loading import with_overrides, with_whole_numbers
+from jaxtrain.config.validation import refuse_together, require_bounds, require_size_setting
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
+from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import Objective, Task
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.superres import degrade, losses, model, pairs
@@ -46,6 +43,8 @@ _CHOICES = {
 }
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     config = with_whole_numbers(config, "data.size")
     _check(config)
@@ -68,6 +67,7 @@ def make_task(config: ConfigDict) -> Task:
         programs=partial(programs, config),
         score=lambda folder: OnScans(config, config.data.split).score_folder(folder),
         pack=partial(pairs.pack, config),
+        may_change_on_resume=("data.cached_gb", "test.batch_size"),
         memory_settings=("data.size", "model.width", "test.batch_size"),
     )
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Variables
+from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track import losses, metrics, pictures
 from jaxtrain.recipes.track.data import Examples
@@ -27,6 +27,7 @@ from jaxtrain.recipes.track.layouts.listing import (
 from jaxtrain.recipes.track.layouts.records import Dataset, Results
 from jaxtrain.recipes.track.model import CenterTrack
 from jaxtrain.recipes.track.objects import Objects
+from jaxtrain.trees import Variables
 
 METRICS = (*metrics.TRACK_METRICS, *COCO_METRICS[:3], "pose_AP", "depth_error", "loss")
 

@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.ragged import filled
-from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.track import decode, radar, targets
 from jaxtrain.recipes.track.geometry import assumed_camera, central_crop, warped
 from jaxtrain.recipes.track.heads import STRIDE
@@ -20,6 +19,7 @@ from jaxtrain.recipes.track.layouts.records import Frame
 from jaxtrain.recipes.track.model import CenterTrack, blank_inputs
 from jaxtrain.recipes.track.objects import Objects
 from jaxtrain.recipes.track.tracker import Tracker
+from jaxtrain.trees import Variables
 
 
 def camera_of(frame: Frame, image: np.ndarray, data: ConfigDict) -> np.ndarray:

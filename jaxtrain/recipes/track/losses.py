@@ -10,11 +10,12 @@ import optax
 from jax import Array, lax
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Context, Loss, Terms, Variables
+from jaxtrain.engine.task import Batch, Context, Loss, Terms
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.extremes import larger, smaller
 from jaxtrain.recipes.track.heads import Outputs, gathered, loss_weights, metres
 from jaxtrain.recipes.track.model import CenterTrack, last_shared_kernel
+from jaxtrain.trees import Variables
 
 _SUREST = 1e-4
 

@@ -12,7 +12,6 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.dla import Dla
 from jaxtrain.nn.behaviour import normalising_by
@@ -24,8 +23,9 @@ from jaxtrain.recipes.track.heads import CHANNELS, HEAT_MAPS, STRIDE, WITH_RADAR
 from jaxtrain.recipes.track.heads import loss_weights as heads_of
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
 from jaxtrain.recipes.track.neck import NODES, Aggregation, Upward
-from jaxtrain.trees import named_leaves
-from jaxtrain.weights import torch_layout
+from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch, misfits
 
 # Of BGR, which the published weights take.
 MEAN, DEVIATION = np.array([0.40789654, 0.44719302, 0.47026115]), np.array([0.28863828, 0.27408164, 0.27809835])
@@ -155,14 +155,14 @@ def pretrained_backbone(source: str, shapes: Variables) -> Variables:
     """From an ImageNet classifier's file, which has no further stems and may lack the projections that go unused."""
     if not source:
         return {}
-    tensors = {f"base.{name.removeprefix('base.')}": x for name, x in torch_layout.read_pretrained(source).items()}
+    tensors = {f"base.{name.removeprefix('base.')}": x for name, x in read_pretrained(source).items()}
     backbone = {name: leaf for name, leaf in named_leaves(shapes).items() if matches(name, ["*s.base.*"])}
-    absent = torch_layout.misfits(backbone, tensors, ["base.pre_*", "base.level[34].project.*"])
+    absent = misfits(backbone, tensors, ["base.pre_*", "base.level[34].project.*"])
     wanted = {name: leaf for name, leaf in backbone.items() if name not in absent}
-    return torch_layout.from_torch(wanted, tensors, f"model.pretrained={source}")
+    return from_torch(wanted, tensors, f"model.pretrained={source}")
 
 
-def adapted(config: ConfigDict, tensors: torch_layout.Tensors) -> torch_layout.Tensors:
+def adapted(config: ConfigDict, tensors: Tensors) -> Tensors:
     """Without the ImageNet classifier that the originals' files keep, and without one fork's roots."""
     renamed = {re.sub(r"^backbone\.", "base.", name.removeprefix("neck.")): x for name, x in tensors.items()}
     for name in (f"{head}.0.weight" for head in WITH_RADAR if config.model.radar.widen):

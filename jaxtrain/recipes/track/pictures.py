@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.track import decode
 from jaxtrain.recipes.track.drawing import annotated, top_view, with_heat
 from jaxtrain.recipes.track.geometry import central_crop, warped
@@ -16,6 +16,7 @@ from jaxtrain.recipes.track.inference import Follower, camera_of
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Results
 from jaxtrain.recipes.track.objects import Objects
 from jaxtrain.reports.drawing import grid
+from jaxtrain.trees import Variables
 
 _WIDTH, _VIDEOS, _FRAMES = 480, 4, 3
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxtrain.data.boxes import results as coco_results
 from jaxtrain.data.images import PICTURE_SUFFIXES, read_frame, write_picture
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track import pictures
 from jaxtrain.recipes.track.evaluate import held_out, run_on
@@ -21,6 +21,7 @@ from jaxtrain.recipes.track.layouts import coco, mot, nuscenes
 from jaxtrain.recipes.track.layouts.listing import result_format
 from jaxtrain.recipes.track.layouts.records import Frame, numbered_images
 from jaxtrain.recipes.track.objects import Objects
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _VIDEO, _ROWS = "tracks.mp4", "tracks.txt"

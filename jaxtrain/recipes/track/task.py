@@ -5,10 +5,13 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import refuse_together, require_bounds, with_whole_numbers
+from jaxtrain.config.loading import with_whole_numbers
+from jaxtrain.config.validation import refuse_together, require_bounds
 from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
+from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task
+from jaxtrain.engine.splits import metric_may_name_split
+from jaxtrain.engine.task import FirstWeightsKey, Task
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.track import heads, losses, model, pictures
 from jaxtrain.recipes.track.data import Examples
@@ -42,6 +45,8 @@ _BOUNDS = {
 }
 
 
+@metric_may_name_split("test.metric")
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
     config = with_whole_numbers(config, "data.class_ids")
     _check(config)
@@ -67,6 +72,7 @@ def make_task(config: ConfigDict) -> Task:
         preview=partial(pictures.of_example, config),
         predict=partial(predict, config, follower),
         score=lambda path: Evaluator(config, follower).score_files(path),
+        may_change_on_resume=(FirstWeightsKey("model.pretrained"),),
         memory_settings=("data.size", "model.history.frames"),
     )
 

@@ -12,14 +12,16 @@ from tqdm import tqdm
 
 from jaxtrain.data.masks import MaskReader, object_ids
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Pictures, Variables
+from jaxtrain.engine.task import Evaluation, Pictures
 from jaxtrain.errors import NothingToScore, UsageError, some
+from jaxtrain.recipes.vos.benchmark import track_video
 from jaxtrain.recipes.vos.data.datasets import held_out_set
 from jaxtrain.recipes.vos.data.videos import Video
 from jaxtrain.recipes.vos.metrics import frame_scores, summarise
 from jaxtrain.recipes.vos.pictures import comparison
-from jaxtrain.recipes.vos.predict import track_video
-from jaxtrain.recipes.vos.tracker import at_height
+from jaxtrain.recipes.vos.sizes import at_height
+from jaxtrain.recipes.vos.tracker import Tracker
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
@@ -30,8 +32,8 @@ FrameScores = dict[str, list[list[float]]]  # Each object's J and F in each fram
 class Evaluator:
     """Scores the held-out videos. The baseline copies the given masks to every later frame."""
 
-    def __init__(self, config: ConfigDict):
-        self._config, found = config, held_out_set(config.data)
+    def __init__(self, data: ConfigDict, make_tracker: Callable[..., Tracker]):
+        self._data, self._make_tracker, found = data, make_tracker, held_out_set(data)
         self._height, self._trained_on = found.output_height, found.trained_on
         self._videos = [
             video for video in found.videos if video.scored_times and object_ids(video.mask(video.given[0]))
@@ -48,11 +50,12 @@ class Evaluator:
     def __call__(self, variables: Variables) -> Evaluation:
         pictures: Pictures = {}
         seconds: list[float] = []
+        tracker = self._make_tracker(variables, benchmark=True, output_height=self._height)
 
         def tracked(video: Video) -> Predictions:
             shown = {video.labelled[round(x)] for x in np.linspace(0, len(video.labelled) - 1, _PICTURED_FRAMES)}
             columns = []
-            for time, labels in enumerate(track_video(self._config, variables, video, self._height, seconds)):
+            for time, labels in enumerate(track_video(tracker, video, seconds)):
                 if time in shown and len(pictures) < _PICTURED_VIDEOS:
                     columns.append((at_height(video.frame(time), self._height), self._truth(video, time), labels))
                 yield time, labels
@@ -77,7 +80,7 @@ class Evaluator:
 
         def saved(video: Video) -> Predictions:
             first, one_mask = self._truth(video, video.given[0]), len(video.given) == 1
-            reader = MaskReader(**self._config.data.masks, own_colours=one_mask and object_ids(first) == [1])
+            reader = MaskReader(**self._data.masks, own_colours=one_mask and object_ids(first) == [1])
             return ((time, reader(path, first.shape)) for time, path in files(video).items())
 
         if missing := [str(path) for video in self._videos for path in files(video).values() if not path.is_file()]:

@@ -1,13 +1,13 @@
 """Truth above, prediction below."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Batch, Pictures, Variables
+from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.vos.tracker import Tracker
 from jaxtrain.reports.drawing import overlay, sheet
+from jaxtrain.trees import Variables
 
 
 def comparison(
@@ -16,9 +16,9 @@ def comparison(
     return sheet([[overlay(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)])
 
 
-def training_clip(config: ConfigDict, variables: Variables, batch: Batch) -> Pictures:
+def training_clip(make_tracker: Callable[..., Tracker], variables: Variables, batch: Batch) -> Pictures:
     """The clip of the batch that has the most objects."""
     index = batch["object_count"].argmax()
-    frames, truth, tracker = batch["frames"][index], batch["labels"][index], Tracker(config, variables)
+    frames, truth, tracker = batch["frames"][index], batch["labels"][index], make_tracker(variables)
     predicted = [tracker.track(frame, None if time else truth[0]) for time, frame in enumerate(frames)]
     return {"clip": comparison(frames, truth, predicted)}

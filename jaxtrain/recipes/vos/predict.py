@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, starmap
 from pathlib import Path
-from time import perf_counter
 from typing import NamedTuple
 from zipfile import ZIP_DEFLATED, ZipFile
 
@@ -17,45 +16,30 @@ from jaxtrain.data.ahead import ahead
 from jaxtrain.data.images import PICTURE_SUFFIXES, image_size, list_frames, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.engine.task import Request, Variables
+from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
+from jaxtrain.recipes.vos.benchmark import track_video
 from jaxtrain.recipes.vos.data.datasets import held_out_set
-from jaxtrain.recipes.vos.data.videos import DataSet, Video
+from jaxtrain.recipes.vos.data.videos import DataSet
 from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
 from jaxtrain.reports.drawing import overlay
+from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _SUBMISSION, _OVERLAY = "submission.zip", "overlay.mp4"
 
 
-def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
+def predict(data: ConfigDict, make_tracker: Callable[..., Tracker], variables: Variables, request: Request) -> None:
     if request.input and request.mask:
-        _predict_clip(Tracker(config, variables), request.input, request.mask, request, config.data.masks)
+        _predict_clip(make_tracker(variables), request.input, request.mask, request, data.masks)
     elif request.input or request.mask or request.absent:
         raise UsageError("To predict on a clip, pass both --input and --mask; to predict on data.root, neither.")
     else:
-        _predict_set(config, variables, held_out_set(config.data, whole=True), request)
+        found = held_out_set(data, whole=True)
+        _predict_set(make_tracker(variables, benchmark=True, output_height=found.output_height), found, request)
 
 
-def track_video(
-    config: ConfigDict, variables: Variables, video: Video, output_height: int, seconds: list[float]
-) -> Iterator[np.ndarray]:
-    """The labels (H, W) of every frame, under the benchmarks' protocol. `seconds` gets each later frame's time."""
-    if not object_ids(video.mask(video.given[0])):
-        raise UsageError(f"The mask of frame {video.frame_names[video.given[0]]} of {video.name} shows no object.")
-    tracker = Tracker(config, variables, benchmark=True, output_height=output_height)
-
-    def track(time: int, frame: np.ndarray) -> np.ndarray:
-        mask, started = video.mask(time) if time in video.given else None, perf_counter()
-        labels = tracker.track(frame, mask)
-        if time > video.given[0]:
-            seconds.append(perf_counter() - started)
-        return labels
-
-    return ahead(starmap(track, enumerate(ahead(map(video.frame, range(len(video.frame_names)))))))
-
-
-def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, request: Request) -> None:
+def _predict_set(tracker: Tracker, found: DataSet, request: Request) -> None:
     for name, reason in found.unusable.items():
         raise UsageError(f"Cannot predict on {name}: {reason}")
     layout = Path("Annotations", "480p" if found.kind == "davis" else "")
@@ -67,7 +51,7 @@ def _predict_set(config: ConfigDict, variables: Variables, found: DataSet, reque
     bar = tqdm(total=sum(len(video.frame_names) for video in found.videos), unit="frame", disable=None)
     with bar, ZipFile(output / _SUBMISSION, "w", ZIP_DEFLATED) as submission:
         for video in found.videos:
-            for time, labels in enumerate(track_video(config, variables, video, found.output_height, seconds)):
+            for time, labels in enumerate(track_video(tracker, video, seconds)):
                 file = layout / video.name / f"{video.frame_names[time]}.png"
                 if video.submitted:
                     write_mask(output / "all_frames" / file, labels, BENCHMARK_PALETTE)

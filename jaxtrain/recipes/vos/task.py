@@ -1,56 +1,46 @@
-"""The recipe as the engine sees it."""
+"""Video object segmentation as a `Task`: the data, the scores and the commands around any model family."""
 
 from functools import partial
 
-from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.task import Task, Variables
-from jaxtrain.recipes.vos.aot.deploy import programs
-from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
-from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
-from jaxtrain.recipes.vos.aot.objective import Phase, clip_loss
-from jaxtrain.recipes.vos.aot.wiring import wired
-from jaxtrain.recipes.vos.checks import check_config
+from jaxtrain.engine.generated_data import generated_by_default
+from jaxtrain.engine.task import ScoringKey, Task
 from jaxtrain.recipes.vos.data.catalogue import pack
+from jaxtrain.recipes.vos.data.checks import check_data
 from jaxtrain.recipes.vos.data.datasets import training_sets
-from jaxtrain.recipes.vos.data.source import ClipSource
 from jaxtrain.recipes.vos.evaluate import Evaluator
+from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.pictures import training_clip
 from jaxtrain.recipes.vos.predict import predict
+from jaxtrain.recipes.vos.tracker import Tracker
 
-_HARMLESS = ("data.test_set", "data.*.all_frames", "data.masks.threshold", "data.generated.test", "*.fused_attention")
+_MAY_CHANGE_ON_RESUME = (
+    "data.cached_*",
+    *map(ScoringKey, ("data.test_set", "data.youtube.all_frames", "data.masks.threshold", "data.generated.test")),
+)
 
 
+@generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    check_config(config)
-    model = Segmenter.from_config(config)
-
-    def init(key: Array) -> Variables:
-        variables = model.random_variables(key)
-        return wired(variables) if config.model.wired else variables
-
-    def pretrained(shapes: Variables) -> Variables:
-        source = config.model.pretrained
-        return pretrained_variables(shapes, model.encoder, source) if source else {}
-
-    loss = partial(clip_loss, model, config)
-    paused: dict = {Phase(True, auxiliary_loss): IDENTITY_PARAMETERS for auxiliary_loss in (False, True)}
+    check_data(config)
+    family = load_family(config)
+    make_tracker, clips = partial(Tracker, config, family=family), family.clips
     return Task(
-        init=init,
-        pretrained=pretrained,
-        optional_tensors=OPTIONAL_TENSORS,
-        objectives={"segment": make_objective(config, loss, paused=paused)},
-        phase=partial(Phase.at, config),
-        source=lambda: ClipSource(training_sets(config.data), config.data, model.max_objects),
-        evaluator=lambda: Evaluator(config),
+        init=family.init,
+        objectives=family.objectives,
+        source=lambda: clips(training_sets(config.data)),
+        phase=family.phase,
+        pretrained=family.pretrained,
+        optional_tensors=family.optional_tensors,
+        adapt_tensors=family.adapt_tensors,
+        evaluator=partial(Evaluator, config.data, make_tracker),
         metric="J&F",
-        pictures=partial(training_clip, config),
-        predict=partial(predict, config),
-        programs=partial(programs, config),
-        score=lambda folder: Evaluator(config).score_files(folder),
+        pictures=partial(training_clip, make_tracker),
+        predict=partial(predict, config.data, make_tracker),
+        programs=family.programs,
+        score=lambda folder: Evaluator(config.data, make_tracker).score_files(folder),
         pack=partial(pack, config.data),
-        may_change_on_resume=_HARMLESS,
-        memory_settings=("model.rematerialise", "data.crop", "data.clip_length", "test.max_size", "test.memory_frames"),
+        may_change_on_resume=(*_MAY_CHANGE_ON_RESUME, *family.may_change_on_resume),
+        memory_settings=family.memory_settings,
     )

@@ -9,14 +9,17 @@ from jax.sharding import PartitionSpec as P
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import write_picture
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.parallel import data_parallel
-from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.mixing import mixed
 from jaxtrain.recipes.classify.predict import Predictor
 from jaxtrain.trees import named_leaves
 from tests.support import read_rows, reference
+
+pytestmark = pytest.mark.slow
 
 THOUSAND = {"data.classes": [str(number) for number in range(1000)]}
 
@@ -25,13 +28,13 @@ THOUSAND = {"data.classes": [str(number) for number in range(1000)]}
     ("model", "count"), [("resnet18", 11_689_512), ("resnet34", 21_797_672), ("resnet50", 25_557_032)]
 )
 def test_the_networks_have_torchvisions_sizes(model, count):
-    shapes = variable_shapes(jaxtrain.make_task(jaxtrain.load_config(f"classify:{model}", THOUSAND)))
+    shapes = variable_shapes(unresolved_task(jaxtrain.load_config(f"classify:{model}", THOUSAND)))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
 
 
 @pytest.mark.parametrize("model", ["resnet18", "resnet50"])
 def test_hub_weights_give_timms_logits(model):
-    task = jaxtrain.make_task(jaxtrain.load_config(f"classify:{model},finetune", THOUSAND))
+    task = unresolved_task(jaxtrain.load_config(f"classify:{model},finetune", THOUSAND))
     try:
         variables = task.pretrained(variable_shapes(task))
     except jaxtrain.UsageError as error:
@@ -47,7 +50,7 @@ def test_hub_weights_give_timms_logits(model):
     ("init", "std"), [("xavier", (4 / 9 / 96) ** 0.5), ("he", 1 / 12), ("lecun", 288**-0.5), ("orthogonal", 288**-0.5)]
 )
 def test_initialisers(init, std):
-    task = jaxtrain.make_task(jaxtrain.load_config("classify:smoke", {"model.init": init}))
+    task = unresolved_task(jaxtrain.load_config("classify:smoke", {"model.init": init}))
     kernel = jax.jit(lambda key: named_leaves(task.init(key))["params.layer3.0.conv1.kernel"])(jax.random.key(0))
     assert kernel.std() == pytest.approx(std, rel=0.03)
     columns = kernel.reshape(288, 64)
@@ -98,7 +101,7 @@ def test_test_time_batch_norm_looks_at_the_batch_and_only_then():
     for by_batch in (False, True):
         config = jaxtrain.load_config("classify:smoke", {"test.batch_statistics": by_batch, "data.classes": ["a", "b"]})
         variables = jax.tree.map(
-            lambda x: np.random.default_rng(1).uniform(0, 0.1, x.shape), variable_shapes(jaxtrain.make_task(config))
+            lambda x: np.random.default_rng(1).uniform(0, 0.1, x.shape), variable_shapes(unresolved_task(config))
         )
         predict = Predictor(config)
         assert np.allclose(predict(variables, images)[:2], predict(variables, images[:2]), rtol=1e-5) != by_batch

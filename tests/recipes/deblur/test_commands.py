@@ -11,13 +11,15 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.deblur.data import Recurrent
 from jaxtrain.recipes.deblur.losses import frame_loss
 from jaxtrain.recipes.deblur.model import as_pixels
 from jaxtrain.recipes.deblur.pixel_volume import grey
 from jaxtrain.recipes.deblur.predict import Restorer
-from jaxtrain.weights.torch_layout import serialise, to_torch
+from jaxtrain.weights.files import serialise
+from jaxtrain.weights.torch_layout import to_torch
 from tests.support import real_data, tame_noise
 from tests.videos import RATE, pan, save_blur_pair, save_frames, save_video
 
@@ -28,7 +30,7 @@ RESTORER = Restorer(CONFIG)
 
 @pytest.fixture(scope="module")
 def variables():
-    return tame_noise(variable_shapes(jaxtrain.make_task(CONFIG)))
+    return tame_noise(variable_shapes(unresolved_task(CONFIG)))
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import jaxtrain
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.deblur.model import PVDNet, adapt_tensors
 from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
 from tests.support import count_parameters, noise, reference, tame_noise
@@ -17,7 +18,7 @@ def test_the_pixel_volume():
 
 @pytest.mark.parametrize(("preset", "count"), [("published", 5_132_579), ("large", 17_979_811)])
 def test_the_parameter_counts(preset, count):
-    assert count_parameters(variable_shapes(jaxtrain.make_task(jaxtrain.load_config(f"deblur:{preset}")))) == count
+    assert count_parameters(variable_shapes(unresolved_task(jaxtrain.load_config(f"deblur:{preset}")))) == count
 
 
 def test_pvdnet_has_the_originals_output():

@@ -17,11 +17,13 @@ from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.data.boxes.records import Annotated, Box
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile, VideoWriter
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import build
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.detect import losses, metrics, results
 from tests.recipes.detect.layouts import coco, save_images, write, written
 from tests.support import named_noise, read_rows, real_data
+
+pytestmark = pytest.mark.slow
 
 
 def scored(root, folder, *flags):
@@ -33,7 +35,7 @@ def scored(root, folder, *flags):
 @pytest.mark.parametrize("spread", [0, 5])
 def test_exported_boxes_score_as_with_pycocotools_on_the_real_file(tmp_path, spread):
     root, rng, exported = real_data("coco"), np.random.default_rng(0), []
-    data = completed(jaxtrain.load_config("detect", {"data.root": str(root)}))[1].data
+    data = build(jaxtrain.load_config("detect", {"data.root": str(root)}))[1].data
     for image in with_class_indices(list_split(data, "val"), data):
         rows = [
             (*box.corners + np.tile(rng.normal(0, spread, 2), 2), rng.random(), box.category) for box in image.boxes
@@ -80,7 +82,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
         content = json.loads((path := root / f"annotations/instances_{split}.json").read_text())
         boxes = [entry | {"category_id": 7} for entry in content["annotations"]]
         write(path, json.dumps(content | {"categories": content["categories"][:1], "annotations": boxes}))
-    tensors = named_noise(variable_shapes(completed(jaxtrain.load_config("detect:smoke"))[0]))
+    tensors = named_noise(variable_shapes(build(jaxtrain.load_config("detect:smoke"))[0]))
     safetensors.numpy.save_file(tensors, tmp_path / "shapes.safetensors")
 
     traced, resized = [], losses.resized

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.boxes.listing import list_split
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.epochs import make_loader
+from jaxtrain.engine.build import build, make_loader
 from jaxtrain.recipes.detect import augment
 from tests.recipes.detect.layouts import COLOURS, NAMES, coco, save_images, voc, write, written, yolo
 
@@ -20,7 +19,7 @@ SMALL = {"data.size": 64, "batch_size": 4, "steps": 10, "augment.mixup": 0.3, "d
 
 
 def opened(root, settings=None):
-    return completed(jaxtrain.load_config("detect:published", SMALL | {"data.root": str(root)} | (settings or {})))
+    return build(jaxtrain.load_config("detect:published", SMALL | {"data.root": str(root)} | (settings or {})))
 
 
 def batches(root, count, first=0, settings=None):

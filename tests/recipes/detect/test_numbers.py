@@ -20,6 +20,8 @@ from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import noise, original_tensors, reference
 
+pytestmark = pytest.mark.slow
+
 MODELS, SIMOTA = reference("detect/models.npz"), reference("detect/simota_loss.npz")
 ANCHORS = anchors_of((128, 128))
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)

@@ -6,11 +6,12 @@ import pytest
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.flow_files import read_flo, write_flo
+from jaxtrain.engine.build import unresolved_task
 from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.support import read_rows, real_data
 from tests.videos import pan, save_blur_pair, save_frames, save_video
 
-pytestmark = pytest.mark.xdist_group("smoke flow")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smoke flow")]
 PLAIN = ["--config.precision=fp32", "--config.log_every=1"]
 
 
@@ -84,4 +85,4 @@ def test_a_missing_frozen_network_gives_its_command(tmp_path, capsys, config, ne
 
 def test_an_unknown_loss_is_refused():
     with pytest.raises(jaxtrain.UsageError, match=r"Unknown loss.name 'imag'. Choose from: image"):
-        jaxtrain.make_task(jaxtrain.load_config("flow", {"loss.name": "imag"}))
+        unresolved_task(jaxtrain.load_config("flow", {"loss.name": "imag"}))

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtrain
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.backbones.inception import FidInception
 from jaxtrain.patterns import matches
 from jaxtrain.recipes.gan import losses, metrics
@@ -28,7 +29,7 @@ CASES = {
 
 def shapes_of(version, settings):
     config = jaxtrain.load_config(f"gan:published,{version}", settings)
-    return config, variable_shapes(jaxtrain.make_task(config))
+    return config, variable_shapes(unresolved_task(config))
 
 
 def counter(version, size, attention=(), logit_side=5):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.build import completed
+from jaxtrain.engine.build import build
 from jaxtrain.recipes.gan import augment, losses
 from jaxtrain.recipes.gan.data import Images
 from jaxtrain.recipes.gan.predict import on_great_circle
@@ -20,6 +20,8 @@ from jaxtrain.runtime import run_once
 from jaxtrain.trees import named_leaves
 from tests.engine.stepping import stepper
 from tests.support import read_rows
+
+pytestmark = pytest.mark.slow
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.uniform(0.1, 1, (16, 16, 3)).astype(np.float32)
@@ -81,7 +83,7 @@ def test_interpolation_passes_through_both_latents():
 
 
 def test_an_overflow_in_the_discriminator_skips_only_its_update():
-    task, config = completed(jaxtrain.load_config("gan:smoke", {"precision": "fp16", "loss_scale.initial": 16.0}))
+    task, config = build(jaxtrain.load_config("gan:smoke", {"precision": "fp16", "loss_scale.initial": 16.0}))
     plan = jaxtrain.Plan.from_config(task, config)
     state = run_once(lambda: jaxtrain.init_state(plan, task.init(jax.random.key(0))))
     own = state.objectives["discriminator"]

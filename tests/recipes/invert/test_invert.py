@@ -5,17 +5,19 @@ import pytest
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import build
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.invert import features, losses, statistics
 from tests.support import read_rows
+
+pytestmark = pytest.mark.slow
 
 RNG = np.random.default_rng(0)
 
 
 def smoke(**settings):
-    return completed(jaxtrain.load_config("invert:smoke", {f"loss.{key}": value for key, value in settings.items()}))
+    return build(jaxtrain.load_config("invert:smoke", {f"loss.{key}": value for key, value in settings.items()}))
 
 
 @pytest.mark.parametrize("std", [False, True])

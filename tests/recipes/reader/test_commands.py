@@ -12,8 +12,8 @@ import safetensors.numpy
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import build
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.reader import pretrained
 from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question, list_split
 from jaxtrain.recipes.reader.encoding import Encoder
@@ -109,7 +109,7 @@ def test_scoring_needs_neither_training_data_nor_an_encoder(tmp_path, capsys):
 
 
 def test_unknown_words_match_only_their_own_spelling(tmp_path):
-    _, config = completed(jaxtrain.load_config("reader:smoke", {"data.root": str(retrieved(tmp_path))}))
+    _, config = build(jaxtrain.load_config("reader:smoke", {"data.root": str(retrieved(tmp_path))}))
     corpus = Corpus([], lambda id: Passage(id, "", "Ismail Gizouli met Hoesung Lee."), "squad")
     [row] = Encoder(config).rows(corpus, Question("", "1", "Who?", ["hoesung Lee"], None, [0]), training=True)
     assert [row.text(*span) for span in row.spans] == ["Hoesung Lee"]
@@ -143,7 +143,7 @@ def run(tmp_path_factory):
     """It starts from an encoder's folder, which is gone by the time that it resumes."""
     folder = tmp_path_factory.mktemp("reader")
     root, encoder, workdir = retrieved(folder / "data"), folder / "encoder", folder / "run"
-    task, config = completed(jaxtrain.load_config("reader:smoke", {"data.root": str(root)}))
+    task, config = build(jaxtrain.load_config("reader:smoke", {"data.root": str(root)}))
     shape = pretrained.architecture(config.model)
     keys = ("vocab_size", "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
     encoder.mkdir()

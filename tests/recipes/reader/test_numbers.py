@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtrain
+from jaxtrain.engine.build import unresolved_task
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.backbones.bert import Bert
 from jaxtrain.recipes.reader import losses, pretrained, spans
@@ -22,6 +23,8 @@ from jaxtrain.recipes.reader.metrics import answer_scores
 from jaxtrain.recipes.reader.model import Scores, passage_scores
 from jaxtrain.trees import named_leaves, with_leaves
 from tests.support import ROOT, reference
+
+pytestmark = pytest.mark.slow
 
 HIDDEN = reference("reader/hidden.npz")
 close = partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-6)
@@ -103,7 +106,7 @@ def hidden_states(source, shape, ids, types, length):
 
 @pytest.mark.parametrize("source", MODELS)
 def test_hub_encoders_give_pytorchs_tokens_and_hidden_states_whatever_the_padding(source):
-    task = jaxtrain.make_task(config := jaxtrain.load_config("reader", {"model.pretrained": source}))
+    task = unresolved_task(config := jaxtrain.load_config("reader", {"model.pretrained": source}))
     try:
         config.update_from_flattened_dict({key: find() for key, find in task.from_data.items()})
     except jaxtrain.UsageError as error:

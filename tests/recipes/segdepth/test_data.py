@@ -9,7 +9,7 @@ from PIL import Image
 
 import jaxtrain
 from jaxtrain.data.drive import Drive
-from jaxtrain.engine.build import completed
+from jaxtrain.engine.build import build
 from jaxtrain.recipes.segdepth.data import Needs, Streams, make_sample
 from jaxtrain.recipes.segdepth.layouts import list_stills
 from jaxtrain.recipes.segdepth.monodepth import warped_neighbours
@@ -19,7 +19,7 @@ from tests.videos import pan, save_frames, save_video
 
 def config_of(method="labels", **overrides):
     settings = {"data.labelled": 0} | {key.replace("__", "."): x for key, x in overrides.items()}
-    return completed(jaxtrain.load_config(f"segdepth:smoke,{method}", settings))[1]
+    return build(jaxtrain.load_config(f"segdepth:smoke,{method}", settings))[1]
 
 
 def save(path, pixels):

@@ -10,7 +10,8 @@ from scipy.ndimage import gaussian_filter, uniform_filter
 from skimage.color import hsv2rgb, rgb2hsv
 
 import jaxtrain
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.segdepth import geometry, losses, metrics, mixing, monodepth
 from jaxtrain.recipes.segdepth.model import infer
 from tests.support import reference
@@ -176,7 +177,7 @@ def test_the_scores():
 
 def test_the_published_decoder_and_its_maps_at_any_size():
     config = jaxtrain.load_config("segdepth:published,depth1")
-    shapes = variable_shapes(jaxtrain.make_task(config))
+    shapes = variable_shapes(unresolved_task(config))
     own = [x for name, x in shapes["params"].items() if name.startswith("depth.")]
     assert sum(x.size for x in jax.tree.leaves(own)) == 22_066_628
     outputs, _ = jax.eval_shape(partial(infer, config), shapes, np.zeros((1, 50, 70, 3), np.float32))

@@ -11,22 +11,22 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_image
 from jaxtrain.data.video_files import VideoFile
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.epochs import make_loader
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import build, make_loader, unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.backbones.resnet import ResNet
 from jaxtrain.recipes.segdepth.data import Streams
 from jaxtrain.recipes.segdepth.pretrained import adapt_tensors, pretrained_variables
-from jaxtrain.weights.torch_layout import read_metadata, serialise, to_torch
+from jaxtrain.weights.files import read_metadata, serialise
+from jaxtrain.weights.torch_layout import to_torch
 from tests.support import named_noise, read_rows
 from tests.videos import pan, save_video
 
-pytestmark = pytest.mark.xdist_group("segdepth")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("segdepth")]
 BRIEF = {"steps": 2, "log_every": 1, "batch_size": 4}
 
 
 def config_of(method, overrides):
-    return completed(jaxtrain.load_config(f"segdepth:smoke,{method}", BRIEF | overrides))[1]
+    return build(jaxtrain.load_config(f"segdepth:smoke,{method}", BRIEF | overrides))[1]
 
 
 def exported(run, path, *flags):
@@ -62,7 +62,7 @@ def test_each_group_loads_on_its_own(depth, imagenet, tmp_path):
     config = config_of(
         "depth1", {"model.load.depth": f"{tmp_path}/depth.safetensors", "model.pose.pretrained": str(imagenet)}
     )
-    given = to_torch(pretrained_variables(config, variable_shapes(jaxtrain.make_task(config))))
+    given = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
     np.testing.assert_equal({name: x for name, x in given.items() if not name.startswith("pose.encoder.")}, decoder)
     stem = safetensors.numpy.load_file(imagenet)["conv1.weight"]
     np.testing.assert_allclose(given["pose.encoder.conv1.weight"], np.hstack([stem, stem]) / 2)
@@ -92,7 +92,7 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
     (tmp_path / "other.safetensors").write_bytes(serialise(tensors, read_metadata(same)))
     assert len(folders_after(tmp_path / "other.safetensors")[1]) == 24
 
-    task = jaxtrain.make_task(config)
+    task = unresolved_task(config)
     batch, plan = next(make_loader(task, config).batches()).arrays, jaxtrain.Plan.from_config(task, config)
     assert np.ptp(batch["second"]["disparity"]) > 200
     state = jax.eval_shape(lambda x: jaxtrain.init_state(plan, x), variable_shapes(task))

@@ -8,11 +8,11 @@ import soundfile
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.build import completed
-from jaxtrain.engine.epochs import make_loader
+from jaxtrain.engine.build import build, make_loader
 from jaxtrain.recipes.speech.audio import read_audio
 from jaxtrain.recipes.speech.corpus import list_split
-from jaxtrain.weights.torch_layout import read_tensors, to_torch
+from jaxtrain.weights.files import read_tensors
+from jaxtrain.weights.torch_layout import to_torch
 from tests.support import read_rows, real_data
 
 
@@ -51,7 +51,7 @@ def manifests(root, saved=str):
 
 
 def opened(root, **overrides):
-    return completed(jaxtrain.load_config("speech:smoke", {"data.root": str(root), **overrides}))
+    return build(jaxtrain.load_config("speech:smoke", {"data.root": str(root), **overrides}))
 
 
 def test_manifests_as_people_save_them(tmp_path):

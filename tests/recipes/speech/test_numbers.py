@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import jaxtrain
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.task import Context
-from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.speech import augment, decode, losses
 from jaxtrain.recipes.speech.features import bins, features
 from jaxtrain.recipes.speech.inference import Listener, Stream
@@ -40,7 +41,7 @@ def network(**overrides):
     config = jaxtrain.load_config(
         "speech:smoke", settings | {key.replace("__", "."): x for key, x in overrides.items()}
     )
-    shapes = variable_shapes(jaxtrain.make_task(config))
+    shapes = variable_shapes(unresolved_task(config))
     tensors = named_noise(shapes) | {"features.deviation": np.full(bins(config.features), 5, np.float32)}
     return Listener(config), from_torch(shapes, tensors, ""), tensors
 
@@ -110,7 +111,7 @@ def test_training_does_not_depend_on_the_bucket():
 def test_the_presets_shapes(preset, outputs, inputs):
     config = jaxtrain.load_config(f"speech:{preset}", {"data.vocabulary": list("abc")})
     shapes, batch = (
-        variable_shapes(jaxtrain.make_task(config)),
+        variable_shapes(unresolved_task(config)),
         batched(config, [np.zeros((100, bins(config.features)))], 100),
     )
     assert jax.eval_shape(Recogniser(config).apply, shapes, batch)[0].shape == (1, outputs, 4)

@@ -8,7 +8,8 @@ import safetensors.numpy
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.video_files import VideoFile
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.stabilise import predict
 from jaxtrain.recipes.stabilise.data import training_source
@@ -16,11 +17,12 @@ from jaxtrain.recipes.stabilise.layouts import read_matches
 from jaxtrain.recipes.stabilise.model import pretrained_variables
 from jaxtrain.recipes.stabilise.spline import in_pixels
 from jaxtrain.storage.checkpoint import read_checkpoint
-from jaxtrain.weights.torch_layout import from_torch, serialise, to_torch
+from jaxtrain.weights.files import serialise
+from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import named_noise, read_rows, real_data
 from tests.videos import RATE, pan, save_frames, save_video
 
-pytestmark = pytest.mark.xdist_group("stabilise")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stabilise")]
 SIZE, SHIFT = (64, 96), 3
 
 
@@ -108,7 +110,7 @@ def backbone(tmp_path_factory):
 
 def test_all_of_the_backbone_but_its_first_layer_is_pretrained(backbone):
     config = jaxtrain.load_config("stabilise:smoke", {"model.pretrained": str(backbone)})
-    given = to_torch(pretrained_variables(config, variable_shapes(jaxtrain.make_task(config))))
+    given = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
     left = safetensors.numpy.load_file(backbone).keys() - {name.removeprefix("backbone.") for name in given}
     assert left == {"conv1.weight", "fc.weight", "fc.bias"}
 
@@ -117,7 +119,7 @@ def test_all_of_the_backbone_but_its_first_layer_is_pretrained(backbone):
 def run(backbone):
     """The main stage with every term, a flow network and adaptive weights, after the first stage."""
     folder, flow = backbone.parent, jaxtrain.load_config("flow:smoke")
-    shapes = variable_shapes(jaxtrain.make_task(flow))
+    shapes = variable_shapes(unresolved_task(flow))
     (folder / "flow.safetensors").write_bytes(serialise(to_torch(from_torch(shapes, named_noise(shapes), "")), {}))
     save_pair(folder / "data/train", "a", 36)
     save_pair(folder / "data/test", "b", 4)

@@ -6,7 +6,8 @@ import pytest
 from scipy.special import expit
 
 import jaxtrain
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.superres import losses, metrics
 from jaxtrain.recipes.superres.model import Networks, Restored, make_networks
 from jaxtrain.recipes.superres.predict import Restorer
@@ -20,7 +21,7 @@ def published(presets="", settings=None):
     config = jaxtrain.load_config(
         f"superres:published,{presets}", {"data.channels": 3, "precision": "fp32"} | (settings or {})
     )
-    return config, variable_shapes(jaxtrain.make_task(config))
+    return config, variable_shapes(unresolved_task(config))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.recipes.track import layouts
 from tests.support import read_rows
 
+pytestmark = pytest.mark.slow
+
 # Each strategy goes with one variant here, and is tested alone with the engine.
 VARIANTS = {
     "history,dwa": ["--config.model.history.frames=2", "--config.test.metric=loss"],

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.engine.build import completed
+from jaxtrain.engine.build import build
 from jaxtrain.recipes.track import decode, geometry
 from jaxtrain.recipes.track.evaluate import held_out
 from jaxtrain.recipes.track.layouts import nuscenes
@@ -24,7 +24,7 @@ STILL = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")} 
 
 
 def opened(root, overrides=None, preset="smoke"):
-    return completed(jaxtrain.load_config(f"track:{preset}", {"data.root": str(root)} | (overrides or {})))
+    return build(jaxtrain.load_config(f"track:{preset}", {"data.root": str(root)} | (overrides or {})))
 
 
 def frames_of(root, overrides=WHOLE):

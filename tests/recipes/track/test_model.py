@@ -8,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 import jaxtrain
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.build import unresolved_task
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.track import model
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
 from jaxtrain.trees import named_leaves
@@ -20,7 +21,7 @@ DLA = reference("track/dla34.npz")
 
 
 def shapes_of(spec, overrides=None):
-    return variable_shapes(jaxtrain.make_task(jaxtrain.load_config(spec, overrides)))
+    return variable_shapes(unresolved_task(jaxtrain.load_config(spec, overrides)))
 
 
 @pytest.mark.parametrize(("preset", "count"), [("mot17", 19_955_755), ("centerfusion", 21_402_320)])
@@ -82,7 +83,7 @@ def test_earlier_frames_leave_the_running_statistics_alone():
 
 
 def loaded(spec, file, overrides=None, starting=True):
-    task = jaxtrain.make_task(jaxtrain.load_config(spec, overrides))
+    task = unresolved_task(jaxtrain.load_config(spec, overrides))
     replaceable = task.replaceable_tensors if starting else ()
     return named_leaves(Weights(file).load(variable_shapes(task), {}, replaceable, task.adapt_tensors)[0])
 

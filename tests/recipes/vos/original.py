@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from jaxtrain.config.loading import load_config
-from jaxtrain.engine.trainer import variable_shapes
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.weights.torch_layout import from_torch
 from tests.support import noise, reference

@@ -17,7 +17,7 @@ seeds = st.integers(0, 10**6).map(np.random.default_rng)
 
 
 def settings(**data):
-    return load_config("vos", {f"data.{key}": value for key, value in data.items()}).data
+    return clips.ClipSettings.from_config(load_config("vos", {f"data.{key}": data[key] for key in data}).data)
 
 
 def painted_video(masks):

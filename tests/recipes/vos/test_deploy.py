@@ -14,7 +14,8 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.runtime import run_once
-from jaxtrain.weights.torch_layout import serialise, to_torch
+from jaxtrain.weights.files import serialise
+from jaxtrain.weights.torch_layout import to_torch
 from tests.support import ROOT
 
 ALONE = """

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jaxtrain.config.loading import load_config
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.optim.optimizer import group_settings
 from jaxtrain.engine.step.state import trained_parameters
-from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.vos.aot.blocks import position_embedding
 from jaxtrain.recipes.vos.aot.memory import Memory
 from jaxtrain.recipes.vos.aot.model import UNUSED_TENSOR, Segmenter
@@ -38,7 +38,16 @@ def test_names_shapes_and_counts_are_the_originals(name):
     }
 
 
-@pytest.mark.parametrize("name", ["aott", "aots", "r50_aotl", "deaott", "deaotl", "r50_deaotl", "swinb_deaotl"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(name, marks=pytest.mark.optimised) for name in ("aott", "deaott")),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("aots", "r50_aotl", "deaotl", "r50_deaotl", "swinb_deaotl")
+        ),
+    ],
+)
 def test_logits_are_the_originals(name):
     expected, variables = reference(f"vos/infer_{name}.npz"), original_variables(name)
     model, gap = Segmenter.from_config(original_config(name)), expected["long_gap"]

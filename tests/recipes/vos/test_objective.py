@@ -14,7 +14,7 @@ from jaxtrain.engine.step.state import Plan, init_state, trained_parameters
 from jaxtrain.engine.step.train_step import train_step
 from jaxtrain.engine.task import Context, Loss
 from jaxtrain.recipes.vos.aot.model import UNUSED_TENSOR, Segmenter
-from jaxtrain.recipes.vos.aot.objective import ClipPass, shuffled_identities, total_loss
+from jaxtrain.recipes.vos.aot.objective import ClipPass, TrainingSettings, shuffled_identities, total_loss
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.trees import named_leaves, with_leaves
 from jaxtrain.weights.torch_layout import to_torch, torch_name
@@ -24,14 +24,20 @@ from tests.support import noise, reference
 UNSHUFFLED = np.tile(np.arange(11), (2, 1))
 # One worker takes all cases of a model, which share their compilations.
 each_model = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("aott", "deaott", "deaotl")]
+    "name",
+    [
+        pytest.param(
+            name, marks=[pytest.mark.slow, pytest.mark.xdist_group(name), *[pytest.mark.optimised] * (name == "deaott")]
+        )
+        for name in ("aott", "deaott", "deaotl")
+    ],
 )
 
 
 @cache
 def gradient_function(name, use_prev_prob):
     config, case = original_config(name, {"train.use_prev_prob": use_prev_prob}), reference(f"vos/train_{name}.npz")
-    model, task = Segmenter.from_config(config), make_task(config)
+    model, settings, task = Segmenter.from_config(config), TrainingSettings.from_config(config), make_task(config)
     batch = {"frames": case["frames"], "labels": case["masks"], "object_count": case["obj_nums"]}
 
     @partial(jax.jit, static_argnums=0)
@@ -39,8 +45,8 @@ def gradient_function(name, use_prev_prob):
         def loss(params):
             context = Context(step, jax.random.split(jax.random.key(0), 2), jax.random.key(0), phase=phase)
             merged = variables | {"params": with_leaves(variables["params"], params)}
-            frames, _ = ClipPass(model, config, merged, batch, context, channels).run()
-            return total_loss(config, frames, step), frames
+            frames, _ = ClipPass(model, settings, merged, batch, context, channels).run()
+            return total_loss(settings, frames, step), frames
 
         return jax.value_and_grad(loss, has_aux=True)(trained_parameters(task.objectives["segment"], variables))
 

@@ -18,6 +18,7 @@ from jaxtrain.errors import NothingToScore
 from jaxtrain.recipes.vos.aot import inference
 from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.recipes.vos.data import datasets
+from jaxtrain.recipes.vos.task import make_task
 from tests.recipes.vos.layouts import write_davis, write_video
 from tests.support import ROOT, assert_workers_agree, snapshot
 
@@ -71,8 +72,10 @@ def test_a_training_list_that_holds_the_validation_videos_is_noticed(tmp_path):
 def test_eval_scores_the_held_out_videos_of_its_own_data_and_all_of_any_other(tmp_path, capsys):
     flags = ["--config.precision=fp32", "--config.stop_at=1", "--config.picture_every=-1", "--workdir=run"]
     assert main(["--config=vos:smoke", "--config.data.root=videos", *flags]) == 0
-    shutil.copytree("videos", "moved")
-    shutil.copytree("videos", "other", ignore=shutil.ignore_patterns("00003.*"))
+    (shutil.copytree(tmp_path / "videos", tmp_path / "moved") / "notes.txt").write_text("One more file.")
+    assert main(["--mode=pack", "--workdir=run", "--output=packed"]) == 0
+    for seed, name in enumerate("abcd", 10):
+        write_video(tmp_path / "other/frames" / name, tmp_path / "other/masks" / name, range(4), seed=seed, size=SIZE)
 
     def scored(flag):
         assert main(["--mode=eval", "--workdir=run", f"--config.data.{flag}", "--output=scores.json"]) == 0
@@ -81,11 +84,31 @@ def test_eval_scores_the_held_out_videos_of_its_own_data_and_all_of_any_other(tm
         return len({name[0] for name in scores["per_object"]}), scores["on_training_data"]
 
     assert [scored(flag) for flag in ("root=moved", "root=other", "split=all")] == [(1, False), (4, False), (4, True)]
+    assert scored("root=packed") == (1, False)
     assert scored("val_share=0.9")[1]
+
+
+def test_fine_tuning_holds_out_nothing_that_its_first_weights_were_trained_on(tmp_path):
+    assert (
+        main([*MODEL, "--config.data.root=videos", "--config.stop_at=1", "--config.picture_every=-1", "--workdir=run"])
+        == 0
+    )
+    assert json.loads((tmp_path / "run/summary.json").read_text())["on_training_data"]
+
+
+def test_the_training_split_never_stands_in_for_the_held_out_one(tmp_path):
+    for name in ("train", "valid"):
+        write_video(tmp_path / "own" / name / "frames", tmp_path / "own" / name / "masks", size=SIZE)
+    with pytest.raises(NothingToScore):
+        splits("own", train_split="valid")
 
 
 def own_source(task, config):
     return replace(task, source=lambda: [{}])
+
+
+def own_task(config):
+    return own_source(make_task(config), config)
 
 
 def wrapped_source(task, config):
@@ -96,8 +119,9 @@ def test_a_users_own_source_is_not_scored_on_generated_scenes():
     own, wrapped = (
         jaxtrain.load_config("vos:smoke", {"extend": [f"{__file__}:{x}_source"]}) for x in ("own", "wrapped")
     )
-    with pytest.raises(NothingToScore, match="source of your own"):
-        jaxtrain.make_task(own).evaluator()
+    for settings in (own, jaxtrain.load_config("vos:smoke", {"task": f"{__file__}:own_task"})):
+        with pytest.raises(NothingToScore, match="source of your own"):
+            jaxtrain.make_task(settings).evaluator()
     assert callable(jaxtrain.make_task(wrapped).evaluator())
 
 

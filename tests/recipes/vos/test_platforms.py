@@ -1,6 +1,5 @@
 """What GPUs and TPUs are given to run. Lowering needs neither."""
 
-import re
 from functools import partial
 
 import jax
@@ -8,10 +7,14 @@ import pytest
 
 import jaxtrain
 from jaxtrain.data.loader import Loader
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.step.state import Plan, init_state
 from jaxtrain.engine.step.train_step import train_step
-from jaxtrain.engine.trainer import variable_shapes
 from jaxtrain.recipes.vos.task import make_task
+
+pytestmark = pytest.mark.xdist_group("platforms")
+# The depthwise convolution, the sums per class, and the barriers of kernel gradients and of `computed_once`.
+CPU_WORKAROUNDS = ["_shifted_sum", "by_row", "optimization_barrier"]
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +26,21 @@ def traced_step():
     return jax.jit(partial(train_step, plan, phase=task.phase(0))).trace(state, batch)
 
 
-@pytest.mark.xdist_group("platforms")
+def lowered(traced_step, platform):
+    return traced_step.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
+
+
+def test_the_cpus_step_shows_every_workaround(traced_step):
+    """Without this, renaming a function would make the next test pass unnoticed."""
+    text = lowered(traced_step, "cpu")
+    assert [name for name in CPU_WORKAROUNDS if name not in text] == []
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_step_holds_no_cpu_workaround(traced_step, platform):
-    text = traced_step.lower(lowering_platforms=(platform,)).as_text(debug_info=True)
-    assert not re.findall("_shifted_sum|_cpu_input_gradient|_cpu_kernel_gradient|by_row|optimization_barrier", text)
+def test_an_accelerators_step_holds_no_cpu_workaround(traced_step, platform):
+    text = lowered(traced_step, platform)
+    assert [name for name in CPU_WORKAROUNDS if name in text] == []
     assert "feature_group_count = 1024" in text
     products = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert products
     assert all("xbf16>" in line and "xf32>" not in line for line in products)

@@ -21,7 +21,7 @@ from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from tests.recipes.vos.layouts import write_youtube
 from tests.support import ROOT, read_rows, start_pair
 
-pytestmark = pytest.mark.xdist_group("quick start")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("quick start")]
 SHORT = ["--config=vos", "--config.precision=fp32", "--config.log_every=1", "--config.stop_at=4"]
 SHORT += ["--config.checkpoint.every=2", "--config.data.generated.test=2"]
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]

@@ -11,6 +11,7 @@ from tests.support import reference
 CASES = ["resize", "many_objects", "late_object_aot", "late_object_deaot", "late_second_group", "flip_multiscale"]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("case", CASES)
 def test_whole_videos_match_the_originals_evaluator(case):
     expected = reference(f"vos/protocol_{case}.npz")

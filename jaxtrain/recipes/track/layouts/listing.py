@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.splits import FEWEST_TO_DIVIDE, held_out_names, in_split
+from jaxtrain.data.splits import share_of_training_split
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track.heads import loss_weights
 from jaxtrain.recipes.track.layouts import coco, crowdhuman, generated, kitti, mot
@@ -65,8 +65,8 @@ def list_split(config: ConfigDict, training: bool) -> Dataset:
         raise NothingToScore(f"The split {split!r} of {root} has no frames.")
     if is_divided:
         names = [os.path.relpath(str(video.frames[0].file), root) for video in videos]  # Ids may be renumbered.
-        held_out = held_out_names(names, data) if len(dataset.frames) >= FEWEST_TO_DIVIDE else set()
-        videos = [videos[index] for index in in_split(names, held_out, data, "train" if training else evaluated)]
+        chosen = share_of_training_split(names, data, "train" if training else evaluated, examples=len(dataset.frames))
+        videos = [videos[index] for index in chosen]
     return dataset._replace(videos=videos[: data.limit or None])
 
 

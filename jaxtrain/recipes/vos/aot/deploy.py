@@ -7,25 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from ml_collections import ConfigDict
 
 from jaxtrain.data.masks import VOID
-from jaxtrain.engine.task import Program, Variables, pixels
+from jaxtrain.engine.task import Program, pixels
 from jaxtrain.recipes.vos.aot import inference
 from jaxtrain.recipes.vos.aot.inference import View
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import Segmenter
-from jaxtrain.recipes.vos.tracker import DEFAULT_MEMORY_FRAMES, NEVER, views_of
+from jaxtrain.recipes.vos.aot.tracking import DEFAULT_MEMORY_FRAMES, NEVER, TrackingSettings
+from jaxtrain.trees import Variables
 
 # Plain dicts, lists and tuples, which any process can rebuild. `long` and `short` hold each view's list of blocks.
 State = dict[str, Any]
 
 
-def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+def programs(
+    model: Segmenter, test: TrackingSettings, size: tuple[int, ...], variables: Variables
+) -> dict[str, Program]:
     """`start(frame, mask) -> state` and `step(state, frame) -> state, labels`."""
-    model = Segmenter.from_config(config).clone(fused_attention=False)  # cuDNN's kernel cannot be exported.
-    test, size = config.test, tuple(config.export.size)
-    views, limit = views_of(size, test, model.aligned), test.memory_frames
+    model = model.clone(fused_attention=False)  # cuDNN's kernel cannot be exported.
+    views, limit = test.views(size, model.aligned), test.memory_frames
     slots = 1 if test.memory_gap >= NEVER else limit if limit > 0 else DEFAULT_MEMORY_FRAMES
 
     def start(frame: Array, mask: Array) -> State:

@@ -9,13 +9,15 @@ import flax.linen as nn
 from jaxtrain.nn.backbones import mobilenet_v2, swin
 from jaxtrain.nn.backbones.mobilenet_v3 import MobileNetV3
 from jaxtrain.nn.backbones.resnet import ResNeSt, ResNet
-from jaxtrain.weights import torch_layout
+from jaxtrain.trees import Tensors
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch
 
 
 class Encoder(NamedTuple):
     # From `norm` and `name`, a module that gives maps at strides 4, 8 and 16, and then perhaps another top map.
     build: Callable[..., nn.Module]
-    rename: Callable[[torch_layout.Tensors], torch_layout.Tensors] = dict
+    rename: Callable[[Tensors], Tensors] = dict
 
 
 ENCODERS = {
@@ -35,6 +37,6 @@ _NOT_IN_CLASSIFIERS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_
 def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
     """The `encoder` part of a segmenter's variables, from an ImageNet classifier, whose other layers are dropped."""
     part = {collection: tree["encoder"] for collection, tree in template.items() if "encoder" in tree}
-    tensors = ENCODERS[encoder].rename(torch_layout.read_pretrained(source))
-    loaded = torch_layout.from_torch(part, tensors, f"model.pretrained={source}", _NOT_IN_CLASSIFIERS)
+    tensors = ENCODERS[encoder].rename(read_pretrained(source))
+    loaded = from_torch(part, tensors, f"model.pretrained={source}", _NOT_IN_CLASSIFIERS)
     return {collection: {"encoder": tree} for collection, tree in loaded.items()}

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.resize import interpolation_matrix, nearest, nearest_indices
 from jaxtrain.recipes.vos.aot.blocks import Kept
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import STRIDE, Features, Segmenter
+from jaxtrain.recipes.vos.sizes import Size
+from jaxtrain.trees import Variables
 
-Size = tuple[int, int]
 Logits = Sequence[Array]  # For each group of objects, (1, max_objects + 1, h, w).
 _VALUES_PER_BAND = 2**23
 

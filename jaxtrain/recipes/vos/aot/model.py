@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.engine.task import Variables
 from jaxtrain.nn import imagenet
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
@@ -23,6 +22,7 @@ from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.aot.blocks import Dropouts, GPMBlock, Kept, LSTTBlock
 from jaxtrain.recipes.vos.aot.encoders import ENCODERS
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
+from jaxtrain.trees import Variables
 
 STRIDE = 16
 # In the original's checkpoints, and never used. Kept so that exports load there.

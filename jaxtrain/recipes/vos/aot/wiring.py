@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.engine.task import Variables
 from jaxtrain.recipes.vos.aot.blocks import WINDOW
-from jaxtrain.trees import named_leaves, with_leaves
+from jaxtrain.trees import Variables, named_leaves, with_leaves
 
 _BLOCK = "params.LSTT.layers.0."
 _DAMPING = 0.15

@@ -1,18 +1,49 @@
 """Training clips: which frames of a video, and their augmentation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data import colour
 from jaxtrain.data.masks import VOID, object_ids
+from jaxtrain.recipes.vos.data.catalogue import is_static
 from jaxtrain.recipes.vos.data.videos import Video
 
 FILL = (124, 116, 104)  # The ImageNet mean.
 _START_PIXELS, _START_ATTEMPTS, _CLIP_ATTEMPTS, _CROP_ATTEMPTS = 200, 20, 5, 10
+
+
+@dataclass(frozen=True)
+class ClipSettings:
+    """The keys of the config's `data` section that say how training clips are sampled and augmented."""
+
+    clip_length: int
+    reference_frames: int  # How many frames of a clip come with their labels.
+    max_gap: int
+    youtube_max_gap: int
+    short_edge: int
+    scale: tuple[float, float]
+    crop: int
+    min_object_pixels: int
+    augmentation: str
+    merge: float
+    merge_clips: int
+    merge_same_video: float
+    repeats: int
+    is_static: bool  # Whether every labelled frame is an image of its own.
+
+    @classmethod
+    def from_config(cls, data: ConfigDict) -> Self:
+        static = is_static(data)
+        reference_frames = 2 if data.enable_prev_frame and not static else 1
+        return settings_from(
+            cls, data, reference_frames=reference_frames, youtube_max_gap=data.youtube.max_gap, is_static=static
+        )
 
 
 class Clip(NamedTuple):
@@ -90,13 +121,15 @@ class _Window(NamedTuple):
         return mask[rows][:, columns]
 
 
-def _draw_window(mask: np.ndarray, rng: np.random.Generator, data: ConfigDict) -> _Window:
+def _draw_window(mask: np.ndarray, rng: np.random.Generator, settings: ClipSettings) -> _Window:
     shape = np.array(mask.shape)
-    scaled = np.maximum(1, np.round(shape * rng.uniform(*data.scale) * data.short_edge / shape.min())).astype(int)
-    size = np.minimum(scaled, data.crop)
+    scaled = np.maximum(1, np.round(shape * rng.uniform(*settings.scale) * settings.short_edge / shape.min())).astype(
+        int
+    )
+    size = np.minimum(scaled, settings.crop)
     for _ in range(_CROP_ATTEMPTS):
         window = _Window(shape / scaled, rng.integers(scaled - size + 1), size)
-        if len(_large_objects(window.of_mask(mask), data.min_object_pixels)):
+        if len(_large_objects(window.of_mask(mask), settings.min_object_pixels)):
             break
     return window
 
@@ -117,11 +150,11 @@ def wash_out(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def video_clip(
-    video: Video, times: Sequence[int], rng: np.random.Generator, data: ConfigDict, max_objects: int
+    video: Video, times: Sequence[int], rng: np.random.Generator, settings: ClipSettings, max_objects: int
 ) -> Clip:
     """The given frames, augmented and `data.crop` pixels square. Geometry is drawn once, colour per frame."""
-    window = _draw_window(video.mask(times[0]), rng, data)
-    mirrored, spare = rng.random() < 0.5, data.crop - window.size
+    window = _draw_window(video.mask(times[0]), rng, settings)
+    mirrored, spare = rng.random() < 0.5, settings.crop - window.size
     top, left = rng.integers(spare + 1)
 
     def placed(image: np.ndarray, fill: Sequence[int]) -> np.ndarray:
@@ -129,9 +162,11 @@ def video_clip(
         return cv2.copyMakeBorder(cv2.flip(image, 1) if mirrored else image, *margins, cv2.BORDER_CONSTANT, value=fill)
 
     frames = [window.of_frame(video.frame(time)) for time in times]
-    frames = [wash_out(strong_jitter(frame, rng), rng) for frame in frames] if data.augmentation == "v2" else frames
+    frames = [wash_out(strong_jitter(frame, rng), rng) for frame in frames] if settings.augmentation == "v2" else frames
     labels = np.stack([placed(window.of_mask(video.mask(time)), [0]) for time in times])
-    return keep_objects(np.stack([placed(x, FILL) for x in frames]), labels, rng, data.min_object_pixels, max_objects)
+    return keep_objects(
+        np.stack([placed(x, FILL) for x in frames]), labels, rng, settings.min_object_pixels, max_objects
+    )
 
 
 def merge(below: Clip, above: Clip, rng: np.random.Generator, min_pixels: int, max_objects: int) -> Clip:

@@ -147,7 +147,7 @@ def _is_video(folder: Path) -> bool:
 def _folders(root: Path, data: ConfigDict, split: str) -> list[Listing]:
     """`frames/<video>/` beside `masks/<video>/`, or `<video>/frames/` beside `<video>/masks/`, or just the two."""
     if splits := split_folders(root, data):
-        if (name := stored_split(split, splits.get)) is None:
+        if (name := stored_split(split, splits.get, data.train_split)) is None:
             raise _no_such_split(root, split, list(splits))
         root = splits[name]
     elif list_folders(root) == [root / "train"] and not _is_video(root / "train"):

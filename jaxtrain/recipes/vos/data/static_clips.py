@@ -2,11 +2,10 @@
 
 import cv2
 import numpy as np
-from ml_collections import ConfigDict
 from PIL import Image
 
 from jaxtrain.data import colour
-from jaxtrain.recipes.vos.data.clips import FILL, Clip, keep_objects, strong_jitter, wash_out
+from jaxtrain.recipes.vos.data.clips import FILL, Clip, ClipSettings, keep_objects, strong_jitter, wash_out
 
 _WINDOW_ATTEMPTS, _ASPECTS = 10, (3 / 4, 4 / 3)
 
@@ -41,19 +40,21 @@ def _window(size: tuple[int, ...], rng: np.random.Generator) -> tuple[slice, sli
 
 
 def static_clip(
-    image: np.ndarray, mask: np.ndarray, length: int, rng: np.random.Generator, data: ConfigDict, max_objects: int
+    image: np.ndarray, mask: np.ndarray, length: int, rng: np.random.Generator, settings: ClipSettings, max_objects: int
 ) -> Clip:
     """From an image (H, W, 3) and its labels (H, W), a clip `data.crop` pixels square."""
     if rng.random() < 0.5:
         image, mask = cv2.flip(image, 1), cv2.flip(mask, 1)
-    frames, labels, size = [], [], (data.crop, data.crop)
+    frames, labels, size = [], [], (settings.crop, settings.crop)
     for time in range(length):
         frame, label = _moved(image, mask, rng) if time else (image, mask)
         frame = (
-            strong_jitter(frame, rng) if data.augmentation == "v2" else colour.jitter(frame, rng, 0.1, 0.1, 0.1, 0.03)
+            strong_jitter(frame, rng)
+            if settings.augmentation == "v2"
+            else colour.jitter(frame, rng, 0.1, 0.1, 0.1, 0.03)
         )
         window = _window(label.shape, rng)
         frame = np.asarray(Image.fromarray(frame[window]).resize(size, Image.Resampling.BICUBIC))  # Antialiased.
-        frames.append(wash_out(frame, rng) if data.augmentation == "v2" else frame)
+        frames.append(wash_out(frame, rng) if settings.augmentation == "v2" else frame)
         labels.append(cv2.resize(label[window], size, interpolation=cv2.INTER_NEAREST_EXACT))
     return keep_objects(np.stack(frames), np.stack(labels), rng, 0, max_objects)

@@ -1,17 +1,14 @@
-"""The settings that this recipe refuses."""
+"""The settings that AOT and DeAOT refuse."""
 
 from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import require_bounds
-from jaxtrain.data import scenes
-from jaxtrain.data.masks import WHITE_RULES
+from jaxtrain.config.validation import require_bounds, require_ranges
 from jaxtrain.engine.step.precision import nvidia_generation, resolve_precision
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.aot.encoders import ENCODERS
 from jaxtrain.recipes.vos.aot.model import STRIDE
-from jaxtrain.recipes.vos.data.layouts import COLLECTION
 
 _BOUNDS = {
     "model.blocks": (1, inf),
@@ -29,20 +26,11 @@ _BOUNDS = {
     "data.clip_length": (2, inf),
     "data.max_gap": (1, inf),
     "data.short_edge": (STRIDE, inf),
-    "data.scale": (0.01, 100),
     "data.repeats": (1, inf),
     "data.merge": (0, 1),
     "data.merge_clips": (1, inf),
     "data.merge_same_video": (0, 1),
     "data.youtube.max_gap": (1, inf),
-    "data.masks.threshold": (0, 255),
-    "data.cached_frames": (0, inf),
-    "data.cached_gb": (0, inf),
-    "data.val_share": (0, 0.99),
-    "data.generated.size": (2 * STRIDE, 4096),
-    "data.generated.objects": (1, scenes.MAX_OBJECTS),
-    "data.generated.frames": (3, inf),
-    "data.generated.test": (1, inf),
     "test.scales": (0.01, 100),
     "test.min_size": (0, 4096),
     "test.max_size": (0, inf),
@@ -58,27 +46,16 @@ def _has_fused_attention(precision: str) -> bool:
 
 def check_config(config: ConfigDict) -> None:
     model, crop = config.model, config.data.crop
-    require_choice("model.family", model.family, ("aot", "deaot"))
     require_choice("model.encoder", model.encoder, ENCODERS)
     require_choice("data.augmentation", config.data.augmentation, ("v1", "v2"))
-    require_choice("data.masks.white", config.data.masks.white, WHITE_RULES)
-    require_choice("data.davis.resolution", config.data.davis.resolution, ("480p", "Full-Resolution"))
-    require_choice("data.davis.year", str(config.data.davis.year), ("2016", "2017"))
-    require_choice("data.test_set", config.data.test_set or "davis", ("davis", "youtube"))
-    for name in config.data.sets:
-        require_choice("data.sets", name, COLLECTION)
     require_bounds(config, _BOUNDS)
-    if "static" in config.data.sets and len(config.data.sets) > 1:
-        raise UsageError(f"data.sets={config.data.sets} mixes static images with videos. Train on them in turn.")
     if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
     if model.fused_attention and (model.family != "aot" or not _has_fused_attention(config.precision)):
         raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
     if model.encoder == "swin_base" and model.aligned:
         raise UsageError("model.encoder=swin_base needs model.aligned=false.")
-    for key in ("data.scale", "data.generated.size", "data.generated.objects"):
-        if len(config[key]) != 2 or (key != "data.generated.size" and config[key][0] > config[key][1]):
-            raise UsageError(f"{key} must be two numbers, the bounds of a range in ascending order, not {config[key]}.")
+    require_ranges(config, {"data.scale": (0.01, 100)})
     if model.width % 16 or model.width % model.heads:
         raise UsageError(f"model.width={model.width} must be a multiple of 16 and of model.heads={model.heads}.")
     if (crop - model.aligned) % STRIDE:

@@ -1,0 +1,58 @@
+"""What a model family gives to video object segmentation. Data, scoring and prediction know no network."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+
+from jaxtrain.data.loader import Source
+from jaxtrain.engine.task import Objective, Program
+from jaxtrain.recipes.vos.data.videos import DataSet
+from jaxtrain.recipes.vos.sizes import Size
+from jaxtrain.trees import Tensors, Variables
+
+
+class VideoSetup(NamedTuple):
+    frame_size: Size
+    output_size: Size  # Of the labels.
+    benchmark: bool  # Whether to follow the published protocol where that differs from what serves a user best.
+
+
+class FramePrompts(NamedTuple):
+    """What the user says about one frame. Objects are numbered from 1, in their order of appearance."""
+
+    object_count: int  # Including the objects that first appear here.
+    mask: np.ndarray  # uint8 (H, W) at the frame's size, with the numbers of the `masked` objects.
+    masked: Sequence[int]
+    absent: Sequence[int]
+
+
+class VideoTracker(Protocol):
+    """Follows the objects of one video. Its first frame has prompts."""
+
+    def track(self, frame: np.ndarray, prompts: FramePrompts | None) -> np.ndarray | Array:
+        """Returns the objects' numbers (H, W) at the output size, for the next RGB uint8 frame."""
+
+    def probabilities(self) -> Array | None:
+        """Returns the latest prediction (C, H, W): background, the objects, and maybe further channels of zeros."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """`model.family` names a function from the config to this. The fields without a comment are those of `Task`."""
+
+    init: Callable[[Array], Variables]
+    objectives: Mapping[str, Objective]
+    # Samples clips of the videos. A batch has `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,).
+    clips: Callable[[Sequence[DataSet]], Source]
+    start_video: Callable[[Variables, VideoSetup], VideoTracker]
+    _: KW_ONLY
+    phase: Callable[[int], Hashable] = lambda step: None
+    pretrained: Callable[[Variables], Variables] = lambda shapes: {}
+    programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}
+    optional_tensors: Mapping[str, Any] = field(default_factory=dict)
+    adapt_tensors: Callable[[Tensors], Tensors] = dict
+    may_change_on_resume: Collection[str] = ()
+    memory_settings: Collection[str] = ()
