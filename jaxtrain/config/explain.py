@@ -76,7 +76,10 @@ class _Source:
         )
         tokens = tokenize.generate_tokens(iter(text.splitlines(keepends=True)).__next__)
         comments = [token for token in tokens if token.type == tokenize.COMMENT]
-        self._above = {x.start[0] + 1: x.string[2:] for x in comments if x.line.lstrip().startswith("#")}
+        self._above: dict[int, str] = {}  # By the line that follows a block of comments.
+        for comment in (x for x in comments if x.line.lstrip().startswith("#")):
+            line = comment.start[0]
+            self._above[line + 1] = f"{self._above.pop(line, '')} {comment.string[2:]}".lstrip()
         self._beside = {x.start[0]: x.string[2:] for x in comments if not x.line.lstrip().startswith("#")}
 
     def keys(self, prefix: str) -> Iterator[tuple[str, str]]:
