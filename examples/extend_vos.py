@@ -1,4 +1,4 @@
-"""VOS with one more loss term and one more hook.
+"""Adds a loss term and a hook to the video object segmentation recipe.
 
 jaxtrain --config=extend_vos.py:r18_deaott,small --config.data.root=DAVIS --config.loss.anchor=0.01
 """
@@ -11,7 +11,7 @@ import jaxtrain
 
 
 class CountObjects(jaxtrain.Hook):
-    """Reports how many objects this process has trained on. The count survives a resume."""
+    """Logs how many objects this process has trained on. The count is saved in checkpoints."""
 
     seen = 0
 
@@ -31,7 +31,7 @@ def extend(task, config):
     objective = task.objectives["segment"]
 
     def anchored(variables, batch, context):
-        """Also keeps the weights near their moving average."""
+        """Adds a penalty on the squared distance between the weights and their EMA."""
         loss = objective.loss(variables, batch, context)
         drift = optax.tree.norm(optax.tree.sub(variables["params"], context.ema["params"]), squared=True)
         return loss._replace(value=loss.value + config.loss.anchor * drift, metrics={**loss.metrics, "drift": drift})

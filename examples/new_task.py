@@ -1,4 +1,4 @@
-"""A whole recipe in one file: a small network fits a noisy sine.
+"""A whole recipe in one file: a small network learns to fit a noisy sine wave.
 
 jaxtrain --config=new_task.py --config.optimizer.sam=0.05
 """
@@ -12,6 +12,8 @@ MODEL = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(1)])
 
 
 class NoisySine:
+    """The training data. All randomness comes from `rng`, so that resuming is exact."""
+
     def __len__(self):
         return 1024
 
@@ -25,6 +27,7 @@ def loss(variables, batch, context):
 
 
 def evaluate(variables):
+    """Returns the mean absolute error. The baseline always predicts 0."""
     x = np.linspace(-3, 3, 200)[:, None]
     error = float(abs(MODEL.apply(variables, x) - np.sin(x)).mean())
     return jaxtrain.Evaluation({"error": error}, baseline=float(abs(np.sin(x)).mean()))

@@ -1,4 +1,4 @@
-"""A loop of your own round `train_step`, here for the task of `new_task.py`, with SAM.
+"""A custom training loop around `train_step`, for the task of `new_task.py`, with sharpness-aware minimisation.
 
 python own_loop.py
 """
