@@ -103,12 +103,34 @@ def test_every_key_is_printed_with_a_sentence_of_its_own(recipe, capsys):
 
 
 def commands(page):
-    text = "\n".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
-    for line in re.findall(r"(?:python main\.py|^jaxtrain) (--(?!help).*)", text, re.MULTILINE):
-        yield shlex.split(re.sub(r"\[(--\S*)\]", r"\1", line.removesuffix("'") if line.count("'") % 2 else line), True)
+    """Returns the arguments of the commands in shell blocks and inline code. `recipe:presets` alone counts as one."""
+    text = page.read_text()
+    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    inline = re.findall(r"`([^`]+)`", without_code_blocks(text))
+    shell = "\n".join([*blocks, *inline]).replace("\\\n", " ")
+    lines = re.findall(r"(?:python main\.py|^jaxtrain) (--(?!help).*)", shell, re.MULTILINE)
+    lines += [f"--config={code}" for code in inline if re.fullmatch(rf"({'|'.join(shipped_configs())}):[\w,]+", code)]
+    lines = [line.removesuffix("'") if line.count("'") % 2 else line for line in lines]  # The end of `--command='...'`.
+    return [shlex.split(re.sub(r"\[(--\S*)\]", r"\1", line), comments=True) for line in lines]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def without_code_blocks(text):
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+
+
+def links(page):
+    """Yields the file and the anchor of each link within the repository."""
+    for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", without_code_blocks(page.read_text())):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives to the headings."""
+    headings = re.findall(r"^#+ (.*)", without_code_blocks(page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_a_pages_commands_resolve_and_its_links_lead_somewhere(page, monkeypatch):
     monkeypatch.chdir(ROOT / "examples" if page.stem == "extending" else ROOT)
     for arguments in commands(page):
@@ -116,5 +138,22 @@ def test_a_pages_commands_resolve_and_its_links_lead_somewhere(page, monkeypatch
         # A saved run's config is that of the page's recipe.
         recipe = page.stem if page.stem in shipped_configs() else "vos"
         assert jaxtrain.load_config(options.config or recipe, overrides).task, arguments
-    for target in re.findall(r"\]\((?!https://)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+def test_the_checks_of_pages_find_commands_links_and_anchors(tmp_path):
+    (page := tmp_path.resolve() / "page.md").write_text(
+        "# J&F of `vos`\n"
+        "```sh\n# No heading\nsrun python main.py --config=vos \\\n  [--noema]  # A comment\n```\n"
+        "Run `jaxtrain --workdir=RUN` or `gan:small`. See [this](#jf-of-vos) and [that](other.md).\n"
+    )
+    assert commands(page) == [["--config=vos", "--noema"], ["--workdir=RUN"], ["--config=gan:small"]]
+    assert list(links(page)) == [(page, "jf-of-vos"), (page.with_name("other.md"), "")]
+    assert anchors(page) == {"jf-of-vos"}
+
+
+def test_the_readme_lists_the_pages_of_all_guides_and_recipes():
+    recipes = (ROOT / f"docs/recipes/{name}.md" for name in shipped_configs())
+    assert {*(ROOT / "docs").glob("*.md"), *recipes} <= {target for target, _ in links(ROOT / "README.md")}
