@@ -1,4 +1,4 @@
-"""The command line: its flags, and how it ends."""
+"""The command line: parses the flags, runs the chosen mode, and turns errors into messages and exit statuses."""
 
 import logging
 import os
@@ -22,25 +22,36 @@ from jaxtrain.storage import trust
 from jaxtrain.storage.outputs import Output
 from jaxtrain.storage.run_folder import RunFolder
 
-_USAGE = """Train a model, or use a trained one.
+_USAGE = """Train a model, or evaluate, run and export a trained one.
 
-  {0} --config=vos                                    the quick start
-  {0} --config=RECIPE:PRESET,... [--workdir=RUN] [--weights=EARLIER]
-  {0} --workdir=RUN                                   resume
-  {0} --mode=eval    --workdir=RUN [--output=scores.json]
-  {0} --mode=predict --workdir=RUN --input=VIDEO --mask=first.png --output=FOLDER
-  {0} --mode=score   --config=CONFIG --input=PREDICTIONS [--output=scores.json]
-  {0} --mode=export  --workdir=RUN --output=model.safetensors
-  {0} --mode=pack    --config=CONFIG --config.data.root=DATA --output=FOLDER
-  {0} --mode=preview --config=CONFIG --output=FOLDER  the first batch, augmented
-  {0} --mode=config  --config=CONFIG                  every key, its value and its meaning
+Train the quick start, which needs no data:
+  {0} --config=vos
+Train a recipe on your data. With --weights, fine-tune an earlier run or a weights file:
+  {0} --config=RECIPE:PRESET,... --config.data.root=DATA [--workdir=RUN] [--weights=EARLIER]
+Resume a run:
+  {0} --workdir=RUN
+Evaluate a run on held-out data:
+  {0} --mode=eval --workdir=RUN [--output=scores.json]
+Run inference on new input:
+  {0} --mode=predict --workdir=RUN --input=INPUT [--mask=first.png] --output=FOLDER
+Score saved predictions against the labels:
+  {0} --mode=score --config=CONFIG --input=PREDICTIONS [--output=scores.json]
+Export the weights as safetensors, and the model as StableHLO:
+  {0} --mode=export --workdir=RUN --output=model.safetensors
+Pack a data set into a few large files:
+  {0} --mode=pack --config=CONFIG --config.data.root=DATA --output=FOLDER
+Draw the first training batch, with its augmentation:
+  {0} --mode=preview --config=CONFIG --output=FOLDER
+Print every config key with its value and its meaning:
+  {0} --mode=config --config=CONFIG
 
-Set any key of the config with --config.KEY=VALUE. Under SLURM or Open MPI and on a TPU pod, start the same command in
-every process.
-"""
+Override any config key with --config.KEY=VALUE, such as --config.optimizer.lr=3e-4. For distributed training under
+SLURM or Open MPI, or on a TPU pod, start the same command in every process.
+
+Flags:"""
 _COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id", "allow_code")
-# Each mode's required and optional flags, besides those.
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
+# Each mode's required flags and its optional ones. Every mode also takes the common flags.
 _MODES = {
     "train": ((), (*_WEIGHT_FLAGS, "overwrite")),
     "eval": ((), (*_WEIGHT_FLAGS, "output", "overwrite")),
@@ -56,42 +67,55 @@ _MODES = {
 def _define_flags() -> flags.FlagValues:
     options = flags.FlagValues()
     for name, default, meaning in (
-        ("mode", "train", f"One of {', '.join(_MODES)}."),
-        ("config", None, "A config file, or the name of a shipped one, and presets: vos:r18_deaott,small."),
+        ("mode", "train", f"What to do: {', '.join(_MODES)}."),
+        ("config", None, "A config file or a shipped recipe, optionally with presets, such as vos:r18_deaott,small."),
         (
             "workdir",
             None,
-            "The run folder, or a bucket's address. By default runs/ and the names of the config, presets and data.",
+            "The run folder, locally or in a bucket. By default it is in runs/, named after the config, its presets "
+            "and the data.",
         ),
-        ("weights", None, "A run folder, a checkpoint folder or a weights file, to start from or to use."),
-        ("checkpoint", "latest", "Which checkpoint of a run folder: latest, best or a step."),
-        ("input", None, "What to predict on, or the predictions to score."),
-        ("mask", None, "The mask of the first frame, or a folder of masks named after their frames."),
-        ("absent", "", "Objects that are not in a frame, as FRAME:ID,FRAME:ID. It corrects a prediction there."),
-        ("output", None, "The file or folder to write."),
-        ("coordinator", None, "HOST:PORT of process 0, where no launcher says how to find it."),
+        ("weights", None, "The weights to use or to fine-tune: a run folder, a checkpoint folder or a weights file."),
+        ("checkpoint", "latest", "Which checkpoint of a run folder to use: latest, best or a step number."),
+        ("input", None, "The file or folder to run inference on, or the saved predictions to score."),
+        ("mask", None, "The object mask of a video's first frame, or a folder of masks named after their frames."),
+        ("absent", "", "Objects to mark as absent from a frame, to correct the tracking there: FRAME:ID,FRAME:ID."),
+        ("output", None, "The file or folder to write the result to."),
+        ("coordinator", None, "HOST:PORT of process 0, for distributed training without a launcher that provides it."),
     ):
         flags.DEFINE_string(name, default, meaning, flag_values=options)
     flags.DEFINE_integer(
-        "num_processes", None, "With --coordinator. 1 runs alone under any launcher.", flag_values=options
+        "num_processes",
+        None,
+        "The number of processes that join --coordinator. 1 runs a single process, even under a launcher.",
+        flag_values=options,
     )
-    flags.DEFINE_integer("process_id", None, "With --coordinator: from 0.", flag_values=options)
+    flags.DEFINE_integer(
+        "process_id", None, "This process's rank, from 0, among those that join --coordinator.", flag_values=options
+    )
     for name, enabled, meaning in (
-        ("ema", True, "Use a checkpoint's averaged weights."),
-        ("overwrite", False, "Replace output files that jaxtrain did not write. In training, take over the mirror."),
-        ("allow_code", False, "Agree to run the code that a saved run's config names, now and later."),
+        ("ema", True, "Use a checkpoint's EMA weights if it has them. --noema uses the weights as they were trained."),
+        (
+            "overwrite",
+            False,
+            "Replace output files that jaxtrain did not write or that were edited since. In training, take over a "
+            "checkpoint.mirror that this run last wrote to from another folder.",
+        ),
+        ("allow_code", False, "Trust the Python code that a saved run's config names, and remember that choice."),
     ):
         flags.DEFINE_boolean(name, enabled, meaning, flag_values=options)
     return options
 
 
 def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, str]]:
-    """The flags, and the `--config.KEY=VALUE` overrides, which only the loaded config can check."""
-    overrides, rest, remaining = {}, [], list(arguments)
+    """Returns the flags, and the `--config.KEY=VALUE` overrides, which only the loaded config can check."""
+    overrides = {}
+    other_arguments = []
+    remaining = list(arguments)
     while remaining:
         argument = remaining.pop(0)
         if not (match := re.fullmatch(r"--config\.([^=]+)(?:=(.*))?", argument, re.DOTALL)):
-            rest.append(argument)
+            other_arguments.append(argument)
         elif match[2] is not None:
             overrides[match[1]] = match[2]
         elif remaining and not remaining[0].startswith("--"):
@@ -100,7 +124,7 @@ def _parse(arguments: Sequence[str]) -> tuple[flags.FlagValues, dict[str, str]]:
             raise UsageError(f"{argument} needs a value: {argument}=VALUE.")
     options = _define_flags()
     try:
-        _, *stray = options(["jaxtrain", *rest])
+        _, *stray = options(["jaxtrain", *other_arguments])
     except flags.Error as error:
         raise UsageError(f"{error} (see --help).") from error
     if stray:
@@ -121,12 +145,11 @@ def _path(text: str | None) -> Path | None:
 
 
 def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) -> tuple[ConfigDict, Path]:
+    """Loads the config from `--config`, or else from the run that `--workdir` or `--weights` names."""
     workdir, weights = _path(options.workdir), _path(options.weights)
     if options.config:
         config = load_config(options.config, overrides)
-        source, _, presets = options.config.partition(":")
-        data = Path(config.data.root).resolve().name if config.data.root else ""
-        return config, workdir or Path("runs", "_".join(filter(None, [Path(source).stem, *presets.split(","), data])))
+        return config, workdir or _default_workdir(options.config, config.data.root)
     if workdir is None and weights and options.mode != "train":
         workdir = RunFolder.of_weights(weights).path
     if workdir is None:
@@ -137,9 +160,18 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
     return config, workdir
 
 
+def _default_workdir(config_spec: str, data_root: str) -> Path:
+    """Returns `runs/CONFIG_PRESETS_DATA`, so that repeating a command resumes its run."""
+    source, _, presets = config_spec.partition(":")
+    data_name = Path(data_root).resolve().name if data_root else ""
+    parts = [Path(source).stem, *presets.split(","), data_name]
+    return Path("runs", "_".join(filter(None, parts)))
+
+
 def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
-    from jaxtrain import modes  # Only now, so that help and typing mistakes do not wait for JAX.
-    from jaxtrain.engine import trainer  # Only now, so that help and typing mistakes do not wait for JAX.
+    # These imports are late so that --help and mistakes in the flags do not wait for JAX.
+    from jaxtrain import modes
+    from jaxtrain.engine import trainer
     from jaxtrain.engine.parallel import launch, multihost
     from jaxtrain.weights.selection import Weights, saved_checkpoints
 
@@ -172,28 +204,34 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
 
 
 def _output(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> Output | None:
+    """Returns the command's `--output`, if it has one, with the inputs that writing it must not overwrite."""
     source, mask, output = (_path(options[name].value) for name in ("input", "mask", "output"))
     if remote := [path for path in (source, mask, output) if path and is_remote(path)]:
         raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
     if output is None:
         return None
     inputs = [workdir, mask, _path(options.weights), *_paths_named_in(config)]
-    inputs += [config_file(options.config)] if options.config else []
+    if options.config:
+        inputs.append(config_file(options.config))
     return Output(options.mode, output, [path for path in inputs if path], source, options.overwrite)
 
 
 def _paths_named_in(config: ConfigDict) -> list[Path]:
     """Returns `data.root`, and the local files and run folders that other settings name."""
-    named = []
+    paths = []
     for value in flatten(config).values():
-        with suppress(OSError, ValueError, RuntimeError):  # Most settings are no paths at all.
+        with suppress(OSError, ValueError, RuntimeError):  # Most settings are not paths at all.
             if isinstance(value, str) and value:
                 path = Path(value).expanduser()
-                named += [path] if path.is_file() or RunFolder(path).config_file.is_file() else []
-    return [*named, Path(config.data.root).expanduser()] if config.data.root else named
+                if path.is_file() or RunFolder(path).config_file.is_file():
+                    paths.append(path)
+    if config.data.root:
+        paths.append(Path(config.data.root).expanduser())
+    return paths
 
 
 def _require_known_start(folder: RunFolder, config: ConfigDict) -> None:
+    """Refuses to restart a run from step 0 if it did not record whether it began with `--weights`."""
     if folder.read_record().weights is None and not config.checkpoint.mirror:
         raise UsageError(
             f"{folder.path} has no checkpoint, and is too old to say which weights it started from. "
@@ -202,21 +240,24 @@ def _require_known_start(folder: RunFolder, config: ConfigDict) -> None:
 
 
 class _Formatter(logging.Formatter):
+    """Prints bare messages, and marks the warnings among them."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return ("WARNING: " if record.levelno == logging.WARNING else "") + super().format(record)
+        prefix = "WARNING: " if record.levelno == logging.WARNING else ""
+        return prefix + super().format(record)
 
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit status."""
     if {"--help", "-h"} & set(arguments):
         flags_help = _define_flags().get_help(include_special_flags=False).split(":", 1)[1]
-        print(_USAGE.format(COMMAND), flags_help, "\n\nRecipes and their presets:\n", explain.recipes(), sep="")
+        print(_USAGE.format(COMMAND), flags_help, "\n\nRecipes and their presets:\n", explain.format_recipes(), sep="")
         return 0
     try:
         options, overrides = _parse(arguments)
         config, workdir = _config_and_workdir(options, overrides)
         if options.mode == "config":
-            print(explain.explained(config, config_file(options.config) if options.config else None))
+            print(explain.format_config(config, config_file(options.config) if options.config else None))
         else:
             _dispatch(options, config, workdir)
     except UsageError as error:
@@ -231,21 +272,29 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def run() -> NoReturn:
-    runtime.configure()
-    handler, logger = logging.StreamHandler(), logging.getLogger("jaxtrain")
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    logger.handlers, logger.propagate = [handler], False
+    logger = logging.getLogger("jaxtrain")
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
+
+
+def run() -> NoReturn:
+    """Runs the command in `sys.argv` and exits. This is the entry point of `main.py` and of the `jaxtrain` script."""
+    runtime.configure()
+    _log_to_stderr()
+    all_processes_are_exiting = False
     try:
         status = main(sys.argv[1:])
-        together = status not in (1, 2)
+        all_processes_are_exiting = status not in (1, 2)
     except KeyboardInterrupt:
-        status, together = 130, False
+        status = 130
     except BaseException:
         traceback.print_exc()
-        status, together = 1, False
-    if not together and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
+        status = 1
+    if not all_processes_are_exiting and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()
         os._exit(status)  # An orderly exit would wait for the other processes, which wait for this one.
     sys.exit(status)

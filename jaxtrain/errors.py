@@ -1,4 +1,4 @@
-"""How a command ends when it does not finish."""
+"""The exceptions that end a command with a message, and helpers that word such messages."""
 
 import difflib
 import importlib
@@ -8,27 +8,51 @@ from pathlib import Path
 from typing import Any
 
 _IN_A_CHECKOUT = (Path(__file__).parent.parent / "pyproject.toml").exists()
-COMMAND = "python main.py" if _IN_A_CHECKOUT else "jaxtrain"  # For messages that say what to run.
+COMMAND = "python main.py" if _IN_A_CHECKOUT else "jaxtrain"  # How this installation's command line is started.
+_MAX_LISTED_CHOICES = 20
 
 
 class UsageError(Exception):
-    """The user's input is wrong. The command line prints the message and exits with status 2."""
+    """A flag, a setting or a file from the user is wrong.
+
+    The command line prints the message without a traceback and exits with status 2. Raise it in your own task too, with
+    a message that names the setting or the file and says what to do.
+    """
 
 
 class NothingToScore(UsageError):
-    """The data has no held-out labels. Training goes on without evaluation; `eval` and `score` cannot."""
+    """The data has no held-out labels.
+
+    Raise it from `Task.evaluator`. Training then warns and goes on without evaluation, while `--mode=eval` and
+    `--mode=score` end as for any `UsageError`.
+    """
 
 
 class Failure(Exception):
-    """The command could not finish, for a reason that the message gives in full. The exit status is 1."""
+    """A command could not finish although its input was valid, for example because the disk is full.
+
+    The command line prints the message without a traceback and exits with status 1.
+    """
 
 
 class Diverged(Failure):
-    """Training stayed non-finite through its rollbacks."""
+    """The loss or the gradients stayed non-finite through all of `divergence.rollbacks`.
+
+    The message names the examples and modules involved, and `diagnosis.json` in the run folder has the details.
+    """
 
 
 class Interrupted(Exception):
-    """A signal ended training, after the step was saved."""
+    """Ctrl-C or SIGTERM stopped training, after the current step was saved. The same call resumes the run.
+
+    Args:
+      signal_number: the signal that was received.
+      step: the step that was saved.
+      best: a sentence about the best score so far, with a leading space, or "".
+
+    Attributes:
+      exit_status: 128 plus the signal's number, which the command line exits with.
+    """
 
     def __init__(self, signal_number: int, step: int, best: str = ""):
         super().__init__(f"Stopped and saved at step {step}.{best} Run the same command to go on.")
@@ -36,40 +60,43 @@ class Interrupted(Exception):
 
 
 def require_writable(flag: str, path: Path) -> None:
-    """Refuses a folder that neither is writable nor can be made."""
+    """Refuses a folder that neither is writable nor can be created. `flag` is the setting that named it."""
     nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UsageError(f"Cannot write {flag}: {nearest} is not a writable folder.")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:
-    """A module that only an optional extra installs."""
+    """Imports an optional dependency, or says how to install the `extra` that provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        in_checkout = f"In the checkout, run: .venv/bin/uv pip install -e '.[{extra}]'"
-        install = in_checkout if _IN_A_CHECKOUT else f"Run: pip install 'jaxtrain[{extra}]'"
-        raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {install}") from error
+        if _IN_A_CHECKOUT:
+            advice = f"In the checkout, run: .venv/bin/uv pip install -e '.[{extra}]'"
+        else:
+            advice = f"Run: pip install 'jaxtrain[{extra}]'"
+        raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {advice}") from error
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that is not among `valid`, with the nearest ones."""
+    """Returns the error for a name that is not among the `valid` ones. It lists the closest matches first."""
     valid = list(valid)
-    nearest = difflib.get_close_matches(str(name), valid, n=3)
-    nearest.sort(key=lambda other: other[:1] != str(name)[:1])  # The first letter is seldom the wrong one.
-    if len(valid) > 20 and nearest:
-        return UsageError(f"Unknown {kind} {name!r}. Did you mean: {', '.join(nearest)}?")
-    ordered = nearest + [other for other in valid if other not in nearest]
-    return UsageError(f"Unknown {kind} {name!r}. Choose from: {', '.join(ordered)}.")
+    closest = difflib.get_close_matches(str(name), valid, n=3)
+    closest.sort(key=lambda choice: choice[:1] != str(name)[:1])  # The first letter is seldom the wrong one.
+    if len(valid) > _MAX_LISTED_CHOICES and closest:
+        return UsageError(f"Unknown {kind} {name!r}. Did you mean: {', '.join(closest)}?")
+    choices = closest + [choice for choice in valid if choice not in closest]
+    return UsageError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
 
 
 def require_choice(kind: str, name: str, valid: Collection[str]) -> None:
+    """Refuses a name that is not among the `valid` ones. `kind` says what it names, and is usually a config key."""
     if name not in valid:
         raise unknown(kind, name, valid)
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first few of a long list, for a message."""
+    """Joins the first few names for a message, and counts the rest: "a, b and 7 more"."""
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

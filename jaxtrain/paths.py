@@ -1,4 +1,4 @@
-"""Paths that are local or in a bucket. A bucket has no folders to make, and its files appear whole."""
+"""File operations that work on local paths and in buckets. A bucket has no real folders, and its writes are atomic."""
 
 import os
 import shutil
@@ -11,20 +11,22 @@ from etils import epath
 
 from jaxtrain.errors import UsageError, require_choice
 
-HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # What operating systems leave among a user's files.
+HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # Operating systems leave such entries among a user's files.
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
+_COPY_BUFFER_BYTES = 2**22
 
 
 def as_path(text: str | Path) -> Path:
-    """A local path or, for an address such as `gs://bucket/run`, the etils path that behaves like one."""
-    scheme, remote, _ = str(text).partition("://")
-    if not remote:
+    """Returns a local path or, for an address such as `gs://bucket/run`, an etils path that behaves like one."""
+    scheme, separator, _ = str(text).partition("://")
+    if not separator:
         return Path(text).expanduser()
     require_choice("kind of storage", scheme, _CLIENTS)
     import fsspec
 
     # Another machine may write there, which a cached listing would hide.
-    fsspec.config.conf.setdefault("gcs" if scheme == "gs" else scheme, {}).setdefault("use_listings_cache", False)
+    protocol = "gcs" if scheme == "gs" else scheme
+    fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
@@ -37,13 +39,17 @@ def is_remote(path: Path) -> bool:
 
 
 def children(folder: Path) -> list[Path]:
+    """Returns a folder's entries in order, or none if it does not exist."""
     return sorted(folder.iterdir()) if folder.is_dir() else []
 
 
 def files_below(folder: Path) -> Iterator[str]:
-    """Their paths relative to the folder."""
+    """Yields the relative path of every file in a folder and its subfolders."""
     for path in children(folder):
-        yield from (f"{path.name}/{name}" for name in files_below(path)) if path.is_dir() else [path.name]
+        if path.is_dir():
+            yield from (f"{path.name}/{name}" for name in files_below(path))
+        else:
+            yield path.name
 
 
 def remove_tree(folder: Path) -> None:
@@ -69,7 +75,7 @@ def _write(path: Path, content: bytes | Path) -> None:
         path.write_bytes(content)
         return
     with content.open("rb") as source, path.open("wb") as target:
-        shutil.copyfileobj(source, target, 2**22)
+        shutil.copyfileobj(source, target, _COPY_BUFFER_BYTES)
 
 
 def absolute(path: Path) -> Path:
@@ -77,13 +83,14 @@ def absolute(path: Path) -> Path:
 
 
 def walk(root: Path, skip: Callable[[Path], bool] = lambda folder: False) -> Iterator[tuple[Path, list[os.DirEntry]]]:
-    """Yields each readable local folder with its visible entries. It follows symbolic links, but not in a circle."""
+    """Yields each readable local folder with its visible entries. It follows symbolic links, except into a cycle."""
     pending = [(root, frozenset[str]())]
     while pending:
         folder, ancestors = pending.pop()
-        if (real := os.path.realpath(folder)) in ancestors or not (folder.is_dir() and os.access(folder, os.R_OK)):
+        real_path = os.path.realpath(folder)
+        if real_path in ancestors or not (folder.is_dir() and os.access(folder, os.R_OK)):
             continue
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(HIDDEN_PREFIXES)]
         yield folder, entries
-        inner = (folder / entry.name for entry in entries if entry.is_dir())
-        pending += [(path, ancestors | {real}) for path in inner if not skip(path)]
+        subfolders = (folder / entry.name for entry in entries if entry.is_dir())
+        pending += [(subfolder, ancestors | {real_path}) for subfolder in subfolders if not skip(subfolder)]

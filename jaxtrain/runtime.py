@@ -1,4 +1,4 @@
-"""Process-wide settings that the command line applies before any computation."""
+"""Process-wide tuning of the memory allocator, the garbage collector and the XLA compiler."""
 
 import ctypes
 import gc
@@ -10,7 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# The numbers of `mallopt`'s options, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -27,18 +30,25 @@ def configure() -> None:
 
 
 def heap_end() -> int:
-    """An address that rises when the heap grows, or 0 without glibc."""
-    return ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(("sbrk", _GLIBC))(0) if _GLIBC else 0
+    """Returns the address of the end of the heap, which rises when the heap grows, or 0 without glibc."""
+    if not _GLIBC:
+        return 0
+    sbrk = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(("sbrk", _GLIBC))
+    return sbrk(0)
 
 
 def release_free_memory() -> None:
+    """Hands the heap's free pages back to the operating system."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 @contextmanager
 def releasing_compiler_memory() -> Iterator[None]:
-    """Gives freed memory back around each compilation: its small blocks and a step's large one share no space."""
+    """Releases free memory before and after each compilation.
+
+    The compiler's many small blocks and a step's one large block cannot reuse each other's space.
+    """
     from jax import monitoring
 
     def release(event: str, duration_secs: float, **_: str | int) -> None:
@@ -53,13 +63,17 @@ def releasing_compiler_memory() -> Iterator[None]:
 
 
 def run_once(function: Callable, *arguments: Any) -> Any:
-    """Compiles a function that runs a single time, as cheaply as possible, and frees its program afterwards."""
+    """Compiles a function as cheaply as possible, runs it a single time, and frees the compiled program."""
     import jax
 
     options: dict[str, Any] = {}
     if jax.default_backend() == "cpu":
-        options = {"xla_backend_optimization_level": 0}
-        options |= {"xla_cpu_use_fusion_emitters": False} if version("jaxlib").startswith("0.10.") else {}
-    result = jax.block_until_ready(jax.jit(lambda *x: function(*x), compiler_options=options)(*arguments))
+        options["xla_backend_optimization_level"] = 0
+        if version("jaxlib").startswith("0.10."):
+            options["xla_cpu_use_fusion_emitters"] = False
+    # JAX caches a program for as long as its function lives, so the function is wrapped in a short-lived one.
+    compiled = jax.jit(lambda *inputs: function(*inputs), compiler_options=options)
+    result = jax.block_until_ready(compiled(*arguments))
+    del compiled
     gc.collect()
     return result

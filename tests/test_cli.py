@@ -64,11 +64,10 @@ def test_every_kind_of_weights_evaluates_alike(run, tmp_path):
 
 def test_training_and_its_average_start_from_the_weights(run, tmp_path):
     assert main([TOY, f"--weights={run}", "--config.optimizer.lr=0", "--config.steps=1"]) == 0
-    found, expected = (read_checkpoint(path) for path in (tmp_path / "runs/toy/checkpoints/1", run / "checkpoints/20"))
+    fine_tuned = read_checkpoint(tmp_path / "runs/toy/checkpoints/1")
+    expected = read_checkpoint(run / "checkpoints/20").variables(averaged=True)["params.out.kernel"]
     for averaged in (False, True):
-        np.testing.assert_array_equal(
-            *(x["params.out.kernel"] for x in (found.variables(averaged), expected.variables(True)))
-        )
+        np.testing.assert_array_equal(fine_tuned.variables(averaged)["params.out.kernel"], expected)
 
 
 @pytest.mark.parametrize(

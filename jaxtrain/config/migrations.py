@@ -47,7 +47,8 @@ def _added_keys(recipe: str) -> dict[str, Any]:
 
 def migrate_config(saved: Mapping[str, Any]) -> ConfigDict:
     """Returns a saved config with the keys that it lacks. Those missing from `ADDED_KEYS` take their defaults."""
-    config, recipe = ConfigDict(saved), shipped_recipe(saved["task"])
+    config = ConfigDict(saved)
+    recipe = shipped_recipe(saved["task"])
     for key, value in (_defaults(recipe) | _added_keys(recipe)).items():
         *path, name = key.split(".")
         section = config
@@ -65,12 +66,14 @@ def keep_old_behaviour(config: ConfigDict, saved: Mapping[str, Any]) -> ConfigDi
 
     This lets the command that started a run in an earlier release resume it.
     """
-    recipe, given = shipped_recipe(config.task), flatten(config)
+    recipe = shipped_recipe(config.task)
+    current = flatten(config)
     inherited = {
         key: old_value
         for key, old_value in _added_keys(recipe).items()
-        if saved.get(key) == old_value and given.get(key) == _defaults(recipe)[key]
+        if saved.get(key) == old_value and current.get(key) == _defaults(recipe)[key]
     }
-    for key in (key for key, old_value in inherited.items() if old_value != given[key]):
-        log.info("%s stays %s, as in the earlier run.", key, inherited[key])
+    for key, old_value in inherited.items():
+        if old_value != current[key]:
+            log.info("%s stays %s, as in the earlier run.", key, old_value)
     return with_overrides(config, inherited)

@@ -10,6 +10,7 @@ from jaxtrain.errors import UsageError
 
 
 def refuse_together(config: ConfigDict, first: str, second: str, advice: str) -> NoReturn:
+    """Raises the error for two keys whose values cannot be combined."""
     raise UsageError(f"{first}={config[first]} cannot go with {second}={config[second]}. {advice}")
 
 
@@ -23,14 +24,16 @@ def require_bounds(config: ConfigDict, bounds: Mapping[str, tuple[float, float]]
 
 
 def require_size_setting(config: ConfigDict, key: str, least: int = 8) -> None:
+    """Refuses a setting that is not a height and a width, each from `least` to 4096."""
     require_bounds(config, {key: (least, 4096)})
     if len(config[key]) != 2:
         raise UsageError(f"{key} must be a height and a width, not {config[key]}.")
 
 
 def require_ranges(config: ConfigDict, bounds: Mapping[str, Any]) -> None:
-    """`require_bounds`, and every list must be the two ends of a range."""
+    """Checks the bounds as `require_bounds` does, and also refuses a list that is not a range `[low, high]`."""
     require_bounds(config, bounds)
     for key in bounds:
-        if isinstance(ends := config[key], list) and (len(ends) != 2 or ends[0] > ends[1]):
+        ends = config[key]
+        if isinstance(ends, list) and (len(ends) != 2 or ends[0] > ends[1]):
             raise UsageError(f"{key} must be two numbers, the lower first, not {ends}.")
