@@ -1,4 +1,4 @@
-"""Building blocks of pictures. Images are RGB uint8 (H, W, 3)."""
+"""Drawing masks, boxes and captions on images, and tiling images. Images are RGB uint8 (H, W, 3)."""
 
 from collections.abc import Sequence
 
@@ -8,52 +8,65 @@ from PIL import Image, ImageDraw, ImageFont
 
 from jaxtrain.data.masks import VISIBLE_PALETTE, VOID
 
+# The palette of the mask files, with each colour raised to full brightness.
 _COLOURS = (VISIBLE_PALETTE / VISIBLE_PALETTE.max(1, keepdims=True).clip(1) * 255).astype(np.uint8)
 _COLOURS[VOID] = 255
+_CAPTION_HEIGHT = 14
 
 
 def colour_of(label: int) -> tuple[int, ...]:
+    """Returns the RGB colour of a class or track id. It is never the colour of the background or of void."""
     return tuple(_COLOURS[1 + label % (VOID - 1)].tolist())
 
 
 def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Tints and outlines each object of the labels (H, W) in its own colour."""
-    outline, colours = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)), _COLOURS[labels]
-    tinted = cv2.copyTo(colours, outline, cv2.addWeighted(image, 0.6, colours, 0.4, 0))
-    return cv2.copyTo(tinted, labels, image.copy())
+    """Returns the image with each object of the uint8 labels (H, W) tinted and outlined in its own colour."""
+    colours = _COLOURS[labels]
+    outlines = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    tinted = cv2.addWeighted(image, 0.6, colours, 0.4, 0)
+    outlined = cv2.copyTo(colours, outlines, tinted)
+    return cv2.copyTo(outlined, labels, image.copy())
 
 
 def with_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: Sequence[str]) -> np.ndarray:
-    """boxes: (N, 4) as x1, y1, x2, y2. Each label (N,) has its colour, and earlier boxes lie on top."""
-    canvas, thickness = Image.fromarray(image), 1 + max(image.shape) // 600
+    """Returns the image with the boxes (N, 4), as x1, y1, x2, y2, and their texts drawn on it.
+
+    Each of the labels (N,) chooses a colour. Earlier boxes lie on top of later ones.
+    """
+    canvas = Image.fromarray(image)
     pen = ImageDraw.Draw(canvas)
-    for box, label, text in list(zip(boxes.tolist(), labels, texts, strict=True))[::-1]:
-        colour, font = colour_of(label), ImageFont.load_default(6 + 4 * thickness)
+    thickness = 1 + max(image.shape) // 600
+    font = ImageFont.load_default(6 + 4 * thickness)
+    for box, label, text in reversed(list(zip(boxes.tolist(), labels, texts, strict=True))):
+        colour = colour_of(label)
         pen.rectangle(box, outline=colour, width=thickness)
         pen.text((box[0] + 2, box[1] + 1), text, colour, font, stroke_width=1, stroke_fill="black")
     return np.asarray(canvas)
 
 
 def captioned(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0, 0), side: int = 96) -> np.ndarray:
-    """The image as a square of that side, with a line of text under it."""
-    canvas = Image.new("RGB", (side, side + 14), "white")
+    """Returns the image resized to a square of that side, with a line of text under it."""
+    canvas = Image.new("RGB", (side, side + _CAPTION_HEIGHT), "white")
     canvas.paste(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
     ImageDraw.Draw(canvas).text((2, side + 1), text, colour)
     return np.asarray(canvas)
 
 
 def grid(cells: Sequence[np.ndarray], columns: int) -> np.ndarray:
-    """Images of one shape, row by row."""
-    filled = [*cells, *[np.full_like(cells[0], 255)] * (-len(cells) % columns)]
-    return sheet([filled[first : first + columns] for first in range(0, len(filled), columns)], len(cells[0]))
+    """Tiles images of one shape row by row, at their own size. White cells fill up the last row."""
+    blank = np.full_like(cells[0], 255)
+    blanks_needed = -len(cells) % columns
+    padded = list(cells) + [blank] * blanks_needed
+    rows = [padded[start : start + columns] for start in range(0, len(padded), columns)]
+    return sheet(rows, cell_height=len(cells[0]))
 
 
 def sheet(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:
-    """Equally many images of one shape per row, as a grid."""
+    """Tiles rows of images, each resized to `cell_height` and given a white border. The rows must be equally wide."""
 
-    def cell(image: np.ndarray) -> np.ndarray:
+    def to_cell(image: np.ndarray) -> np.ndarray:
         width = max(1, round(image.shape[1] * cell_height / image.shape[0]))
         resized = cv2.resize(image, (width, cell_height), interpolation=cv2.INTER_AREA)
         return np.pad(resized, ((1, 1), (1, 1), (0, 0)), constant_values=255)
 
-    return np.vstack([np.hstack([cell(image) for image in row]) for row in rows])
+    return np.vstack([np.hstack([to_cell(image) for image in row]) for row in rows])

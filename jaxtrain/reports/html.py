@@ -1,4 +1,4 @@
-"""`report.html`: one page that shows a run, with everything inside it."""
+"""`report.html`: a self-contained page with a run's scores, charts, pictures, checkpoints and config."""
 
 from base64 import b64encode
 from collections import defaultdict
@@ -16,28 +16,34 @@ from PIL import Image
 from jaxtrain.config.loading import flatten
 from jaxtrain.data.images import list_pictures
 from jaxtrain.paths import write_atomically
-from jaxtrain.reports.charts import charts
+from jaxtrain.reports.charts import draw_charts
 from jaxtrain.storage.checkpoint_manager import CheckpointManager
 
-_PICTURED_KINDS, _PICTURED_STEPS, _THUMBNAIL = 6, 4, (900, 900)
-_LONGEST_TEXT = 300
+_MAX_KINDS_PER_SECTION = 6
+_MAX_STEPS_PER_KIND = 4
+_THUMBNAIL_SIZE = (900, 900)
+_MAX_TEXT_LENGTH = 300
 
 
-def write_page(checkpoints: CheckpointManager, name: str, state: str, step: int, steps: int) -> None:
-    """`state` is a word for what the run is doing. What it has undone, past `step`, is left out."""
+def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int, steps: int) -> None:
+    """Writes the page of a run that is at `step` of `steps`. Scores and pictures that a rollback undid are left out.
+
+    `status` is a word for what the run is doing, such as "Training" or "Finished".
+    """
     folder = checkpoints.folder
-    rows, summary = folder.read_metrics(), folder.read_summary()
-    summary = summary if summary.get("step", 0) <= step else {}
-    latest = {key: value for row in rows for key, value in row.items()}
+    rows = folder.read_metrics()
+    summary = folder.read_summary()
+    if summary.get("step", 0) > step:
+        summary = {}
     page = _TEMPLATES.get_template("report.html").render(
         name=name,
         step=step,
         steps=steps,
-        state=state,
+        status=status,
         written=datetime.now().astimezone(),
         summary=summary,
-        latest=latest,
-        charts=charts(rows, summary),
+        latest={key: value for row in rows for key, value in row.items()},
+        charts=draw_charts(rows, summary),
         pictures=dict(_pictures_over_time(folder.path / "pictures", step)),
         checkpoints=_checkpoint_scores(checkpoints, rows, summary),
         config=flatten(folder.read_config()),
@@ -45,45 +51,57 @@ def write_page(checkpoints: CheckpointManager, name: str, state: str, step: int,
     write_atomically(folder.page, page.encode(errors="backslashreplace"))
 
 
-def _pictures_over_time(folder: Path, last: int) -> Iterator[tuple[str, dict[int, bytes]]]:
-    """The first few kinds of each section, each from its first step to its last."""
+def _pictures_over_time(folder: Path, last_step: int) -> Iterator[tuple[str, dict[int, bytes]]]:
+    """Yields the first few kinds of picture in each section, each with thumbnails by step. Files are `KIND_STEP`."""
     sections: dict[str, dict[str, dict[int, Path]]] = defaultdict(lambda: defaultdict(dict))
     for path in list_pictures(folder):
         kind, _, step = path.relative_to(folder).with_suffix("").as_posix().rpartition("_")
-        if step.isdecimal() and int(step) <= last and not kind.startswith("history/"):
-            sections[kind.partition("/")[0]][kind][int(step)] = path
+        section = kind.partition("/")[0]
+        if step.isdecimal() and int(step) <= last_step and not kind.startswith("history/"):
+            sections[section][kind][int(step)] = path
     for kinds in sections.values():
-        for kind, files in list(kinds.items())[:_PICTURED_KINDS]:
-            shown = np.array(sorted(files))[np.linspace(len(files) - 1, 0, _PICTURED_STEPS).round().astype(int)]
+        for kind, files in list(kinds.items())[:_MAX_KINDS_PER_SECTION]:
             with suppress(OSError):  # A kill may have cut a file short.
-                yield kind, {step: _thumbnail(files[step]) for step in np.unique(shown).tolist()}
+                yield kind, {step: _thumbnail(files[step]) for step in _spread_evenly(sorted(files))}
+
+
+def _spread_evenly(steps: list[int]) -> list[int]:
+    """Returns a few evenly spaced steps, including the first and the last."""
+    indices = np.linspace(len(steps) - 1, 0, _MAX_STEPS_PER_KIND).round().astype(int)
+    return [steps[index] for index in np.unique(indices)]
 
 
 def _thumbnail(path: Path) -> bytes:
+    encoded = BytesIO()
     with Image.open(path) as image:
-        image.thumbnail(_THUMBNAIL)
-        image.save(encoded := BytesIO(), "WEBP", quality=80, method=0)
+        image.thumbnail(_THUMBNAIL_SIZE)
+        image.save(encoded, "WEBP", quality=80, method=0)
     return encoded.getvalue()
 
 
 def _checkpoint_scores(
     checkpoints: CheckpointManager, rows: list[dict[str, Any]], summary: dict[str, Any]
 ) -> dict[int, float | None]:
-    """Their scores by their steps, with those that only the mirror has."""
+    """Returns each checkpoint's score by its step, including the checkpoints that only the mirror has."""
     scores = {row["step"]: row.get(f"eval/{summary.get('metric')}") for row in rows}
-    return {int(path.name): scores.get(int(path.name)) for path in checkpoints.paths()[::-1]}
+    steps = sorted(int(path.name) for path in checkpoints.paths())
+    return {step: scores.get(step) for step in steps}
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() else f"{value:.4g}"
-    return "-" if value is None else _shortened(value)
+    return "-" if value is None else _shorten(value)
 
 
-def _shortened(value: Any) -> str:
+def _shorten(value: Any) -> str:
     text = str(value)
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}…"
 
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("jaxtrain.reports", ""), autoescape=True)
-_TEMPLATES.filters |= {"shown": _shown, "shortened": _shortened, "base64": lambda data: b64encode(data).decode()}
+_TEMPLATES.filters |= {
+    "format_value": _format_value,
+    "shorten": _shorten,
+    "base64": lambda data: b64encode(data).decode(),
+}

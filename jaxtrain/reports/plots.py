@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-Curve = tuple[Sequence[float], Sequence[float]]
-_MOST_LABELLED_CLASSES = 40
+Curve = tuple[Sequence[float], Sequence[float]]  # The steps and the values.
+_MAX_LABELLED_CLASSES = 40
 
 
-def _drawn(inches: tuple[float, float], draw: Callable[[Any], None]) -> np.ndarray:
-    import matplotlib  # Slow to import, and most commands draw no chart.
+def _render(inches: tuple[float, float], draw: Callable[[Any], None]) -> np.ndarray:
+    """Calls `draw` with the axes of a new figure, and returns the figure as an image."""
+    import matplotlib  # It is slow to import, and most commands draw no chart.
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
@@ -28,84 +29,90 @@ def curves(title: str, values: Mapping[str, Curve], scores: Mapping[str, Curve])
     def draw(axes: Any) -> None:
         axes.set(title=title, xlabel="step")
         lines = [axes.plot(*curve, ".-", label=name)[0] for name, curve in values.items()]
-        if values and min(min(y) for _, y in values.values()) > 0:
+        if values and all(min(y) > 0 for _, y in values.values()):
             axes.set_yscale("log")
-            for ticks in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
-                ticks(_plain_log_labels())
+            axes.yaxis.set_major_formatter(_plain_log_formatter())
+            axes.yaxis.set_minor_formatter(_plain_log_formatter())
         if scores:
-            right = axes.twinx()
+            right_axes = axes.twinx()
             for name, curve in scores.items():
-                lines += right.plot(*curve, ".--", color=f"C{len(lines)}", label=name)
+                lines += right_axes.plot(*curve, ".--", color=f"C{len(lines)}", label=name)
         axes.figure.legend(handles=lines, loc="outside right upper")
 
-    return _drawn((9, 4.5), draw)
+    return _render((9, 4.5), draw)
 
 
-def small_curves(values: Mapping[str, Curve], baseline: float | None = None) -> bytes:
-    """Over the steps, as an SVG file that can be read on a phone."""
+def svg_curves(values: Mapping[str, Curve], baseline: float | None = None) -> bytes:
+    """Plots `values` over the steps, as an SVG file that is small enough to read on a phone."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
+    file = BytesIO()
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        axes = Figure((3.8, 2.3)).add_axes((0.17, 0.12, 0.78, 0.8))  # A fitted layout takes twice as long.
-        for name, (steps, heights) in values.items():
-            axes.plot(steps, heights, ".-" if len(steps) < 30 else "-", label=name, linewidth=1.2)
+        figure = Figure((3.8, 2.3))
+        axes = figure.add_axes((0.17, 0.12, 0.78, 0.8))  # An automatic layout takes twice as long.
+        for name, (steps, y) in values.items():
+            axes.plot(steps, y, ".-" if len(steps) < 30 else "-", label=name, linewidth=1.2)
         if baseline is not None:
             axes.axhline(baseline, color="grey", linestyle="--", label="baseline")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4))
-        everything = np.concatenate([heights for _, heights in values.values()])
-        if baseline is None and everything.min() > 0 and everything.max() > 30 * np.median(everything):
+        all_values = np.concatenate([y for _, y in values.values()])
+        if baseline is None and all_values.min() > 0 and all_values.max() > 30 * np.median(all_values):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
         axes.spines[["top", "right"]].set_visible(False)
         if len(axes.lines) > 1:
             axes.legend(fontsize=8, frameon=False)
-        axes.figure.savefig(file := BytesIO(), format="svg")  # type: ignore[union-attr]
+        figure.savefig(file, format="svg")
     return file.getvalue()
 
 
-def _plain_log_labels() -> Any:
+def _plain_log_formatter() -> Any:
+    """Returns a formatter that labels the same ticks of a log axis as matplotlib's, but as plain numbers."""
     from matplotlib.ticker import LogFormatter
 
-    class Plain(LogFormatter):
+    class PlainLogFormatter(LogFormatter):
         def __call__(self, x: float, pos: int | None = None) -> str:
             return f"{x:g}" if super().__call__(x, pos) else ""
 
-    return Plain()
+    return PlainLogFormatter()
 
 
 def paired_bars(names: Sequence[str], two_series: Mapping[str, Sequence[float]]) -> np.ndarray:
-    """Each series on a y axis of its own. A name whose value is not finite is red."""
+    """Draws two bars for each name, with a y axis for each series. A name with a non-finite value is red."""
 
     def draw(axes: Any) -> None:
-        positions, heights = np.arange(len(names)), np.array(list(two_series.values()), float)
-        for number, (side, label) in enumerate(zip((axes, axes.twinx()), two_series, strict=True)):
-            side.bar(positions + 0.4 * number - 0.2, np.nan_to_num(heights[number], posinf=0), 0.4, color=f"C{number}")
-            side.set_ylabel(label, color=f"C{number}")
+        positions = np.arange(len(names))
+        heights = np.array(list(two_series.values()), float)
+        for index, (series_axes, label) in enumerate(zip((axes, axes.twinx()), two_series, strict=True)):
+            colour = f"C{index}"
+            series_axes.bar(positions + 0.4 * index - 0.2, np.nan_to_num(heights[index], posinf=0), 0.4, color=colour)
+            series_axes.set_ylabel(label, color=colour)
         axes.set_xticks(positions, names, rotation=90, fontsize=7)
         for text, finite in zip(axes.get_xticklabels(), np.isfinite(heights).all(0), strict=True):
             text.set_color("black" if finite else "red")
 
-    return _drawn((min(4 + 0.13 * len(names), 80), 7), draw)
+    width = min(4 + 0.13 * len(names), 80)
+    return _render((width, 7), draw)
 
 
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """counts: (true, predicted). The colour is the share of the true class."""
+    """Draws the counts (true class, predicted class). A cell's colour shows its fraction of the true class."""
 
     def draw(axes: Any) -> None:
-        shares = counts / counts.sum(1, keepdims=True).clip(1)
-        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        fractions = counts / counts.sum(1, keepdims=True).clip(1)
+        axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
         axes.set(xlabel="predicted", ylabel="true")
-        if len(classes) > _MOST_LABELLED_CLASSES:
+        if len(classes) > _MAX_LABELLED_CLASSES:
             return
         axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right")
         axes.set_yticks(range(len(classes)), classes)
         for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.5 else "black"
+            colour = "white" if fractions[row, column] > 0.5 else "black"
             axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=8)
 
-    side = 3 + 0.3 * min(len(classes), _MOST_LABELLED_CLASSES)
-    return _drawn((side, side), draw)
+    side = 3 + 0.3 * min(len(classes), _MAX_LABELLED_CLASSES)
+    return _render((side, side), draw)

@@ -1,8 +1,8 @@
-"""One checkpoint. The only module that knows orbax.
+"""Writing and reading one checkpoint. This is the only module that uses orbax.
 
 A checkpoint holds the state as one flat dict of named arrays, and the host's progress as JSON. It therefore does not
 depend on the devices that wrote it. The optimiser's arrays are named by their path in optax's state, so a changed chain
-needs a migration. A manifest lists every file's SHA-256, because orbax restores a flipped bit without a word.
+needs a migration. A manifest lists every file's SHA-256, because orbax does not notice a flipped bit.
 """
 
 import hashlib
@@ -26,92 +26,106 @@ Arrays = dict[str, np.ndarray]
 
 
 class DamagedCheckpoint(UsageError):
+    """A checkpoint's files are missing, or do not match its manifest."""
+
     def __init__(self, path: Path, reason: str):
         super().__init__(f"The checkpoint {path} is damaged: {reason}.")
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint that has been verified and read into host memory."""
+
     path: Path
     arrays: Arrays
-    progress: dict[str, Any]  # As `Save` writes it: the ranking, the rollbacks and the hooks' states.
+    progress: dict[str, Any]  # The JSON part: the ranking, the rollbacks and the hooks' states.
 
     @property
     def step(self) -> int:
         return int(self.arrays["step"])
 
     def state(self, template: Tree) -> Tree:
-        expected = {name: leaf.shape for name, leaf in named_leaves(template).items()}
-        found = {name: array.shape for name, array in self.arrays.items()}
-        if differing := sorted({name for name, _ in expected.items() ^ found.items()}):
+        """Returns the arrays in the structure of `template`, whose names and shapes they must have."""
+        expected_shapes = {name: leaf.shape for name, leaf in named_leaves(template).items()}
+        saved_shapes = {name: array.shape for name, array in self.arrays.items()}
+        if differing := sorted({name for name, _ in expected_shapes.items() ^ saved_shapes.items()}):
             raise UsageError(f"{self.path} does not fit this config: {some(differing)} differ. Use a new --workdir.")
         return with_leaves(template, self.arrays)
 
     def variables(self, averaged: bool) -> Arrays:
-        """The variables by name. Empty if the average is asked for and the run kept none."""
+        """Returns the variables, or their EMA, by dotted name. The result is empty if the run kept no such EMA."""
         prefix = "ema.average." if averaged else "variables."
         return {name.removeprefix(prefix): array for name, array in self.arrays.items() if name.startswith(prefix)}
 
 
-def ranking(progress: dict[str, Any]) -> list[tuple[int, float]]:
-    """The best steps with their scores, from the best."""
+def read_ranking(progress: dict[str, Any]) -> list[tuple[int, float]]:
+    """Returns the best steps with their scores, best first, from a checkpoint's JSON part."""
     return [(entry["step"], entry["value"]) for entry in progress["ranking"]]
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    """One process holds the whole state, so it neither waits for the others nor shares the writing."""
-    alone = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
-    handlers = {
-        "state": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False),
-        "progress": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
-    }
-    options = ocp.CompositeOptions(multiprocessing_options=alone)
-    return ocp.Checkpointer(
-        ocp.CompositeCheckpointHandler(composite_options=options, **handlers), multiprocessing_options=alone
+    """Returns a checkpointer for this process alone. It holds the whole state, so it needs none of the others."""
+    solo = ocp.options.MultiprocessingOptions(jax.process_index(), active_processes={jax.process_index()})
+    handler = ocp.CompositeCheckpointHandler(
+        composite_options=ocp.CompositeOptions(multiprocessing_options=solo),
+        state=ocp.PyTreeCheckpointHandler(multiprocessing_options=solo, use_compression=False),
+        progress=ocp.JsonCheckpointHandler(multiprocessing_options=solo),
     )
+    return ocp.Checkpointer(handler, multiprocessing_options=solo)
 
 
-def _digest(path: Path, flush: bool = False) -> str:
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
-        if flush:
-            os.fsync(file.fileno())
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 def write_checkpoint(path: Path, arrays: Arrays, progress: dict[str, Any]) -> None:
-    """Into a new local folder. All of it is on the disk when this returns."""
+    """Writes a checkpoint into a new local folder. All of it is on the disk when this returns."""
     with _checkpointer() as writer:
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), progress=ocp.args.JsonSave(progress))
         writer.save(path.resolve(), items)
-    digests = {name: _digest(path / name, flush=True) for name in files_below(path)}
+    digests = {}
+    for name in files_below(path):
+        _flush_to_disk(path / name)
+        digests[name] = _sha256(path / name)
     (path / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": digests}, indent=2))
-    _digest(path / MANIFEST, flush=True)
+    _flush_to_disk(path / MANIFEST)
 
 
 def copy_checkpoint(source: Path, target: Path) -> None:
-    """The manifest goes last, so a copy that has one is complete."""
-    for name in sorted(files_below(source), key=MANIFEST.__eq__):
+    """Copies a checkpoint with its manifest last, so that a copy that has a manifest is complete."""
+    for name in sorted(files_below(source), key=lambda name: name == MANIFEST):
         write_atomically(target / name, source / name)
 
 
 def _verify(path: Path, origin: Path) -> None:
+    """Checks the files in `path` against their manifest. Errors name `origin`, of which `path` may be a local copy."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        version, digests = int(manifest["format_version"]), dict(manifest["sha256"])
+        version = int(manifest["format_version"])
+        digests = dict(manifest["sha256"])
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(origin, f"its {MANIFEST} is missing or unreadable") from error
     present = set(files_below(path))
-    if wrong := [name for name, digest in digests.items() if name not in present or _digest(path / name) != digest]:
-        raise DamagedCheckpoint(origin, f"{some(wrong, 2)} is missing or fails its checksum")
+    damaged = [name for name, digest in digests.items() if name not in present or _sha256(path / name) != digest]
+    if damaged:
+        raise DamagedCheckpoint(origin, f"{some(damaged, 2)} is missing or fails its checksum")
     require_known_format(origin, version)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Verifies and reads a checkpoint, from a local folder or a bucket."""
     with tempfile.TemporaryDirectory() as scratch, _checkpointer() as reader:
-        local = Path(scratch) if is_remote(path) else path.resolve()
         if is_remote(path):
+            local = Path(scratch)
             copy_checkpoint(path, local)
+        else:
+            local = path.resolve()
         _verify(local, path)
-        restored = reader.restore(
-            local, ocp.args.Composite(state=ocp.args.PyTreeRestore(), progress=ocp.args.JsonRestore())
-        )
+        items = ocp.args.Composite(state=ocp.args.PyTreeRestore(), progress=ocp.args.JsonRestore())
+        restored = reader.restore(local, items)
     return Checkpoint(path, restored.state, restored.progress)

@@ -1,4 +1,4 @@
-"""A run's checkpoints over time, in its folder and in its mirror: adding, rotating, and finding one to trust."""
+"""A run's checkpoints in its folder and in its mirror: adding them, rotating them, and finding an intact one."""
 
 import logging
 from collections.abc import Collection
@@ -15,36 +15,61 @@ from jaxtrain.storage.checkpoint import (
     Checkpoint,
     DamagedCheckpoint,
     copy_checkpoint,
-    ranking,
     read_checkpoint,
+    read_ranking,
     write_checkpoint,
 )
 from jaxtrain.storage.mirror import Mirror
 from jaxtrain.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-_SCRATCH = ".unfinished"  # What is being written or deleted. A kill therefore leaves no half checkpoint under a step.
+# A checkpoint has this name while it is written or deleted, so a kill never leaves half of one under a step's number.
+_SCRATCH = ".unfinished"
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """In ascending order. A bucket cannot rename, so there only the manifest says that a checkpoint is complete."""
-    found = (path for path in children(folder) if path.name.isdecimal())
-    return sorted(int(path.name) for path in found if not is_remote(path) or (path / MANIFEST).exists())
+    """Returns the steps of the complete checkpoints in a `checkpoints` folder, in ascending order."""
+    paths = [path for path in children(folder) if path.name.isdecimal()]
+    if is_remote(folder):  # A bucket cannot rename, so there only the manifest says that a checkpoint is complete.
+        paths = [path for path in paths if (path / MANIFEST).exists()]
+    return sorted(int(path.name) for path in paths)
 
 
-def _set_aside(path: Path, why: str) -> Path:
-    names = (path.with_name(f"{path.name}.{why}{f'-{number}' if number else ''}") for number in count())
-    return path.rename(next(name for name in names if not name.exists()))
+def _set_aside(path: Path, reason: str) -> Path:
+    """Renames a checkpoint to `STEP.REASON`, with a number if that name is taken, and returns its new path."""
+    target = path.with_name(f"{path.name}.{reason}")
+    numbers = count(1)
+    while target.exists():
+        target = path.with_name(f"{path.name}.{reason}-{next(numbers)}")
+    return path.rename(target)
 
 
 def _delete(path: Path) -> None:
+    """Deletes a checkpoint. Its first action makes it stop counting as one, in case the process is killed midway."""
     if is_remote(path):
         (path / MANIFEST).unlink(missing_ok=True)
-    remove_tree(path if is_remote(path) else path.rename(path.with_name(_SCRATCH)))
+        remove_tree(path)
+    else:
+        remove_tree(path.rename(path.with_name(_SCRATCH)))
+
+
+def _ranked_steps(progress: dict[str, Any]) -> set[int]:
+    return {step for step, _ in read_ranking(progress)}
 
 
 @dataclass
 class CheckpointManager:
+    """The checkpoints of one run.
+
+    Attributes:
+      folder: the local run folder.
+      mirror: where the checkpoints are copied to, if anywhere.
+      keep: how many of the latest checkpoints survive rotation.
+      keep_every: the multiples of this step are never deleted, unless it is 0.
+      best_steps: the steps that are kept for as long as they have the best scores.
+      kept_steps: further steps that are never deleted.
+    """
+
     folder: RunFolder
     mirror: Mirror | None = None
     keep: int = 1
@@ -53,13 +78,15 @@ class CheckpointManager:
     kept_steps: Collection[int] = ()
 
     def paths(self) -> list[Path]:
-        """Newest first, and of one step the local one first."""
-        places = [self.folder.checkpoints, *([self.mirror.folder.checkpoints] if self.mirror else [])]
-        found = [place / str(step) for place in places for step in saved_steps(place)]
-        return sorted(found, key=lambda path: -int(path.name))
+        """Lists all checkpoints, newest first. A local one comes before the mirror's copy of it."""
+        folders = [self.folder.checkpoints]
+        if self.mirror:
+            folders.append(self.mirror.folder.checkpoints)
+        paths = [folder / str(step) for folder in folders for step in saved_steps(folder)]
+        return sorted(paths, key=lambda path: -int(path.name))
 
     def add(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
-        """Older checkpoints go only once this one is whole."""
+        """Writes a local checkpoint, and deletes older ones only once it is complete."""
         scratch = self.folder.checkpoints / _SCRATCH
         remove_tree(scratch)
         try:
@@ -68,42 +95,47 @@ class CheckpointManager:
             (scratch / str(step)).rename(self.folder.checkpoints / str(step))
         finally:
             remove_tree(scratch)
-        best = {step for step, _ in ranking(progress)}
-        # One that could not be saved displaces none.
-        self.best_steps = best if best <= {*saved_steps(self.folder.checkpoints)} else {*best, *self.best_steps}
+        best_steps = _ranked_steps(progress)
+        if not best_steps.issubset(saved_steps(self.folder.checkpoints)):
+            best_steps.update(self.best_steps)  # A best step whose save failed must not displace the earlier best.
+        self.best_steps = best_steps
         self._rotate(self.folder.checkpoints)
 
     def upload(self) -> None:
-        """Brings the mirror up to date, with whatever earlier uploads failed to deliver."""
+        """Brings the mirror up to date, including whatever earlier uploads failed to deliver."""
         if self.mirror is None:
             return
         self.mirror.push_reports()
-        place = self.mirror.folder.checkpoints
-        for step in sorted({*saved_steps(self.folder.checkpoints)} - {*saved_steps(place)}, reverse=True):
-            draft = place / (str(step) if is_remote(place) else _SCRATCH)
+        target = self.mirror.folder.checkpoints
+        missing_steps = set(saved_steps(self.folder.checkpoints)) - set(saved_steps(target))
+        for step in sorted(missing_steps, reverse=True):
+            draft = target / (str(step) if is_remote(target) else _SCRATCH)
             remove_tree(draft)
             copy_checkpoint(self.folder.checkpoints / str(step), draft)
-            if not is_remote(place):
-                draft.rename(place / str(step))
-        self._rotate(place)
+            if not is_remote(target):
+                draft.rename(target / str(step))
+        self._rotate(target)
 
-    def _rotate(self, place: Path) -> None:
-        for step in saved_steps(place)[: -self.keep]:
-            if step not in (*self.best_steps, *self.kept_steps) and not (
-                self.keep_every and step % self.keep_every == 0
-            ):
-                remove_tree(place / _SCRATCH)
-                _delete(place / str(step))
+    def _rotate(self, folder: Path) -> None:
+        for step in saved_steps(folder)[: -self.keep]:
+            if not self._is_protected(step):
+                remove_tree(folder / _SCRATCH)
+                _delete(folder / str(step))
+
+    def _is_protected(self, step: int) -> bool:
+        is_milestone = self.keep_every > 0 and step % self.keep_every == 0
+        return is_milestone or step in self.best_steps or step in self.kept_steps
 
     def newest(self, before: int | None = None) -> Checkpoint | None:
-        """The newest sound checkpoint, or None if there never was one. Those newer than it are moved aside.
+        """Reads the newest intact checkpoint, and sets the newer ones aside. Returns None if there never was one.
 
-        With `before`, the newest from before that step or, if none is, the oldest.
+        With `before`, it reads the newest from before that step or, if there is none, the oldest.
         """
         paths = self.paths()
         earlier = [path for path in paths if before is None or int(path.name) < before]
+        later_from_oldest = [path for path in reversed(paths) if path not in earlier]
         damaged = {}
-        for path in earlier + [path for path in paths[::-1] if path not in earlier]:
+        for path in earlier + later_from_oldest:
             try:
                 checkpoint = read_checkpoint(path)
             except DamagedCheckpoint as damage:
@@ -111,10 +143,11 @@ class CheckpointManager:
                 continue
             for other in paths:
                 if other in damaged:
-                    log.warning("%s It is now %s.", damaged[other], _set_aside(other, "damaged"))
+                    new_path = _set_aside(other, "damaged")
+                    log.warning("%s It is now %s.", damaged[other], new_path)
                 elif int(other.name) > checkpoint.step:
                     _set_aside(other, "diverged")
-            self.best_steps = {step for step, _ in ranking(checkpoint.progress)}
+            self.best_steps = _ranked_steps(checkpoint.progress)
             return checkpoint
         if damaged:  # They stay in place, so that running the command again does not start over either.
             reasons = "".join(f"\n  {damage}" for damage in damaged.values())

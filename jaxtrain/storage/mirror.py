@@ -1,6 +1,7 @@
 """A copy of a run folder in a bucket or on another drive."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from jaxtrain.paths import children, files_below, write_atomically
 from jaxtrain.storage.locks import LEASE, LOCK, Lease
@@ -8,15 +9,16 @@ from jaxtrain.storage.run_folder import RunFolder
 
 
 class Mirror:
-    """Moves everything but the checkpoints, which the checkpoint manager looks after."""
+    """Copies a run's config and reports to its mirror and back. `CheckpointManager` copies the checkpoints."""
 
     def __init__(self, local: RunFolder, folder: RunFolder):
-        self._local, self.folder = local, folder
+        self._local = local
+        self.folder = folder
         self.lease: Lease | None = None
-        self._pushed: dict[str, tuple[int, int]] = {}
+        self._pushed_versions: dict[str, tuple[int, int]] = {}  # Each file's size and modification time.
 
     def push_config(self) -> None:
-        """Copies the file that says whose mirror this is."""
+        """Copies `config.json`, which says whose mirror this is."""
         write_atomically(self.folder.config_file, self._local.config_file)
 
     def push_reports(self) -> None:
@@ -25,16 +27,26 @@ class Mirror:
             self.lease.require_held()
         if not self.folder.config_file.exists():
             self.push_config()
-        root = self._local.path
-        tops = [path for path in children(root) if path != self._local.checkpoints and path.name not in (LOCK, LEASE)]
-        files = [file for top in tops for file in ([top / name for name in files_below(top)] or [top])]
-        for file in files:
-            with suppress(FileNotFoundError):  # Training goes on beside this, and renames its drafts.
-                name, status = str(file.relative_to(root)), file.stat()
+        for file in self._report_files():
+            with suppress(FileNotFoundError):  # Training goes on meanwhile, and renames its temporary files.
+                name = str(file.relative_to(self._local.path))
+                status = file.stat()
                 version = (status.st_size, status.st_mtime_ns)
-                if file.is_file() and file.suffix != ".tmp" and self._pushed.get(name) != version:
+                if file.is_file() and file.suffix != ".tmp" and self._pushed_versions.get(name) != version:
                     write_atomically(self.folder.path / name, file)
-                    self._pushed[name] = version
+                    self._pushed_versions[name] = version
+
+    def _report_files(self) -> list[Path]:
+        """Lists the run folder's files, without its checkpoints and its locks."""
+        files = []
+        for path in children(self._local.path):
+            if path == self._local.checkpoints or path.name in (LOCK, LEASE):
+                continue
+            if path.is_dir():
+                files += [path / name for name in files_below(path)]
+            else:
+                files.append(path)
+        return files
 
     def pull_reports(self) -> None:
         """Fetches the files that a resumed run continues."""

@@ -27,16 +27,16 @@ _RECORDED_PACKAGES = ("jaxtrain", "jax", "jaxlib", "flax", "optax", "orbax-check
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON with null for numbers that are not finite."""
+    """Returns standard JSON, which has null in place of NaN and infinity, with a final newline."""
+    return json.dumps(_replace_non_finite(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
 
-    def cleaned(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: cleaned(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return list(map(cleaned, item))
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(cleaned(value), indent=indent, ensure_ascii=False, allow_nan=False) + "\n"
+def _replace_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_replace_non_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def require_known_format(origin: object, version: int) -> None:
@@ -50,14 +50,17 @@ def write_json(path: Path, value: Any) -> None:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The locations of a run's files, and the reading and writing of its config, metrics and summary."""
+
     path: Path
 
     @classmethod
     def of_weights(cls, path: Path) -> Self:
-        """The run that a run folder or a checkpoint folder belongs to."""
+        """Returns the run that a run folder or a checkpoint folder belongs to."""
         if not path.is_dir():
             raise UsageError(f"{path} is not a run folder, so its config must be named too, such as `vos:r50_deaotl`.")
-        return cls(path.resolve().parents[1] if (path / "state").is_dir() else path)
+        is_checkpoint = (path / "state").is_dir()
+        return cls(path.resolve().parents[1] if is_checkpoint else path)
 
     @property
     def config_file(self) -> Path:
@@ -88,14 +91,16 @@ class RunFolder:
     def read_config(self) -> ConfigDict:
         """Returns the config with today's keys, and with paths that hold in the current working directory."""
         config, record = self._read()
-        if not record.started_from:
+        if not record.started_from or self._moved_with_its_project(record):
             return config
-        # A project that was moved or copied as a whole has its own files at the same relative paths.
-        here = str(absolute(self.path))
-        moved_along = here != record.folder and os.path.relpath(here) == os.path.relpath(
-            record.folder, record.started_from
-        )
-        return config if moved_along else _relocated(config, Path(record.started_from))
+        return _rebase_relative_paths(config, Path(record.started_from))
+
+    def _moved_with_its_project(self, record: RunRecord) -> bool:
+        """Returns whether the whole project was moved or copied, so that its relative paths still hold."""
+        location = str(absolute(self.path))
+        if location == record.folder:
+            return False
+        return os.path.relpath(location) == os.path.relpath(record.folder, record.started_from)
 
     def read_record(self) -> RunRecord:
         return self._read()[1]
@@ -114,7 +119,7 @@ class RunFolder:
         return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
 
     def read_summary(self) -> dict[str, Any]:
-        """Empty before the first evaluation."""
+        """Returns the content of `summary.json`, which is empty before the first evaluation."""
         try:
             return json.loads(self.summary_file.read_bytes())
         except (FileNotFoundError, ValueError):  # A power cut may leave it empty. The next evaluation writes it anew.
@@ -127,7 +132,7 @@ class RunFolder:
         write_atomically(self.metrics_file, b"".join(kept))
 
     def append_metrics(self, rows: list[dict[str, Any]]) -> None:
-        """All of them, on the disk, or none."""
+        """Appends the rows and flushes them to disk. If that fails, none of them is left in the file."""
         size = self.metrics_file.stat().st_size
         try:
             with self.metrics_file.open("a", encoding="utf-8") as file:
@@ -139,22 +144,27 @@ class RunFolder:
             raise
 
 
-def _relocated(config: ConfigDict, started_from: Path) -> ConfigDict:
+def _rebase_relative_paths(config: ConfigDict, started_from: Path) -> ConfigDict:
     """Points relative paths at what they meant where the run started, as far as that still exists."""
     if started_from == Path.cwd():
         return config
-
-    def code_at_start(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(code_at_start, value))
-        if not (isinstance(value, str) and CODE_REFERENCE.search(value)):
-            return value
-        file = value.partition(":")[0]
-        is_elsewhere = file.endswith(".py") and (started_from / file).is_file()
-        return str(started_from / value) if is_elsewhere else value
-
-    moved = {key: new for key, value in flatten(config).items() if (new := code_at_start(value)) != value}
+    overrides = {}
+    for key, value in flatten(config).items():
+        rebased = _rebase_code_reference(value, started_from)
+        if rebased != value:
+            overrides[key] = rebased
     for key in ("data.root", "checkpoint.mirror"):
         if config[key] and (started_from / config[key]).exists():
-            moved[key] = str(started_from / config[key])
-    return with_overrides(config, moved)
+            overrides[key] = str(started_from / config[key])
+    return with_overrides(config, overrides)
+
+
+def _rebase_code_reference(value: Any, started_from: Path) -> Any:
+    if isinstance(value, list):
+        return [_rebase_code_reference(item, started_from) for item in value]
+    if not (isinstance(value, str) and CODE_REFERENCE.search(value)):
+        return value
+    file = value.partition(":")[0]
+    if file.endswith(".py") and (started_from / file).is_file():
+        return str(started_from / value)
+    return value

@@ -8,11 +8,11 @@ from ml_collections import ConfigDict
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The defaults describe a run of format 1, which recorded none of this."""
+    """A run's identity and history. The defaults describe a run of format 1, which recorded none of this."""
 
-    id: str = ""  # Tells this run's mirror from another's. Copies share it.
+    id: str = ""  # A random id that tells this run's mirror from another run's. Copies of a run share it.
     folder: str = ""  # The absolute path or the address where it last trained.
-    host: str = ""
+    host: str = ""  # The machine on which it last trained.
     started_from: str = ""  # The working directory that the config's relative paths refer to.
     # The `path`, `checkpoint`, `ema` and `sha256` of --weights. Empty if there were none, and None if unknown.
     weights: dict[str, Any] | None = None
@@ -21,6 +21,8 @@ class RunRecord:
 
 
 class SavedRun(NamedTuple):
+    """What a run folder or its mirror holds."""
+
     config: ConfigDict
     record: RunRecord
-    steps: list[int]  # Of its checkpoints.
+    steps: list[int]  # The steps that have a checkpoint, in ascending order.

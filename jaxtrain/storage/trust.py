@@ -27,7 +27,7 @@ def allow_code(config: ConfigDict, workdir: Path) -> None:
     for _, reference in _code_references(config):
         name = _identity(reference, workdir)
         try:
-            write_atomically(_entry(name), f"{name}\n".encode(errors="backslashreplace"))
+            write_atomically(_permission_file(name), f"{name}\n".encode(errors="backslashreplace"))
         except OSError as error:
             log.warning("Cannot remember that %s is allowed (%s). To resume, pass --allow_code.", reference, error)
 
@@ -37,20 +37,21 @@ def check_code(config: ConfigDict, workdir: Path, named_by_user: Collection[str]
     if agreed:
         allow_code(config, workdir)
         return
-    unknown = [
+    untrusted = [
         f"{key}={reference}"
         for key, reference in _code_references(config)
-        if key not in named_by_user and not _entry(_identity(reference, workdir)).exists()
+        if key not in named_by_user and not _permission_file(_identity(reference, workdir)).exists()
     ]
-    if unknown:
+    if untrusted:
         raise UsageError(
-            f"{workdir} names code that is not part of jaxtrain and that you have not run here: {', '.join(unknown)}. "
-            "Nothing was imported. If you trust that code, add --allow_code once. To use only the weights, "
-            "pass your own --config with --weights."
+            f"{workdir} names code that is not part of jaxtrain and that you have not run here: "
+            f"{', '.join(untrusted)}. Nothing was imported. If you trust that code, add --allow_code once. "
+            "To use only the weights, pass your own --config with --weights."
         )
 
 
 def _code_references(config: ConfigDict) -> Iterator[tuple[str, str]]:
+    """Yields each key and string of the config that may name code which does not ship with jaxtrain."""
     for key, text in _strings(config.to_dict()):
         is_shipped_task = key == "task" and shipped_recipe(text)
         is_shipped_config = key.endswith(".config") and text.partition(":")[0] in shipped_configs()
@@ -59,7 +60,7 @@ def _code_references(config: ConfigDict) -> Iterator[tuple[str, str]]:
 
 
 def _strings(value: object, key: str = "") -> Iterator[tuple[str, str]]:
-    """Yields every string with its dotted key. The names in a section count, since a loop over it gives those."""
+    """Yields every string with its dotted key. A section's keys count too, since a loop over it would yield them."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, list | tuple):
@@ -72,15 +73,25 @@ def _strings(value: object, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _identity(reference: str, workdir: Path) -> str:
-    """A file counts by its absolute path, so its owner can edit it. One inside the run folder counts by content too."""
-    source, suffix, function = reference.rpartition(".py:") if ".py:" in reference else reference.rpartition(".py")
-    if not suffix or (suffix == ".py" and function):
+    """Returns the text by which a permission for this code is stored.
+
+    A module counts by its name, and a file by its absolute path, so that its owner can edit it. A file inside the run
+    folder counts by its content too, since another download could replace it.
+    """
+    if ".py:" in reference:
+        stem, _, function = reference.rpartition(".py:")
+    elif reference.endswith(".py"):
+        stem = reference.removesuffix(".py")
+        function = ""
+    else:
         return reference
-    file = Path(f"{source}.py").resolve()
+    file = Path(f"{stem}.py").resolve()
     came_with_run = not is_remote(workdir) and file.is_relative_to(workdir.resolve()) and file.is_file()
-    return f"{file}:{function} {hashlib.sha256(file.read_bytes()).hexdigest() if came_with_run else ''}".strip()
+    digest = hashlib.sha256(file.read_bytes()).hexdigest() if came_with_run else ""
+    return f"{file}:{function} {digest}".strip()
 
 
-def _entry(name: str) -> Path:
-    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "jaxtrain" / "allowed"
-    return folder / hashlib.sha256(os.fsencode(name)).hexdigest()
+def _permission_file(identity: str) -> Path:
+    """Returns the file whose existence says that this user allows the code."""
+    data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return data_home / "jaxtrain" / "allowed" / hashlib.sha256(os.fsencode(identity)).hexdigest()

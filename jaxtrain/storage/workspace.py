@@ -1,4 +1,4 @@
-"""A trainer's hold on its run folder and its mirror. Only the first process has one that is in use."""
+"""A trainer's exclusive access to its run folder and its mirror. Only the first process opens them."""
 
 import socket
 import tempfile
@@ -10,55 +10,83 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxtrain.errors import UsageError, require_writable, some
-from jaxtrain.paths import as_path, children, is_remote
+from jaxtrain.paths import absolute, as_path, children, is_remote
 from jaxtrain.storage.checkpoint import Checkpoint
 from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
-from jaxtrain.storage.locks import Lease, locked
+from jaxtrain.storage.locks import Lease, lock_folder
 from jaxtrain.storage.mirror import Mirror
 from jaxtrain.storage.run_folder import RUN_FILES, RunFolder
 from jaxtrain.storage.run_record import RunRecord, SavedRun
 
 
+def _choose_mirror(workdir: Path, setting: str) -> Path | None:
+    """Returns where a run is mirrored, given its `checkpoint.mirror`. A run in a bucket is mirrored to that bucket."""
+    mirror = as_path(setting) if setting else None
+    if is_remote(workdir):
+        if mirror not in (None, workdir):
+            raise UsageError(f"A run in a bucket takes no checkpoint.mirror, and {mirror} is set. Set it to nothing.")
+        return workdir
+    if mirror is None:
+        return None
+    if mirror.resolve() == workdir.resolve():
+        return None  # The mirror of a run is itself a run folder, which can be resumed where it is.
+    if mirror.resolve().is_relative_to(workdir.resolve()):
+        raise UsageError(f"checkpoint.mirror={mirror} is inside the run folder. Choose a place outside it.")
+    if not is_remote(mirror) and workdir.resolve().is_relative_to(mirror.resolve()):
+        raise UsageError(f"checkpoint.mirror={mirror} contains the run folder. Choose an empty folder.")
+    return mirror
+
+
 class Workspace(ExitStack):
-    """A run in a bucket works in a temporary folder, with the bucket as its mirror."""
+    """A run folder and its mirror, as a context manager that releases their locks at its end.
+
+    A run in a bucket works in a temporary folder, with the bucket as its mirror.
+
+    Attributes:
+      name: the `--workdir`, for messages.
+      folder: the local folder that training writes to.
+      checkpoints: the run's checkpoints, in that folder and in the mirror.
+    """
 
     def __init__(self, workdir: Path, config: ConfigDict):
         super().__init__()
-        self.name, self._held = str(workdir), set[Path]()
-        self._location = str(workdir if is_remote(workdir) else workdir.resolve())
+        self.name = str(workdir)
+        self._location = str(absolute(workdir))
         self._in_bucket = is_remote(workdir)
+        self._locked_paths: set[Path] = set()
         self._inherited_steps: list[int] = []
-        remote = as_path(config.checkpoint.mirror) if config.checkpoint.mirror else None
-        if is_remote(workdir) and remote not in (None, workdir):
-            raise UsageError(f"A run in a bucket takes no checkpoint.mirror, and {remote} is set. Set it to nothing.")
-        if is_remote(workdir):
-            workdir, remote = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="jaxtrain-"))), workdir
-        elif remote and remote.resolve() == workdir.resolve():
-            remote = None  # The mirror of a run is itself a run folder, which can be resumed where it is.
-        elif remote and remote.resolve().is_relative_to(workdir.resolve()):
-            raise UsageError(f"checkpoint.mirror={remote} is inside the run folder. Choose a place outside it.")
-        elif remote and not is_remote(remote) and workdir.resolve().is_relative_to(remote.resolve()):
-            raise UsageError(f"checkpoint.mirror={remote} contains the run folder. Choose an empty folder.")
+
+        mirror_path = _choose_mirror(workdir, config.checkpoint.mirror)
+        if self._in_bucket:
+            workdir = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="jaxtrain-")))
         self.folder = RunFolder(workdir)
-        mirror = Mirror(self.folder, RunFolder(remote)) if remote else None
+        mirror = Mirror(self.folder, RunFolder(mirror_path)) if mirror_path else None
         self.checkpoints = CheckpointManager(self.folder, mirror, config.checkpoint.keep, config.checkpoint.keep_every)
-        self._places = [self.folder, *([mirror.folder] if mirror else [])]
+        self._places = [self.folder, mirror.folder] if mirror else [self.folder]
 
     def open(self, take_over_mirror: bool = False) -> SavedRun | None:
-        """Locks and returns the run that is here or in the mirror. A new run has none, and gets no folder yet."""
+        """Locks and returns the run that is here or in the mirror, whichever has got further.
+
+        For a new run this returns None, and creates no folder yet.
+        """
         for place, setting in zip(self._places, ("--workdir", "checkpoint.mirror"), strict=False):
             if not is_remote(place.path):
                 require_writable(setting, place.path)
             self._refuse_foreign_files(place, is_mirror=place is not self.folder and not self._in_bucket)
         started = [place for place in self._places if place.config_file.exists()]
         for place in started:
-            self._hold(place)
-        runs = {x: SavedRun(x.read_config(), x.read_record(), saved_steps(x.checkpoints)) for x in started}
-        if (mirror := self.checkpoints.mirror) and mirror.folder in runs and not self._in_bucket:
+            self._lock(place)
+        runs = {
+            place: SavedRun(place.read_config(), place.read_record(), saved_steps(place.checkpoints))
+            for place in started
+        }
+        mirror = self.checkpoints.mirror
+        if mirror and mirror.folder in runs and not self._in_bucket:
             self._require_own_mirror(mirror.folder, runs[mirror.folder].record, runs.get(self.folder), take_over_mirror)
-        return max(runs.values(), key=lambda run: run.steps[-1:], default=None)
+        return max(runs.values(), key=lambda run: max(run.steps, default=-1), default=None)
 
     def _refuse_foreign_files(self, place: RunFolder, is_mirror: bool) -> None:
+        """Refuses a folder without a run if training would overwrite files in it. A new mirror must be empty."""
         if place.config_file.exists():
             return
         names = [path.name for path in children(place.path) if not path.name.startswith(".")]
@@ -74,6 +102,7 @@ class Workspace(ExitStack):
             )
 
     def _require_own_mirror(self, mirror: RunFolder, owner: RunRecord, local: SavedRun | None, take_over: bool) -> None:
+        """Refuses a mirror that another run, or another copy of this run, writes to. `owner` is the mirror's record."""
         if local and local.record.id != owner.id:
             raise UsageError(
                 f"checkpoint.mirror={mirror.path} belongs to another run, {owner.folder or 'an earlier one'}. "
@@ -96,13 +125,18 @@ class Workspace(ExitStack):
     def new_record(self, saved: SavedRun | None) -> RunRecord:
         """Returns the saved run's record, or a new one, with this place as its home."""
         record = saved.record if saved else RunRecord(id=uuid.uuid4().hex)
-        record = replace(record, kept_steps=sorted({*record.kept_steps, *self._inherited_steps}))
-        return replace(record, folder=self._location, host=socket.gethostname(), started_from=str(Path.cwd()))
+        return replace(
+            record,
+            folder=self._location,
+            host=socket.gethostname(),
+            started_from=str(Path.cwd()),
+            kept_steps=sorted({*record.kept_steps, *self._inherited_steps}),
+        )
 
     def newest_checkpoint(self) -> Checkpoint | None:
-        """Returns the newest sound one. If only the mirror has it, the mirror's reports are fetched too."""
+        """Reads the newest intact checkpoint. If only the mirror has it, the mirror's reports are fetched too."""
         if self.checkpoints.paths():
-            self._hold_all()
+            self._lock_all()
         checkpoint = self.checkpoints.newest()
         if checkpoint and self.checkpoints.mirror and checkpoint.path.parent != self.folder.checkpoints:
             self.checkpoints.mirror.pull_reports()
@@ -110,22 +144,22 @@ class Workspace(ExitStack):
 
     def claim(self, config: ConfigDict, record: RunRecord) -> None:
         """Writes `config.json`, which makes the folder and its mirror this run's."""
-        is_new = self.folder.path not in self._held
-        self._hold_all()
+        is_new = self.folder.path not in self._locked_paths
+        self._lock_all()
         if is_new and saved_steps(self.folder.checkpoints):
             raise UsageError(f"Another trainer has used {self.name} meanwhile. Run the command again.")
         self.folder.write_config(config, record)
         if self.checkpoints.mirror:
             self.checkpoints.mirror.push_config()
 
-    def _hold_all(self) -> None:
+    def _lock_all(self) -> None:
         for place in self._places:
-            self._hold(place)
+            self._lock(place)
 
-    def _hold(self, place: RunFolder) -> None:
-        if place.path in self._held:
+    def _lock(self, place: RunFolder) -> None:
+        if place.path in self._locked_paths:
             return
-        lease = self.enter_context(Lease(place.path) if is_remote(place.path) else locked(place.path))
+        lease = self.enter_context(Lease(place.path) if is_remote(place.path) else lock_folder(place.path))
         if self.checkpoints.mirror and place is self.checkpoints.mirror.folder:
             self.checkpoints.mirror.lease = lease
-        self._held.add(place.path)
+        self._locked_paths.add(place.path)

@@ -11,14 +11,22 @@ from jaxtrain.errors import UsageError, import_extra
 PYTORCH_SUFFIXES = (".pth", ".pt", ".bin")
 
 
+def _harmless_globals() -> list:
+    """Returns what checkpoints commonly hold besides tensors: NumPy scalars, and the trainer's parsed flags."""
+    scalar_constructor = np.float64().__reduce__()[0]
+    under_its_numpy_1_name = (scalar_constructor, "numpy.core.multiarray.scalar")
+    dtype_classes = [type(np.dtype(code)) for code in "fdil"]
+    return [scalar_constructor, under_its_numpy_1_name, np.dtype, *dtype_classes, argparse.Namespace]
+
+
 def read_pth(path: Path) -> dict[str, np.ndarray]:
-    """The tensors under `state_dict`, else under `model`, else at the top, without a leading `module.`."""
+    """Returns the tensors under `state_dict`, or else under `model`, or else at the top level of the file.
+
+    Floats become float32, and the prefix `module.` of PyTorch's data-parallel wrappers is removed.
+    """
     torch = import_extra("torch", "torch", f"Reading {path}")
-    # An optimiser's state may hold NumPy scalars, under either name that NumPy has had for their constructor.
-    scalar = np.float64().__reduce__()[0]
-    numbers = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *(type(np.dtype(code)) for code in "fdil")]
     try:
-        with torch.serialization.safe_globals([*numbers, argparse.Namespace]):  # Trainers save their flags too.
+        with torch.serialization.safe_globals(_harmless_globals()):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UsageError(
@@ -30,8 +38,10 @@ def read_pth(path: Path) -> dict[str, np.ndarray]:
         saved = saved.get("state_dict", saved.get("model", saved))
     if not isinstance(saved, dict):
         raise UsageError(f"{path} holds a {type(saved).__name__}, not a dictionary of tensors.")
-    return {
-        str(name).removeprefix("module."): (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
-        for name, tensor in saved.items()
-        if isinstance(tensor, torch.Tensor)
-    }
+
+    tensors = {}
+    for name, value in saved.items():
+        if isinstance(value, torch.Tensor):
+            tensor = value.float() if value.is_floating_point() else value
+            tensors[str(name).removeprefix("module.")] = tensor.detach().numpy()
+    return tensors

@@ -1,4 +1,4 @@
-"""What `--weights`, `--checkpoint` and `--noema` select."""
+"""Finding and loading the weights that `--weights`, `--checkpoint` and `--noema` select."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from jaxtrain.config.loading import flatten
 from jaxtrain.config.migrations import migrate_config
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.paths import as_path, is_remote, write_atomically
-from jaxtrain.storage.checkpoint import DamagedCheckpoint, ranking, read_checkpoint
+from jaxtrain.storage.checkpoint import DamagedCheckpoint, read_checkpoint, read_ranking
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from jaxtrain.storage.run_folder import RunFolder, require_known_format
 from jaxtrain.trees import Tensors, Variables, named_leaves
@@ -25,14 +25,36 @@ log = logging.getLogger(__name__)
 
 
 def saved_checkpoints(workdir: str | Path) -> list[int]:
-    """The steps that a run folder has checkpoints of, in order. A run that has not started has none."""
+    """Lists the checkpoints of a run.
+
+    Args:
+      workdir: a run folder, or the address of one in a bucket.
+
+    Returns:
+      The steps that have a complete checkpoint, in ascending order. A run that has not started has none.
+
+    Example:
+      >>> import jaxtrain
+      >>> jaxtrain.saved_checkpoints("runs/not_started")
+      []
+    """
     return saved_steps(RunFolder(as_path(workdir)).checkpoints)
 
 
 @dataclass(frozen=True)
 class Weights:
-    path: Path  # A run folder, a checkpoint folder or a file.
-    checkpoint: str = "latest"  # Of a run folder: `latest`, `best` or a step.
+    """A choice of trained weights, as `--weights`, `--checkpoint` and `--noema` make it. Creating one reads nothing.
+
+    For example, `train(config, workdir, Weights(Path("runs/earlier"), "best"))` fine-tunes a run's best checkpoint.
+
+    Attributes:
+      path: a run folder, a checkpoint folder, a safetensors file or a PyTorch checkpoint.
+      checkpoint: which checkpoint of a run folder to use: `latest`, `best`, or a step as a string.
+      ema: whether to use a checkpoint's EMA of the weights, if it has one.
+    """
+
+    path: Path
+    checkpoint: str = "latest"
     ema: bool = True
 
     def load(
@@ -42,25 +64,34 @@ class Weights:
         replaceable: Collection[str] = (),
         adapt: Callable[[Tensors], Tensors] = dict,
     ) -> tuple[Variables, str]:
-        """Variables of the given shapes, and words that say which weights they are.
+        """Loads the weights as a model's Flax variables, and refuses weights that do not fit the model.
 
-        A `replaceable` tensor that is missing or of another size is left out, and the others come by dotted name.
+        Args:
+          shapes: the model's variables, or their shapes.
+          optional: tensors (globs) that may be absent, with the value that each is then filled with.
+          replaceable: tensors (globs) that are left out if they are missing, surplus or of another size.
+          adapt: a function applied to the tensors first, for example to rename them.
+
+        Returns:
+          The variables, and a description of where they came from. If a variable was left out, the others are returned
+          as a flat dict by dotted name.
         """
         tensors, origin = self.read()
         tensors = adapt(tensors)
+        template = shapes
         if skipped := misfits(shapes, tensors, replaceable):
             log.warning("%s has no fit for these, so they start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
-        wanted = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in skipped}
-        variables = from_torch(wanted if skipped else shapes, tensors, origin, optional)
+            template = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in skipped}
+        variables = from_torch(template, tensors, origin, optional)
         refuse_extra_tensors(shapes, tensors, origin, replaceable)
         log.info("Weights: %s.", origin)
         return variables, origin
 
     def settings(self) -> dict[str, Any]:
-        """Those of the run that made the weights, by dotted key, where it left them."""
+        """Returns the config of the run that made the weights, by dotted key, or {} if they come without one."""
         self._require_existence()
         if not self.path.is_dir():
-            with _on_this_machine(self.path) as file:
+            with _local_copy(self.path) as file:
                 metadata = read_metadata(file)
             return _export_settings(self.path, metadata) if metadata.get("producer") == "jaxtrain" else {}
         folder = RunFolder.of_weights(self.path)
@@ -69,7 +100,8 @@ class Weights:
     def sha256(self) -> str:
         """Returns a digest of the tensors, which is the same for a run and for its export."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self.read()[0].items()):
+        tensors, _ = self.read()
+        for name, tensor in sorted(tensors.items()):
             digest.update(f"{name}{tensor.shape}".encode())
             digest.update(tensor.tobytes())
         return digest.hexdigest()
@@ -79,7 +111,7 @@ class Weights:
             raise UsageError(f"There are no weights at {self.path}. Pass --weights or a trained run's --workdir.")
 
     def read(self) -> tuple[Tensors, str]:
-        """All tensors, and words that say which weights they are."""
+        """Returns all tensors, with PyTorch's names and layouts, and a description of where they came from."""
         self._require_existence()
         is_checkpoint = (self.path / "state").is_dir()
         if self.checkpoint != "latest" and (is_checkpoint or self.path.is_file()):
@@ -100,22 +132,30 @@ class Weights:
         if not steps:
             raise UsageError(f"{self.path} holds no checkpoint. Pass --weights or a trained run's --workdir.")
         require_choice("--checkpoint", self.checkpoint, ["latest", "best", *steps])
+        if self.checkpoint == "latest":
+            return folder / steps[-1]
         if self.checkpoint != "best":
-            return folder / (steps[-1] if self.checkpoint == "latest" else self.checkpoint)
-        if not (ranked := ranking(read_checkpoint(folder / steps[-1]).progress)):
+            return folder / self.checkpoint
+
+        ranking = read_ranking(read_checkpoint(folder / steps[-1]).progress)
+        if not ranking:
             raise UsageError(f"{self.path} has no best checkpoint, because it was never evaluated.")
-        if (best := str(ranked[0][0])) not in steps:
+        best, _ = ranking[0]
+        if str(best) not in steps:
             raise UsageError(f"The best checkpoint of {self.path}, step {best}, is gone. It has {', '.join(steps)}.")
-        return folder / best
+        return folder / str(best)
 
 
 @contextmanager
-def _on_this_machine(path: Path) -> Iterator[Path]:
+def _local_copy(path: Path) -> Iterator[Path]:
+    """Yields a temporary copy of a file in a bucket, and a local file as it is."""
+    if not is_remote(path):
+        yield path
+        return
     with tempfile.TemporaryDirectory() as scratch:
-        local = Path(scratch, path.name) if is_remote(path) else path
-        if is_remote(path):
-            write_atomically(local, path)
-        yield local
+        copy = Path(scratch, path.name)
+        write_atomically(copy, path)
+        yield copy
 
 
 def _export_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -127,7 +167,8 @@ def _export_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> Tensors:
-    with _on_this_machine(path) as local:
-        if (metadata := read_metadata(local)).get("producer") == "jaxtrain":
-            _export_settings(path, metadata)  # Refuses a newer format.
-        return read_tensors(local)
+    with _local_copy(path) as file:
+        metadata = read_metadata(file)
+        if metadata.get("producer") == "jaxtrain":
+            _export_settings(path, metadata)  # This refuses an export in a newer format.
+        return read_tensors(file)

@@ -111,5 +111,5 @@ def test_a_file_system_without_flock_is_leased(tmp_path, monkeypatch):
 
     monkeypatch.setattr(locks, "RENEW_S", 0.2)
     monkeypatch.setattr(locks.fcntl, "flock", unsupported)
-    with locks.locked(tmp_path), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
+    with locks.lock_folder(tmp_path), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
         jaxtrain.train(toy.config(), tmp_path)
