@@ -14,11 +14,11 @@ from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine import seen_data
 from jaxtrain.engine.build import build, make_loader, unresolved_task
-from jaxtrain.engine.hooks.evaluate import describe
+from jaxtrain.engine.hooks.evaluate import describe_evaluation
 from jaxtrain.engine.initialize import build_for_weights, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Pictures, Request
+from jaxtrain.engine.task import Evaluation, Pictures, Program, Request
 from jaxtrain.errors import UsageError, some
 from jaxtrain.patterns import matches
 from jaxtrain.storage.fingerprint import PACKED_FROM, file_samples
@@ -32,24 +32,18 @@ log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _marked(evaluation: Evaluation, config: ConfigDict, trained: Mapping[str, Any]) -> Evaluation:
-    """Without the config of the run behind the scores, it is unknown whether their data was trained on."""
-    if config.data.root and not trained:
-        log.info("These scores come from no known run, so nothing says whether this data was trained on.")
-        return replace(evaluation, on_training_data=None)
-    return seen_data.mark_training_data(evaluation, config.data)
-
-
 def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> None:
+    """Scores the weights on `data.split`, prints the scores, and writes them to `output` if there is one."""
     with output.staged() if output else nullcontext() as file:
-        trained = weights.settings()
-        task, config = build_for_weights(seen_data.for_evaluating(config, trained), weights)
-        evaluator = _supported(task.evaluator, "eval")()
+        trained_with = weights.settings()
+        task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
+        open_evaluator = _require_mode(task.evaluator, "eval")
+        evaluator = open_evaluator()
         variables, origin = load_variables(task, weights)
         with explain_oom(task, config):
-            evaluation = _marked(evaluator(variables), config, trained)
+            evaluation = _mark_training_data(evaluator(variables), config, trained_with)
         if multihost.is_first():
-            _report(evaluation, file, {"weights": origin, "config": config.to_dict()})
+            _report_scores(evaluation, file, {"weights": origin, "config": config.to_dict()})
         if file:
             _write_pictures(file.with_name(f"{file.stem}_pictures"), evaluation.pictures)
     _announce(output)
@@ -58,71 +52,110 @@ def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> Non
 def predict(
     config: ConfigDict, weights: Weights, output: Output, source: Path | None, mask: Path | None, absent: str
 ) -> None:
+    """Runs inference on `source`, or on `data.split` if there is none."""
     with output.staged() as folder:
         config = config if source else seen_data.for_evaluating(config, weights.settings())
         task, config = build_for_weights(config, weights)
         with explain_oom(task, config):
             request = Request(source, mask, folder, output, absent)
-            _supported(task.predict, "predict")(load_variables(task, weights)[0], request)
+            run_inference = _require_mode(task.predict, "predict")
+            variables, _ = load_variables(task, weights)
+            run_inference(variables, request)
     _announce(output)
 
 
 def score(config: ConfigDict, run: Weights | None, predictions: Path, output: Output | None) -> None:
-    """Scores saved predictions. With the `run` that made them, it knows which data that was trained on."""
+    """Scores saved predictions. The `run` that made them, if known, says whether this data was trained on."""
     with output.staged() if output else nullcontext() as file:
-        trained = run.settings() if run else {}
-        config = seen_data.for_evaluating(config, trained)
-        if (task := unresolved_task(config)).score_needs_from_data:
+        trained_with = run.settings() if run else {}
+        config = seen_data.for_evaluating(config, trained_with)
+        task = unresolved_task(config)
+        if task.score_needs_from_data:
             task, config = build(config)
-        evaluation = _marked(_supported(task.score, "score")(predictions), config, trained)
-        _report(evaluation, file, {"predictions": str(predictions), "config": config.to_dict()})
+        score_predictions = _require_mode(task.score, "score")
+        evaluation = _mark_training_data(score_predictions(predictions), config, trained_with)
+        _report_scores(evaluation, file, {"predictions": str(predictions), "config": config.to_dict()})
     _announce(output)
 
 
 def export(config: ConfigDict, weights: Weights, output: Output) -> None:
+    """Writes the weights as safetensors in PyTorch's layout and, beside them, the task's programs as StableHLO."""
     if output.path.suffix != ".safetensors":
         raise UsageError(f"--output={output.path} must name a .safetensors file.")
     with output.staged() as file:
         task, config = build_for_weights(config, weights)
         variables, origin = load_variables(task, weights)
         tensors = to_torch(variables)
-        if not (chosen := {name: x for name, x in tensors.items() if matches(name, config.export.tensors)}):
+        chosen = {name: tensor for name, tensor in tensors.items() if matches(name, config.export.tensors)}
+        if not chosen:
             raise UsageError(f"export.tensors={config.export.tensors} matches none of the tensors: {some(tensors)}.")
         file.write_bytes(serialise(chosen, _export_metadata(config, weights, origin)))
-        for name, (function, arguments) in (task.programs(variables) if len(chosen) == len(tensors) else {}).items():
-            program = jax.export.export(jax.jit(function), platforms=config.export.platforms or None)(*arguments)
-            (beside := file.with_suffix(f".{name}.stablehlo")).write_bytes(program.serialize())
-            log.info("Exported %s, for %s.", beside.name, " and ".join(program.platforms))
+        if len(chosen) == len(tensors):  # A program would contain the weights that were left out.
+            for name, program in task.programs(variables).items():
+                _export_program(program, file.with_suffix(f".{name}.stablehlo"), config.export.platforms)
     _announce(output)
+
+
+def _export_program(program: Program, file: Path, platforms: list[str]) -> None:
+    function, arguments = program
+    exported = jax.export.export(jax.jit(function), platforms=platforms or None)(*arguments)
+    file.write_bytes(exported.serialize())
+    log.info("Exported %s, for %s.", file.name, " and ".join(exported.platforms))
 
 
 def _export_metadata(config: ConfigDict, weights: Weights, origin: str) -> dict[str, str]:
     config = seen_data.for_exporting(config, weights.settings())
-    metadata = {"producer": "jaxtrain", "format_version": str(FORMAT_VERSION)}
-    return metadata | {"weights": origin, "config": strict_json(config.to_dict())}
+    return {
+        "producer": "jaxtrain",
+        "format_version": str(FORMAT_VERSION),
+        "weights": origin,
+        "config": strict_json(config.to_dict()),
+    }
 
 
 def pack(config: ConfigDict, output: Output) -> None:
+    """Rewrites the data in `data.root` as a few large files."""
     if not config.data.root:
         raise UsageError("--mode=pack needs --config.data.root.")
     with output.staged() as folder:
-        _supported(unresolved_task(config).pack, "pack")(folder)
+        pack_into = _require_mode(unresolved_task(config).pack, "pack")
+        pack_into(folder)
         (folder / PACKED_FROM).write_text(file_samples(config.data.root), encoding="utf-8")
     log.info("Wrote %s. Use it as --config.data.root.", output.path)
 
 
 def preview(config: ConfigDict, output: Output) -> None:
+    """Draws the first training batch as the network will receive it."""
     with output.staged() as folder:
         task, config = build(config)
-        draw = _supported(task.preview, "preview")
+        draw = _require_mode(task.preview, "preview")
         with closing(make_loader(task, config).batches()) as batches:
             _write_pictures(folder, draw(next(batches).arrays))
     _announce(output)
 
 
-def _announce(output: Output | None) -> None:
-    if output:
-        log.info("Wrote %s.", output.path)
+def _require_mode(function: Function | None, mode: str) -> Function:
+    """Returns the task's function for a mode, and refuses the mode if the task has none."""
+    if function is None:
+        raise UsageError(f"This recipe has no --mode={mode}.")
+    return function
+
+
+def _mark_training_data(evaluation: Evaluation, config: ConfigDict, trained_with: Mapping[str, Any]) -> Evaluation:
+    """Sets `on_training_data`. It is None, for unknown, without the settings of the run behind the scores."""
+    if config.data.root and not trained_with:
+        log.info("These scores come from no known run, so nothing says whether this data was trained on.")
+        return replace(evaluation, on_training_data=None)
+    return seen_data.mark_training_data(evaluation, config.data)
+
+
+def _report_scores(evaluation: Evaluation, file: Path | None, provenance: dict[str, Any]) -> None:
+    print(describe_evaluation(evaluation))
+    if file:
+        context = {"baseline": evaluation.baseline, "on_training_data": evaluation.on_training_data}
+        write_json(file, {**evaluation.scores, **context, **evaluation.details, **provenance})
+        if evaluation.cases:
+            write_records(file.with_name(f"{file.stem}_cases.csv"), evaluation.cases)
 
 
 def _write_pictures(folder: Path, pictures: Pictures) -> None:
@@ -130,16 +163,6 @@ def _write_pictures(folder: Path, pictures: Pictures) -> None:
         write_picture(picture_file(folder, name, picture), picture)
 
 
-def _supported(function: Function | None, mode: str) -> Function:
-    if function is None:
-        raise UsageError(f"This recipe has no --mode={mode}.")
-    return function
-
-
-def _report(evaluation: Evaluation, output: Path | None, settings: dict[str, Any]) -> None:
-    print(describe(evaluation))
+def _announce(output: Output | None) -> None:
     if output:
-        context = {"baseline": evaluation.baseline, "on_training_data": evaluation.on_training_data}
-        write_json(output, {**evaluation.scores, **context, **evaluation.details, **settings})
-        if evaluation.cases:
-            write_records(output.with_name(f"{output.stem}_cases.csv"), evaluation.cases)
+        log.info("Wrote %s.", output.path)

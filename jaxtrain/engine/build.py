@@ -23,6 +23,8 @@ from jaxtrain.trees import Variables
 
 
 class Built(NamedTuple):
+    """A task, and the config that it was built from."""
+
     task: Task
     config: ConfigDict
 
@@ -50,7 +52,13 @@ def make_task(config: ConfigDict) -> Task:
 def resolve_config(config: ConfigDict) -> ConfigDict:
     """Returns the config that a run would train with and save.
 
-    The settings that the data decides are filled in, and durations in epochs are also given in steps.
+    This opens the training data if the config leaves settings to it, or gives durations in epochs.
+
+    Args:
+      config: a config from `load_config`.
+
+    Returns:
+      A config with the keys of `Task.from_data` filled in, and with its durations in epochs also given in steps.
 
     Example:
       >>> import jaxtrain
@@ -64,7 +72,8 @@ def resolve_config(config: ConfigDict) -> ConfigDict:
 def build(config: ConfigDict, known_settings: Callable[[], Mapping[str, Any]] = dict) -> Built:
     """Fills in the empty settings of `Task.from_data`, from `known_settings` (by dotted key) or else from the data."""
     task = unresolved_task(config)
-    if not (missing := [key for key in task.from_data if not config[key]]):
+    missing = [key for key in task.from_data if not config[key]]
+    if not missing:
         return Built(task, config)
     known = known_settings()
     config = with_overrides(config, {key: known.get(key) or task.from_data[key]() for key in missing})
@@ -72,7 +81,7 @@ def build(config: ConfigDict, known_settings: Callable[[], Mapping[str, Any]] = 
 
 
 def build_for_training(config: ConfigDict, known_settings: Callable[[], Mapping[str, Any]] = dict) -> Built:
-    """Like `build`, and also converts durations from epochs to steps, which opens the data to count it."""
+    """Calls `build`, and also converts durations from epochs to steps, which opens the data to count it."""
     task, config = build(config, known_settings)
     in_epochs = {key: config[epochs_key] for key, epochs_key in IN_EPOCHS.items() if config[epochs_key]}
     if not (in_epochs or config.schedule.per_epoch or config.weighting.name != "none"):
@@ -95,6 +104,7 @@ def unresolved_task(config: ConfigDict) -> Task:
 
 
 def _extended_task(config: ConfigDict) -> Task:
+    """Calls the config's `task` function and then each of its `extend` functions."""
     task = load_function("task", config.task)(config)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
@@ -114,10 +124,13 @@ def _init_with_frozen_networks(task: Task, key: Array) -> Variables:
 
 def frozen_network(config: ConfigDict, name: str, overrides: Mapping[str, Any]) -> Frozen:
     """Describes the network in the config's section `name`, which has `weights`, `config` and maybe `train_first`."""
-    section, root = config[name], config.data.root
+    section = config[name]
+    root = config.data.root
     inner_config = load_config(section.config, {"data.root": root, "precision": config.precision, **overrides})
-    command = f"{COMMAND} " + shlex.join([f"--config={section.config}", f"--config.data.root={root or 'PHOTOS'}"])
-    return Frozen(inner_config, section.weights, "" if section.get("train_first") else command)
+    if section.get("train_first"):
+        return Frozen(inner_config, section.weights)
+    flags = [f"--config={section.config}", f"--config.data.root={root or 'PHOTOS'}"]
+    return Frozen(inner_config, section.weights, command=f"{COMMAND} {shlex.join(flags)}")
 
 
 def make_loader(task: Task, config: ConfigDict) -> Loader:

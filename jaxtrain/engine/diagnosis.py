@@ -1,7 +1,8 @@
-"""Finding out where a skipped step stopped being finite."""
+"""Finding where the NaN or infinity in a skipped step came from, and statistics of batches and gradients."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -19,91 +20,124 @@ from jaxtrain.errors import some
 from jaxtrain.reports import plots
 from jaxtrain.trees import named_leaves
 
-_STAGES = ("inputs", "variables", "module outputs", "loss values", "gradients")
 
-
-def _non_finite(tree: Any) -> list[str]:
+def _non_finite_leaves(tree: Any) -> list[str]:
     return [name for name, leaf in named_leaves(tree).items() if not np.isfinite(np.asarray(leaf, float)).all()]
 
 
-class _ModuleWatch:
-    """Learns which Flax modules return something that is not finite."""
+def _take_rows(tree: Any, rows: int | slice) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, jax.Array) and value.dtype.kind in "fV"  # NumPy gives bfloat16 the kind V.
+
+
+class _ModuleWatcher:
+    """A Flax interceptor that records which modules return values that are not finite."""
 
     def __init__(self) -> None:
-        self._order: list[str] = []
-        self._failed: set[int] = set()
+        self._module_names: list[str] = []
+        self._failed_calls: set[int] = set()
 
     def __call__(self, method: Callable, args: tuple, kwargs: dict, context: nn.module.InterceptorContext) -> Any:
         result = method(*args, **kwargs)
-        if arrays := [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array) and x.dtype.kind in "fV"]:
-            number = len(self._order)
-            self._order.append(".".join(context.module.path) or context.method_name)
-            finite = jnp.stack([jnp.isfinite(x).all() for x in arrays]).all()
-            jax.debug.callback(lambda finite: self._failed.update([] if np.all(finite) else [number]), finite)
+        if outputs := list(filter(_is_float_array, jax.tree.leaves(result))):
+            call = len(self._module_names)
+            self._module_names.append(".".join(context.module.path) or context.method_name)
+            finite = jnp.stack([jnp.isfinite(output).all() for output in outputs]).all()
+            jax.debug.callback(partial(self._record, call), finite)
         return result
 
-    def failed(self) -> list[str]:
-        """In the order in which the network calls them."""
+    def _record(self, call: int, finite: np.ndarray) -> None:
+        if not np.all(finite):
+            self._failed_calls.add(call)
+
+    def failed_modules(self) -> list[str]:
+        """Returns the names of the modules with non-finite outputs, in the order in which they returned."""
         jax.effects_barrier()
-        return [self._order[number] for number in sorted(self._failed)]
+        return [self._module_names[call] for call in sorted(self._failed_calls)]
 
 
 def diagnose(
     plan: Plan, name: str, state: TrainState, phase: Hashable, loaded: Loaded, source: Source, part_size: int
 ) -> dict[str, Any]:
-    """Repeats an objective's step on one device, `part_size` examples at a time, and returns JSON values."""
-    objective, batch, watch = plan.objectives[name], loaded.arrays, _ModuleWatch()
-    gradient = jax.jit(scaled_gradient(objective.loss, state.objectives[name].loss_scale.value))
-    context, params = make_context(plan, state, batch, phase, None), trained_parameters(objective, state.variables)
-    found: dict[str, list[str]] = {stage: [] for stage in _STAGES}
-    suspects, sizes = list[int](), dict[str, dict]()
-    for first in range(0, len(loaded.entries), part_size):
-        by_row = batch, context.keys, context.carry
-        part, keys, carry = jax.tree.map(lambda x, first=first: x[first : first + part_size], by_row)
-        with nn.intercept_methods(watch):
-            gradients, loss = gradient(params, state.variables, part, replace(context, keys=keys, carry=carry))
-        values = {key: x.total for key, x in loss.metrics.items() if isinstance(x, Average)} | {"loss": loss.value}
-        if _non_finite((gradients, loss.value)):
-            suspects += range(first, first + part_size)
-            found["loss values"] += _non_finite(values)
-            found["gradients"] += _non_finite(gradients)
-            sizes = sizes or gradient_sizes(gradients)
-    found |= {"inputs": _non_finite(batch), "variables": _non_finite(state.variables), "module outputs": watch.failed()}
+    """Repeats the step of the objective `name` on one device, `part_size` examples at a time.
 
-    everyone = range(len(loaded.entries))
-    spoiled = [i for i in everyone if _non_finite(jax.tree.map(lambda x, i=i: x[i], batch))]
+    Returns:
+      The content of `diagnosis.json`: the examples to suspect, and what was not finite at each stage of the step.
+    """
+    objective = plan.objectives[name]
+    batch = loaded.arrays
+    all_rows = range(len(loaded.entries))
+    loss_scale = state.objectives[name].loss_scale.value
+    gradient = jax.jit(scaled_gradient(objective.loss, loss_scale))
+    context = make_context(plan, state, batch, phase, None)
+    params = trained_parameters(objective, state.variables)
+
+    watcher = _ModuleWatcher()
+    rows_of_failed_parts: list[int] = []
+    bad_losses: list[str] = []
+    bad_gradients: list[str] = []
+    first_failed_statistics: dict[str, dict[str, float]] = {}
+    for first_row in all_rows[::part_size]:
+        part, keys, carry = _take_rows((batch, context.keys, context.carry), slice(first_row, first_row + part_size))
+        with nn.intercept_methods(watcher):
+            gradients, loss = gradient(params, state.variables, part, replace(context, keys=keys, carry=carry))
+        if _non_finite_leaves((gradients, loss.value)):
+            totals = {key: metric.total for key, metric in loss.metrics.items() if isinstance(metric, Average)}
+            rows_of_failed_parts += range(first_row, first_row + part_size)
+            bad_losses += _non_finite_leaves(totals | {"loss": loss.value})
+            bad_gradients += _non_finite_leaves(gradients)
+            first_failed_statistics = first_failed_statistics or gradient_statistics(gradients)
+
+    non_finite_by_stage = {
+        "inputs": _non_finite_leaves(batch),
+        "variables": _non_finite_leaves(state.variables),
+        "module outputs": watcher.failed_modules(),
+        "loss values": bad_losses,
+        "gradients": bad_gradients,
+    }
+    rows_with_bad_inputs = [row for row in all_rows if _non_finite_leaves(_take_rows(batch, row))]
+    suspect_rows = rows_with_bad_inputs or rows_of_failed_parts or all_rows
     return {
         "step": int(state.step) + 1,
         "objective": name,
-        "examples": [entry_name(source, loaded.entries[i]) for i in spoiled or suspects or everyone],
-        "non_finite": {stage: list(dict.fromkeys(names)) for stage, names in found.items() if names},
-        "loss_scale": float(state.objectives[name].loss_scale.value),
-        "gradients": sizes,
-        "batch": ranges(batch),
+        "examples": [entry_name(source, loaded.entries[row]) for row in suspect_rows],
+        "non_finite": {stage: list(dict.fromkeys(names)) for stage, names in non_finite_by_stage.items() if names},
+        "loss_scale": float(loss_scale),
+        "gradients": first_failed_statistics,
+        "batch": value_ranges(batch),
     }
 
 
-def ranges(tree: Any) -> dict[str, dict[str, float]]:
+def value_ranges(tree: Any) -> dict[str, dict[str, float]]:
+    """Returns the minimum, mean and maximum of each leaf."""
     return {
-        name: {statistic.__name__: float(statistic(x)) for statistic in (np.min, np.mean, np.max)}
-        for name, x in jax.device_get(named_leaves(tree)).items()
+        name: {"min": float(np.min(leaf)), "mean": float(np.mean(leaf)), "max": float(np.max(leaf))}
+        for name, leaf in jax.device_get(named_leaves(tree)).items()
     }
 
 
-def gradient_sizes(gradients: Params) -> dict[str, dict[str, float]]:
+def gradient_statistics(gradients: Params) -> dict[str, dict[str, float]]:
+    """Returns the L2 norm of each parameter's gradient, and the mean and maximum of its absolute values."""
     return {
-        name: {"norm": float(np.linalg.norm(x)), "mean": float(np.abs(x).mean()), "max": float(np.abs(x).max())}
-        for name, x in jax.device_get(gradients).items()
+        name: {"norm": float(np.linalg.norm(g)), "mean": float(np.abs(g).mean()), "max": float(np.abs(g).max())}
+        for name, g in jax.device_get(gradients).items()
     }
 
 
-def gradient_flow(sizes: dict[str, dict[str, float]]) -> np.ndarray:
-    """A picture of `gradient_sizes`, without the biases."""
-    shown = {name: size for name, size in sizes.items() if not name.endswith("bias")}
-    return plots.paired_bars(list(shown), {f"{x} |gradient|": [y[x] for y in shown.values()] for x in ("mean", "max")})
+def plot_gradient_flow(statistics: dict[str, dict[str, float]]) -> np.ndarray:
+    """Draws a bar chart of `gradient_statistics`, without the biases."""
+    names = [name for name in statistics if not name.endswith("bias")]
+    series = {f"{kind} |gradient|": [statistics[name][kind] for name in names] for kind in ("mean", "max")}
+    return plots.paired_bars(names, series)
 
 
 def describe_diagnosis(diagnosis: dict[str, Any]) -> str:
-    lines = [f"At step {diagnosis['step']}, on the examples {some(diagnosis['examples'], 8)}, these were not finite:"]
-    lines += [f"  {stage}: {some(names)}" for stage, names in diagnosis["non_finite"].items()]
-    return "\n".join(lines if diagnosis["non_finite"] else [*lines, "  the norm of the gradient, which overflows"])
+    """Summarises the result of `diagnose` for an error message."""
+    heading = f"At step {diagnosis['step']}, on the examples {some(diagnosis['examples'], 8)}, these were not finite:"
+    findings = [f"  {stage}: {some(names)}" for stage, names in diagnosis["non_finite"].items()]
+    if not findings:
+        findings = ["  the norm of the gradient, which overflows"]
+    return "\n".join([heading, *findings])

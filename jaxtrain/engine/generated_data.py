@@ -11,6 +11,8 @@ from jaxtrain.engine.task import Evaluation, Task
 from jaxtrain.errors import NothingToScore
 from jaxtrain.trees import Variables
 
+_OpenEvaluator = Callable[[], Callable[[Variables], Evaluation]]
+
 
 @dataclass
 class _GeneratedSource:
@@ -28,7 +30,7 @@ class _GeneratedSource:
 class _GeneratedEvaluator:
     """Opens the evaluator of generated data, unless the task has come to train on something else."""
 
-    open: Callable[[], Callable[[Variables], Evaluation]]
+    open: _OpenEvaluator
     generated_source: _GeneratedSource
     final_source: Callable[[], Source]
 
@@ -52,19 +54,19 @@ def generated_by_default(make_task: Callable[[ConfigDict], Task]) -> Callable[[C
         if config.data.root:
             return task
         source = _GeneratedSource(task.source)
-        evaluator, final_test = (
-            _GeneratedEvaluator(opener, source, source) if opener else None
-            for opener in (task.evaluator, task.final_test)
-        )
-        return replace(task, source=source, evaluator=evaluator, final_test=final_test)
+
+        def mark(opener: _OpenEvaluator | None) -> _OpenEvaluator | None:
+            return _GeneratedEvaluator(opener, generated_source=source, final_source=source) if opener else None
+
+        return replace(task, source=source, evaluator=mark(task.evaluator), final_test=mark(task.final_test))
 
     return make_marked_task
 
 
 def note_final_source(task: Task) -> Task:
     """Tells the marked evaluators which source the task has after its extensions."""
-    evaluator, final_test = (
-        replace(opener, final_source=task.source) if isinstance(opener, _GeneratedEvaluator) else opener
-        for opener in (task.evaluator, task.final_test)
-    )
-    return replace(task, evaluator=evaluator, final_test=final_test)
+
+    def update(opener: _OpenEvaluator | None) -> _OpenEvaluator | None:
+        return replace(opener, final_source=task.source) if isinstance(opener, _GeneratedEvaluator) else opener
+
+    return replace(task, evaluator=update(task.evaluator), final_test=update(task.final_test))

@@ -43,9 +43,11 @@ def build_for_weights(config: ConfigDict, weights: Weights) -> Built:
 
 def describe_config_mismatch(task: Task, config: ConfigDict, weights: Weights) -> str:
     """Returns a sentence naming the keys of `Task.weights_depend_on` that differ from the weights' own, if any."""
-    given = {key: value for key, value in flatten(config).items() if matches(key, task.weights_depend_on)}
-    saved = weights.settings() if given else {}
-    differences = [f"{key}={saved[key]}, not {value}" for key, value in given.items() if saved.get(key, value) != value]
+    current = {key: value for key, value in flatten(config).items() if matches(key, task.weights_depend_on)}
+    saved = weights.settings() if current else {}
+    differences = [
+        f"{key}={saved[key]}, not {value}" for key, value in current.items() if key in saved and saved[key] != value
+    ]
     return f"{weights.path} was trained with {'; '.join(differences)}." if differences else ""
 
 
@@ -64,12 +66,12 @@ def _from_weights(task: Task, config: ConfigDict, workdir: Path, weights: Weight
     }
 
     def adapt_tensors(tensors: Tensors) -> Tensors:
-        return _without(config.leave_out, task.adapt_tensors(tensors)) | to_torch({"frozen": frozen})
+        return _leave_out(config.leave_out, task.adapt_tensors(tensors)) | to_torch({"frozen": frozen})
 
     replaceable = [*task.replaceable_tensors, *config.leave_out]
     loaded, _ = load_variables(replace(task, adapt_tensors=adapt_tensors), weights, replaceable)
     is_complete = "params" in loaded  # An incomplete set comes flat, by dotted name.
-    return loaded if is_complete else _random_except(task, config.seed, loaded)
+    return loaded if is_complete else _init_missing(task, config.seed, loaded)
 
 
 def _from_scratch(task: Task, config: ConfigDict, workdir: Path) -> Variables:
@@ -82,16 +84,21 @@ def _from_scratch(task: Task, config: ConfigDict, workdir: Path) -> Variables:
             config.follows,
         )
     frozen = {name: frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
-    given = task.pretrained(variable_shapes(task)) | {"frozen": frozen}
-    return task.prepare(_random_except(task, config.seed, given))
+    pretrained = task.pretrained(variable_shapes(task)) | {"frozen": frozen}
+    return task.prepare(_init_missing(task, config.seed, pretrained))
 
 
-def _random_except(task: Task, seed: int, given: Variables) -> Variables:
-    """The given variables are put in inside the compiled program, so that no random numbers are made for them."""
-    return run_once(lambda leaves: with_leaves(task.init(random_keys(seed)["init"]), leaves), named_leaves(given))
+def _init_missing(task: Task, seed: int, loaded: Variables) -> Variables:
+    """Returns all of the task's variables: the `loaded` ones, and random values for the rest."""
+
+    # The substitution is inside the compiled program, so that no random numbers are made for the loaded variables.
+    def init(loaded_leaves: Variables) -> Variables:
+        return with_leaves(task.init(random_keys(seed)["init"]), loaded_leaves)
+
+    return run_once(init, named_leaves(loaded))
 
 
-def _without(patterns: Sequence[str], tensors: Tensors) -> Tensors:
+def _leave_out(patterns: Sequence[str], tensors: Tensors) -> Tensors:
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in tensors):
             raise UsageError(f"leave_out has {pattern!r}, which matches none of the tensors: {some(tensors)}.")
@@ -110,7 +117,8 @@ def frozen_variables(name: str, network: Frozen, workdir: Path) -> Variables:
             raise UsageError(
                 f"The {name} in {weights.path} has {key}={settings[key]}, and this run {network.config[key]}."
             )
-    return load_variables(task, weights)[0]
+    variables, _ = load_variables(task, weights)
+    return variables
 
 
 def check_patterns(config: ConfigDict, variables: Variables) -> None:

@@ -1,4 +1,4 @@
-"""Running out of memory."""
+"""Turning an out-of-memory error into advice on which settings to change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +12,24 @@ from jaxtrain.errors import UsageError
 
 @contextmanager
 def explain_oom(task: Task, config: ConfigDict, training: bool = False) -> Iterator[None]:
-    """Shapes are static, so trying again would fail again. This says which settings to change instead."""
+    """Re-raises an out-of-memory error as a `UsageError`. It does not retry, because all shapes are static."""
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
-        text = str(error).partition("\n")[0]
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of memory" in text):
+        first_line = str(error).partition("\n")[0]
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in first_line or "Out of memory" in first_line):
             raise
-        switches = [key for key in task.memory_settings if isinstance(config[key], bool)]
-        keys = [*(["batch_size"] if training else []), *(key for key in task.memory_settings if key not in switches)]
-        advice = [f"Raise accumulate={config.accumulate}, which leaves the result as it is."] if training else []
-        advice += [f"Set {key}=true." for key in switches if training and not config[key]]
-        advice += [f"Settings to lower: {', '.join(f'{key}={config[key]}' for key in keys)}."] if keys else []
-        raise UsageError(f"Out of memory ({text[:200]}). {' '.join(advice)}") from error
+        raise UsageError(f"Out of memory ({first_line[:200]}). {_advice(task, config, training)}") from error
+
+
+def _advice(task: Task, config: ConfigDict, training: bool) -> str:
+    switches = [key for key in task.memory_settings if isinstance(config[key], bool)]
+    sizes = [key for key in task.memory_settings if key not in switches]
+    sentences = []
+    if training:
+        sizes.insert(0, "batch_size")
+        sentences.append(f"Raise accumulate={config.accumulate}, which leaves the result as it is.")
+        sentences += [f"Set {key}=true." for key in switches if not config[key]]
+    if sizes:
+        sentences.append(f"Settings to lower: {', '.join(f'{key}={config[key]}' for key in sizes)}.")
+    return " ".join(sentences)

@@ -1,6 +1,6 @@
 """Which data a model has been trained on, so that no score on it passes for one on held-out data.
 
-`trained` is always the config of the run that made the weights, by dotted key. It is empty for others' weights.
+`trained` is always the config of the run that made the weights, by dotted key. It is empty for foreign weights.
 """
 
 from collections.abc import Mapping
@@ -20,23 +20,28 @@ _PROVENANCE_KEYS = ("data.root", "data.fingerprint", "data.file_samples", "data.
 
 
 def was_trained_on(root: str, trained: Mapping[str, Any]) -> bool:
+    """Returns whether `root` holds the data that the weights were trained on, or a part or a copy of it."""
     if not (root and trained.get("data.root")):
         return False
-    given, original = Path(root).expanduser(), Path(trained["data.root"]).expanduser()
-    if given.resolve() == original.resolve():
+    path = Path(root).expanduser()
+    training_path = Path(trained["data.root"]).expanduser()
+    if path.resolve() == training_path.resolve():
         return True
     if samples := trained["data.file_samples"] or file_samples(trained["data.root"]):
         return shares_files(root, samples)
-    return given.resolve().name == original.name  # A run of format 1, whose data has moved.
+    # A run of format 1 recorded no samples, so only the folder's name is left to go by once its data has moved.
+    return path.resolve().name == training_path.name
 
 
 def with_splits_of(config: ConfigDict, trained: Mapping[str, Any]) -> ConfigDict:
-    """For the data that the weights were trained on: divides it as their run did, or else notes that it does not."""
-    config = keep_old_behaviour(config, {key: trained[key] for key in SPLIT_RULE_KEYS if key in trained})
-    given = flatten(config)
-    divided_otherwise = any(given[key] != trained[key] for key in SPLIT_RULE_KEYS if key in given and key in trained)
-    seen = trained["data.held_out_seen"] or divided_otherwise or config.data.split == trained.get("data.train_split")
-    return with_overrides(config, {"data.held_out_seen": seen})
+    """Splits the weights' own training data as their run did, and sets `data.held_out_seen` if the config does not."""
+    split_rule = {key: trained[key] for key in SPLIT_RULE_KEYS if key in trained}
+    config = keep_old_behaviour(config, split_rule)
+    current = flatten(config)
+    is_split_differently = any(current[key] != value for key, value in split_rule.items() if key in current)
+    scores_training_split = config.data.split == trained.get("data.train_split")
+    held_out_seen = trained["data.held_out_seen"] or is_split_differently or scores_training_split
+    return with_overrides(config, {"data.held_out_seen": held_out_seen})
 
 
 def for_evaluating(config: ConfigDict, trained: Mapping[str, Any]) -> ConfigDict:
@@ -44,7 +49,8 @@ def for_evaluating(config: ConfigDict, trained: Mapping[str, Any]) -> ConfigDict
     if not config.data.root:
         return config
     trained_on = was_trained_on(config.data.root, trained)
-    config = with_splits_of(config, trained) if trained_on else config
+    if trained_on:
+        config = with_splits_of(config, trained)
     return with_overrides(config, {"data.trained_on": trained_on})
 
 
@@ -55,7 +61,7 @@ def for_exporting(config: ConfigDict, trained: Mapping[str, Any]) -> ConfigDict:
 
 
 def mark_training_data(evaluation: Evaluation, data: ConfigDict) -> Evaluation:
-    """Settles `on_training_data`, which an evaluator may leave to the name of the split."""
+    """Sets `on_training_data`, from the evaluator's own answer or else from the name of the split."""
     overlaps = evaluation.on_training_data
     if overlaps is None:
         overlaps = data.split in (data.get("train_split") or "train", WHOLE)

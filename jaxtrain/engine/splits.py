@@ -32,7 +32,9 @@ def metric_may_name_split(key: str) -> Callable[[MakeTask], MakeTask]:
 
 
 def require_deciding_split(metric: str, more_splits: Collection[str]) -> None:
-    if (split := metric.rpartition("/")[0]) and split not in more_splits:
+    """Refuses a main metric `SPLIT/METRIC` whose split is not evaluated."""
+    split = metric.rpartition("/")[0]
+    if split and split not in more_splits:
         raise UsageError(f"The best model is chosen by {metric}, but data.more_splits={more_splits} lacks {split}.")
 
 
@@ -42,9 +44,10 @@ def evaluate_more_splits(task: Task, others: Mapping[str, Task]) -> Callable[[Va
     `SPLIT/gap` is the metric on that split minus the metric on the first.
     """
     try:
-        evaluate_first, *evaluate_others = (each.evaluator() for each in (task, *others.values()) if each.evaluator)
+        evaluators = [split_task.evaluator() for split_task in (task, *others.values()) if split_task.evaluator]
     except NothingToScore as reason:  # Training would otherwise go on with no evaluation at all.
         raise UsageError(f"data.more_splits={list(others)} needs labels in each split. {reason}") from reason
+    evaluate_first, *evaluate_others = evaluators
     deciding_split, _, metric = task.metric.rpartition("/")
 
     def evaluate(variables: Variables) -> Evaluation:

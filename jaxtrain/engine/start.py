@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
+    """How a training command starts."""
+
     task: Task
-    config: ConfigDict  # Resolved. The run trains with it and saves it.
+    config: ConfigDict  # The resolved config, which the run trains with and saves.
     record: RunRecord
     resumed: SavedRun | None  # The run that goes on, if it has a checkpoint.
     weights: Weights | None  # What a run without a checkpoint starts from.
@@ -53,34 +55,42 @@ def plan_start(workspace: Workspace, config: ConfigDict, weights: Weights | None
 
 def _data_record(workspace: Workspace, resumed: SavedRun | None, data: ConfigDict) -> dict[str, Any]:
     """Returns the settings in which a run records its data."""
-    old = resumed.config.data if resumed else None
     fingerprint = resume.checked_fingerprint(workspace.name, resumed.config if resumed else None, data)
-    unchanged = old is not None and old.fingerprint == fingerprint
-    # Data that was too small to divide may have grown, and then a part of what was trained on is held out.
-    outgrown = old is not None and not unchanged and workspace.folder.read_summary().get("on_training_data", False)
+    saved_data = resumed.config.data if resumed else None
+    if saved_data and saved_data.fingerprint == fingerprint:
+        samples = saved_data.file_samples
+        held_out_seen = saved_data.held_out_seen
+    else:
+        samples = file_samples(data.root) if data.root else ""
+        held_out_seen = False
+        if saved_data:
+            # Data that was too small to split may have grown, and then a part of what was trained on is held out.
+            was_not_split = workspace.folder.read_summary().get("on_training_data", False)
+            held_out_seen = saved_data.held_out_seen or was_not_split
     return {
         "data.fingerprint": fingerprint,
-        "data.file_samples": old.file_samples if old and unchanged else file_samples(data.root) if data.root else "",
+        "data.file_samples": samples,
         "data.trained_on": True,
-        "data.held_out_seen": bool(old and (old.held_out_seen or outgrown)),
+        "data.held_out_seen": bool(held_out_seen),
     }
 
 
 def _open_saved_run(workspace: Workspace, take_over_mirror: bool) -> SavedRun | None:
-    """Only the first process is sure to see the run folder, so it tells the others."""
+    """Opens the run folder in the first process, which alone is sure to see it, and tells the others what it holds."""
 
     def open_as_json() -> tuple[dict, dict, list[int]] | None:
         saved = workspace.open(take_over_mirror)
         return (saved.config.to_dict(), asdict(saved.record), saved.steps) if saved else None
 
-    if (received := multihost.from_first(open_as_json)) is None:
+    received = multihost.from_first(open_as_json)
+    if received is None:
         return None
     config, record, steps = received
     return SavedRun(ConfigDict(config), RunRecord(**record), steps)
 
 
 def _build_resumed(folder: str, config: ConfigDict, old_config: ConfigDict) -> Built:
-    """Settings that the command leaves empty, and that only matter when a run starts, are taken from the run."""
+    """Builds a resumed run's task. Empty settings that only matter at a run's start take their saved values."""
     old = flatten(old_config)
     config = keep_old_behaviour(config, old)
     inherited = ["steps_per_epoch", *resume.first_weights_keys(unresolved_task(config), config)]
@@ -96,16 +106,20 @@ def _recorded_weights(record: dict[str, Any]) -> Weights:
     return Weights(as_path(record["path"]), record["checkpoint"], record["ema"])
 
 
-def _weights_record(folder: str, saved: SavedRun | None, given: Weights | None) -> dict[str, Any] | None:
-    """Returns the value of `RunRecord.weights` for a run that is started or resumed with the `given` weights."""
+def _weights_record(folder: str, saved: SavedRun | None, weights: Weights | None) -> dict[str, Any] | None:
+    """Returns the value of `RunRecord.weights` for a run that is started or resumed with these `--weights`."""
     recorded = saved.record.weights if saved else None
     if saved and saved.steps:
-        if given:
-            _require_same_weights(folder, recorded, given)
+        if weights:
+            _require_same_weights(folder, recorded, weights)
         return recorded
-    if given:
-        choice = {"path": str(absolute(given.path)), "checkpoint": given.checkpoint, "ema": given.ema}
-        return choice | {"sha256": given.sha256()}
+    if weights:
+        return {
+            "path": str(absolute(weights.path)),
+            "checkpoint": weights.checkpoint,
+            "ema": weights.ema,
+            "sha256": weights.sha256(),
+        }
     if recorded and not _matches_record(_recorded_weights(recorded), recorded):
         raise UsageError(
             f"{folder} has no checkpoint yet, and the weights that it started from are no longer in "
@@ -118,15 +132,16 @@ def _matches_record(weights: Weights, recorded: dict[str, Any]) -> bool:
     return weights.path.exists() and weights.sha256() == recorded["sha256"]
 
 
-def _require_same_weights(folder: str, recorded: dict[str, Any] | None, given: Weights) -> None:
+def _require_same_weights(folder: str, recorded: dict[str, Any] | None, weights: Weights) -> None:
+    """Refuses to resume with `--weights` other than those that the run started from, since they would be ignored."""
     if recorded is None:
         log.warning("%s resumes from its checkpoint. It is too old to say whether it started from --weights.", folder)
         return
-    if recorded and str(absolute(given.path)) == recorded["path"] and not given.path.exists():
-        return  # The same command still resumes after its first weights were cleared away.
-    if not (recorded and _matches_record(given, recorded)):
+    if recorded and str(absolute(weights.path)) == recorded["path"] and not weights.path.exists():
+        return  # The same command still resumes after its initial weights were deleted.
+    if not (recorded and _matches_record(weights, recorded)):
         start = f"from other weights, which were then in {recorded['path']}" if recorded else "without --weights"
         raise UsageError(
-            f"{folder} holds a run that started {start}. To start from {given.path}, choose another --workdir. "
+            f"{folder} holds a run that started {start}. To start from {weights.path}, choose another --workdir. "
             "To resume this run, leave out --weights."
         )

@@ -18,107 +18,191 @@ from jaxtrain.errors import UsageError
 from jaxtrain.storage.outputs import Output
 from jaxtrain.trees import Variables
 
-Params = dict[str, Array]  # By their dotted names.
-Batch = dict[str, Any]  # Arrays whose first axis is the example.
-Pictures = dict[str, np.ndarray]  # Name -> uint8 (H, W, 3), or (H, W, 4) with alpha.
-Case = dict[str, Any]  # One video, class or question of an evaluation: text and numbers.
+Params = dict[str, Array]
+"""Parameters, or their gradients, by their dotted names inside the `params` collection."""
+
+Batch = dict[str, Any]
+"""The arrays (B, ...) of B examples, under the keys that `Source.example` gave them."""
+
+Pictures = dict[str, np.ndarray]
+"""Images by name: uint8 (H, W, 3), or (H, W, 4) with alpha."""
+
+Case = dict[str, Any]
+"""The result for one video, class or question of an evaluation, as text and numbers by column name."""
 
 
 @struct.dataclass
 class Context:
-    """What a loss knows besides its variables and its batch."""
+    """What a loss function receives besides the variables and the batch. B is the size of its micro-batch.
 
-    step: Array  # Steps finished so far. Traced, so a ramp on it compiles nothing anew.
-    keys: Array  # (B,): one key per example, the same however the batch is split.
-    shared_key: Array  # One key per step, the same on all devices.
+    Attributes:
+      step: the number of finished steps. It is traced, so a ramp that depends on it causes no recompilation.
+      keys: (B,) one PRNG key per example. An example gets the same key however the batch is split.
+      shared_key: one PRNG key per step, the same on all devices.
+      ema: the EMA of the variables, or None if the run keeps none.
+      phase: the static value that `Task.phase` returned for this step.
+      axis: the name of the device axis, for `lax.psum` and other collectives, or None on a single unmapped device.
+      loss_scale: the objective's current loss scale, for a loss that takes a gradient itself in fp16.
+      loss_weights: the state of adaptive loss weighting, by objective. The engine applies it, not the loss.
+      carry: (B, ...) the `Loss.carry` of these rows in the previous step. It is zero at first and after a skipped step.
+      repeat: the index of this update among the objective's `repeats` in this step.
+    """
+
+    step: Array
+    keys: Array
+    shared_key: Array
     ema: Variables | None = None
     phase: Hashable = struct.field(pytree_node=False, default=None)
-    axis: str | None = struct.field(pytree_node=False, default=None)  # Names the devices, for `lax.psum` and the like.
-    loss_scale: Array | float = 1.0  # The objective's, for a loss that takes a gradient of its own in fp16.
-    loss_weights: Mapping[str, Array] = struct.field(default_factory=dict)  # By objective; `weighting` applies them.
-    carry: Any = None  # (B, ...): what the last step's loss left for these rows. Zeros at first and after a skip.
-    repeat: int = struct.field(pytree_node=False, default=0)  # Which of the objective's updates in this step, from 0.
+    axis: str | None = struct.field(pytree_node=False, default=None)
+    loss_scale: Array | float = 1.0
+    loss_weights: Mapping[str, Array] = struct.field(default_factory=dict)
+    carry: Any = None
+    repeat: int = struct.field(pytree_node=False, default=0)
 
     def drawing_for(self, purpose: str) -> Self:
-        """With keys of their own for that purpose and this repeat. Otherwise all of a step's updates share theirs."""
+        """Returns a copy whose PRNG keys are specific to `purpose` and to this repeat.
+
+        Without this, all objectives and repeats of a step draw the same random numbers.
+        """
         stream = np.uint32(zlib.crc32(f"{purpose} {self.repeat}".encode()))
         keys = jax.vmap(jax.random.fold_in, (0, None))(self.keys, stream)
         return replace(self, keys=keys, shared_key=jax.random.fold_in(self.shared_key, stream))
 
 
 class PerExample(NamedTuple):
-    """A metric (B, ...) that is gathered from all devices, not averaged, and kept for `Task.summarise_epoch`."""
+    """A metric that is kept for every example instead of being averaged, as an AUC needs.
+
+    The values are gathered from all devices and micro-batches, and `Task.summarise_epoch` receives a whole epoch's.
+
+    Attributes:
+      values: (B, ...) one row per example.
+    """
 
     values: Array
 
 
 class Loss(NamedTuple):
-    """What a loss function returns."""
+    """What a loss function returns.
 
-    value: Array  # The mean over the examples, in float32.
-    metrics: Mapping[str, Any] = {}  # Scalars, `PerExample`s, or `clu.metrics.Average`s if examples count unequally.
-    mutable: Mapping[str, Any] = {}  # New values of collections other than `params`; averaged over devices.
-    carry: Any = None  # (B, ...), shaped like `Task.carry`: for the next step's `Context.carry`.
+    Attributes:
+      value: the scalar to minimise: the mean over the examples, in float32.
+      metrics: values to log as `train/NAME`. Each is a scalar, a `clu.metrics.Average` if examples count unequally, or
+        a `PerExample`.
+      mutable: new values of collections other than `params`, such as `batch_stats`. They are averaged over devices.
+      carry: (B, ...) arrays shaped like `Task.carry`, which the next step receives as `Context.carry`.
+    """
+
+    value: Array
+    metrics: Mapping[str, Any] = {}
+    mutable: Mapping[str, Any] = {}
+    carry: Any = None
 
 
 LossFunction = Callable[[Variables, Batch, Context], Loss]
+"""A pure function `loss(variables, batch, context)`. It is traced, and sees one micro-batch on one device."""
 
 
 class Sam(NamedTuple):
-    """Sharpness-aware minimisation (Foret et al., 2021)."""
+    """Sharpness-aware minimisation (Foret et al., 2021): the update uses the gradient at `params + radius * g / |g|`.
+
+    `make_objective` builds this from `optimizer.sam`.
+
+    Attributes:
+      radius: the length of the ascent step.
+      clip: a function applied to the first pass's gradient g before its direction is taken.
+      running_statistics: whether BatchNorm uses its running statistics in the second pass.
+    """
 
     radius: float
-    clip: Callable[[Params], Params] = dict  # What the first pass's gradient goes through.
-    running_statistics: bool = False  # Whether BatchNorm uses them in the second pass.
+    clip: Callable[[Params], Params] = dict
+    running_statistics: bool = False
 
 
 class Terms(NamedTuple):
-    """The parts of a loss that the `weighting` settings may weigh anew."""
+    """The terms of a loss, declared so that the `weighting` settings can weight them adaptively.
 
-    names: Sequence[str] = ()  # The metrics that report them, unweighted.
-    shared: str = ""  # A parameter that all of them depend on, for GradNorm.
-    # For a network with several stages: what follows the names of each one's terms, and its factor. The first leads.
+    Attributes:
+      names: the entries of `Loss.metrics` that hold the terms, unweighted.
+      shared: the name of a parameter that all terms depend on, at which GradNorm compares their gradients.
+      stages: for deep supervision, each stage's suffix to the names of the terms, and its factor in the total loss. The
+        weights adapt to the first stage.
+    """
+
+    names: Sequence[str] = ()
+    shared: str = ""
     stages: Mapping[str, float] = {"": 1.0}
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss, the parameters it trains and how. Parameters are named by their dotted path inside `params`."""
+    """A loss, the parameters that it trains, and their optimiser.
+
+    `make_objective` builds one from a config. Construct it yourself to use any optax optimiser. Parameters are named by
+    their dotted path inside `params`, such as `encoder.conv1.kernel`.
+
+    Attributes:
+      loss: the function to minimise.
+      optimizer: an optax transformation. It sees a flat dict of the trained parameters by name.
+      trains: returns whether this objective trains the parameter with a given name.
+      paused: for each phase, the parameters (globs) that are frozen during it, together with their optimiser state.
+      learning_rate: the optimiser's schedule. It is only used to log `train/lr`.
+      multiplier: a factor applied to the gradient.
+      penalty: the weight of a gradient-norm penalty in the loss.
+      sam: the settings of sharpness-aware minimisation, or None.
+      repeats: the number of consecutive updates on the same batch.
+      every: the objective runs in the first step, and then once in this many steps.
+      terms: the terms of the loss, for adaptive weighting.
+    """
 
     loss: LossFunction
-    optimizer: optax.GradientTransformation  # Sees a flat dict of the trained parameters.
+    optimizer: optax.GradientTransformation
     _: KW_ONLY
     trains: Callable[[str], bool] = lambda name: True
-    # Phase -> patterns of trained parameters that it leaves untouched, with their optimiser state.
     paused: Mapping[Hashable, Collection[str]] = field(default_factory=dict)
-    learning_rate: optax.Schedule | None = None  # For the reports only.
-    multiplier: float = 1.0  # Of the gradient.
-    penalty: float = 0.0  # The weight of the gradient's norm in the loss.
+    learning_rate: optax.Schedule | None = None
+    multiplier: float = 1.0
+    penalty: float = 0.0
     sam: Sam | None = None
-    repeats: int = 1  # Updates in a row, on the same batch.
-    every: int = 1  # It takes part in the first step, and then in one of so many.
+    repeats: int = 1
+    every: int = 1
     terms: Terms = field(default_factory=Terms)
 
     def attempts(self, steps: Any) -> Any:
-        """At an update, within the first so many steps."""
-        return self.repeats * -(-steps // self.every)
+        """Returns how many updates this objective attempts in the first `steps` steps, which may be traced."""
+        active_steps = -(-steps // self.every)  # This rounds up.
+        return self.repeats * active_steps
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What an evaluator returns.
+
+    Attributes:
+      scores: the metrics by name, which are logged as `eval/NAME`. They must include `Task.metric`.
+      baseline: what a trivial method scores on `Task.metric`. It is shown beside the score.
+      on_training_data: whether any of the scored data is also trained on. With None, the name of `data.split` decides.
+      details: further JSON values for the `--output` file of `--mode=eval` and `--mode=score`.
+      pictures: images of the results.
+      cases: one row for each video, class or question. They are written as a CSV file, and the report lists the worst.
+      badness: returns how bad a case is, with higher being worse. By default its `Task.metric` column decides.
+    """
+
     scores: dict[str, float]
-    baseline: float | None = None  # What a trivial method scores on the task's metric.
+    baseline: float | None = None
     _: KW_ONLY
-    # Whether any of the scored data is trained on. None leaves it to the name of `data.split`.
     on_training_data: bool | None = None
-    details: dict[str, Any] = field(default_factory=dict)  # JSON values, written with `--output`.
+    details: dict[str, Any] = field(default_factory=dict)
     pictures: Pictures = field(default_factory=dict)
-    cases: list[Case] = field(default_factory=list)  # One row each, for a CSV file.
-    badness: Callable[[Case], float] | None = None  # Finds the worst cases, unless they have the task's metric.
+    cases: list[Case] = field(default_factory=list)
+    badness: Callable[[Case], float] | None = None
 
 
 class Request(NamedTuple):
-    """The files that `predict` was given."""
+    """The arguments of `--mode=predict`, as `Task.predict` receives them.
+
+    `input` and `mask` are the paths in `--input` and `--mask`, or None. Without `input`, predict on `data.split`.
+    `destination` is the real `--output`, with which a task can check early that its files may be placed there.
+    """
 
     input: Path | None
     mask: Path | None
@@ -132,34 +216,52 @@ class Request(NamedTuple):
 
 
 class Program(NamedTuple):
-    """A function to deploy, with its weights inside. It takes and returns arrays in plain dicts, lists and tuples."""
+    """An inference function that `--mode=export` writes as StableHLO.
+
+    Attributes:
+      function: a pure function that closes over its weights. It takes and returns arrays in plain dicts, lists and
+        tuples.
+      arguments: the shapes and dtypes of its arguments, as `jax.ShapeDtypeStruct`s.
+    """
 
     function: Callable[..., Any]
-    arguments: tuple[Any, ...]  # As `jax.ShapeDtypeStruct`s.
+    arguments: tuple[Any, ...]
 
 
 def pixels(*shape: int) -> jax.ShapeDtypeStruct:
+    """Describes a uint8 argument of a `Program`."""
     return jax.ShapeDtypeStruct(shape, np.uint8)
 
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    """Describes a float32 argument of a `Program`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
 class Frozen(NamedTuple):
-    """Another recipe's network, which a task uses and does not train."""
+    """Another recipe's network that a task uses without training it, such as a teacher for distillation.
+
+    Attributes:
+      config: the config that builds the network.
+      weights: a run folder, a checkpoint folder or a weights file. If it is empty, the network is trained first, in a
+        subfolder of the run.
+      command: the command that trains the network. If it is set, empty `weights` are an error that shows this command.
+    """
 
     config: ConfigDict
-    weights: str = ""  # If empty, it is trained first, in a folder inside the run's,
-    command: str = ""  # unless this says how the user must train it.
+    weights: str = ""
+    command: str = ""
 
 
 class ScoringKey(str):
-    """A pattern in `Task.may_change_on_resume` whose change alters the scores, so that the ranking starts anew."""
+    """An entry of `Task.may_change_on_resume` for config keys that affect the scores, such as an IoU threshold.
+
+    When such a key changes, the best checkpoints so far are kept and the ranking starts anew.
+    """
 
 
 class FirstWeightsKey(str):
-    """A pattern in `Task.may_change_on_resume` for a key that chooses a new run's weights.
+    """An entry of `Task.may_change_on_resume` for config keys that choose initial weights, such as a backbone's.
 
     A resumed run may leave such a key empty. Another value is refused, since it could not take effect.
     """
@@ -167,45 +269,92 @@ class FirstWeightsKey(str):
 
 @dataclass(frozen=True)
 class Task:
-    """A recipe, as plain functions. Building one must be cheap and read no data."""
+    """A recipe as a bundle of plain functions: its model, losses, data and evaluation.
 
-    init: Callable[[Array], Variables]  # From a key; pure, so that it can be jitted or only traced.
-    objectives: Mapping[str, Objective]  # Run in order within a step. All but the last report under their names.
-    source: Callable[[], Source]  # Opens the training data.
+    The function that a config's `task` names builds one. That happens several times in a command, so it must be cheap
+    and read no data. Only `init`, `objectives` and `source` are required.
+
+    Attributes:
+      init: returns new variables from a PRNG key. It must be pure, because it is jitted or only traced.
+      objectives: the losses and their optimisers by name, which run in order within each step. The last one logs
+        `train/loss` and so on, and the others `train/NAME/loss`.
+      source: opens the training data.
+      evaluator: opens the held-out data and returns a function that scores variables on it. It is opened before
+        training, so that a mistake shows early. The function runs in every process of a distributed job.
+      final_test: the same as `evaluator`, for a test set that is scored once, when training is over.
+      metric: the name of the score that decides which checkpoint is best.
+      higher_is_better: whether `metric` should rise.
+      phase: returns a static value for a step, which the loss gets as `Context.phase`. Each value compiles once.
+      carry: the `jax.ShapeDtypeStruct`s, without the batch axis, of what each row of a batch passes to the next step.
+      pretrained: given the shapes of all variables, returns those that come from pretrained weights, such as a
+        backbone's. It is not called if `--weights` are given.
+      frozen: other recipes' networks by name. The engine adds their variables as `variables["frozen"][name]`.
+      prepare: completes a new run's variables on the host, and may read data. It is not called with `--weights`.
+      from_data: for config keys that the data decides, such as the class names, the functions that compute them. They
+        are called if the key is empty. Runs and exports store the values.
+      weights_depend_on: config keys (globs) that must match those the weights were trained with, and whose change no
+        tensor's shape need reveal, such as `model.activation`.
+      may_change_on_resume: the task's config keys (globs) that do not affect what is learned, so that a resumed run
+        may change them. Each is a plain string, a `ScoringKey` or a `FirstWeightsKey`.
+      hooks: returns the task's own `Hook`s.
+      summarise_epoch: computes scores, logged as `epoch/NAME`, from a whole epoch's `PerExample` metrics.
+      optional_tensors: tensors (globs) that a weights file may lack, with the value that each is then filled with.
+      replaceable_tensors: tensors (globs) that may be missing, surplus or of another size in the weights that a run
+        fine-tunes, such as a classifier's head.
+      adapt_tensors: renames, drops or reshapes the tensors of a weights file, so that other programs' files load.
+      pictures: draws the model's output on a training batch.
+      preview: draws a training batch without a model, for `--mode=preview`.
+      predict: runs inference and writes its files, for `--mode=predict`.
+      programs: returns the functions that `--mode=export` writes as StableHLO, by name.
+      score: scores the predictions saved at a path, for `--mode=score`.
+      score_needs_from_data: whether the keys of `from_data` must be filled in before `score` is called.
+      pack: writes the data into a folder as a few large files, for `--mode=pack`.
+      memory_settings: the task's config keys that an out-of-memory error advises to lower or to switch on.
+
+    Example:
+      >>> import jax, numpy as np, jaxtrain
+      >>> class Ones:
+      ...     def __len__(self):
+      ...         return 100
+      ...     def example(self, entry, rng):
+      ...         return {"target": np.float32(1)}
+      >>> def loss(variables, batch, context):
+      ...     return jaxtrain.Loss(((variables["params"]["bias"] - batch["target"]) ** 2).mean())
+      >>> task = jaxtrain.Task(
+      ...     init=lambda key: {"params": {"bias": jax.random.normal(key)}},
+      ...     objectives={"fit": jaxtrain.make_objective(jaxtrain.base_config(), loss)},
+      ...     source=Ones,
+      ... )
+      >>> len(task.source())
+      100
+    """
+
+    init: Callable[[Array], Variables]
+    objectives: Mapping[str, Objective]
+    source: Callable[[], Source]
     _: KW_ONLY
-    # Opens the held-out data, so that a mistake there shows before training, and returns what scores weights on it.
-    # That runs in every process, and may split its work with `processes.share` and `processes.gather`.
     evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
-    final_test: Callable[[], Callable[[Variables], Evaluation]] | None = None  # Likewise, but used once, at the end.
-    metric: str = ""  # The score that says which checkpoint is best.
+    final_test: Callable[[], Callable[[Variables], Evaluation]] | None = None
+    metric: str = ""
     higher_is_better: bool = True
-    phase: Callable[[int], Hashable] = lambda step: None  # A static choice from the step; each compiles once.
-    carry: Any = None  # The `jax.ShapeDtypeStruct`s of what each row of a batch hands to the next step.
-    # From the variables' shapes, the part of them that comes from elsewhere when no `--weights` are given.
+    phase: Callable[[int], Hashable] = lambda step: None
+    carry: Any = None
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
-    # Their variables are under `variables["frozen"][name]`, which `init` leaves out.
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
-    prepare: Callable[[Variables], Variables] = dict  # Completes a new run's variables on the host; may read data.
-    # Keys that the data decides if they are empty, such as the names of classes. Runs and exports keep their values.
+    prepare: Callable[[Variables], Variables] = dict
     from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
-    # Patterns of the keys that give the weights their meaning, and whose change no tensor's shape need betray.
     weights_depend_on: Collection[str] = ()
-    # Patterns of the task's own config keys that do not alter what is learned: plain strings, `ScoringKey`s and
-    # `FirstWeightsKey`s.
     may_change_on_resume: Collection[str] = ()
-    hooks: Callable[[], Sequence[Any]] = tuple  # Returns the task's own `Hook`s.
-    summarise_epoch: Callable[[Batch], dict[str, float]] | None = None  # Scores an epoch's `PerExample` metrics.
-    # Patterns of the tensors that a weights file may lack, with the values that they then take.
+    hooks: Callable[[], Sequence[Any]] = tuple
+    summarise_epoch: Callable[[Batch], dict[str, float]] | None = None
     optional_tensors: Mapping[str, Any] = field(default_factory=dict)
-    # Patterns of the tensors that a run's first weights may lack, have in another shape, or have in excess.
     replaceable_tensors: Collection[str] = ()
-    # Renames, drops or reshapes the tensors of other programs' files.
     adapt_tensors: Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]] = dict
-    pictures: Callable[[Variables, Batch], Pictures] | None = None  # Draws a training batch.
-    preview: Callable[[Batch], Pictures] | None = None  # Draws one without weights, as the network will get it.
+    pictures: Callable[[Variables, Batch], Pictures] | None = None
+    preview: Callable[[Batch], Pictures] | None = None
     predict: Callable[[Variables, Request], None] | None = None
-    programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}  # What `export` writes as StableHLO.
-    score: Callable[[Path], Evaluation] | None = None  # Rates saved predictions.
+    programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}
+    score: Callable[[Path], Evaluation] | None = None
     score_needs_from_data: bool = True
-    pack: Callable[[Path], None] | None = None  # Writes the data as a few large files.
-    memory_settings: Collection[str] = ()  # The recipe's own keys to lower, or to switch on, when memory runs out.
+    pack: Callable[[Path], None] | None = None
+    memory_settings: Collection[str] = ()

@@ -13,14 +13,15 @@ import jax
 from clu import parameter_overview
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import resume
 from jaxtrain.engine.build import make_loader, unresolved_task
-from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, gradient_flow
+from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, plot_gradient_flow
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.hooks.page import WritePage
-from jaxtrain.engine.hooks.save import Save, restore_progress
+from jaxtrain.engine.hooks.save import Save, SaveSettings, restore_progress
 from jaxtrain.engine.hooks.standard import standard_hooks
 from jaxtrain.engine.initialize import check_patterns, frozen_variables, initial_variables, variable_shapes
 from jaxtrain.engine.loop import Hook, Run, run_loop
@@ -111,8 +112,12 @@ class _Trainer:
     """Only the first process reads and writes the run folder. It tells the others what its checkpoint holds."""
 
     def __init__(self, workspace: Workspace, workdir: Path, start: Start):
-        self._workspace, self._workdir, self._start = workspace, workdir, start
-        self._config, self._task, self._record = start.config, start.task, start.record
+        self._workspace = workspace
+        self._workdir = workdir
+        self._start = start
+        self._config = start.config
+        self._task = start.task
+        self._record = start.record
         self._plan = Plan.from_config(start.task, start.config)
         self._mesh = data_parallel.all_devices()
         data_parallel.require_divisible(start.config.batch_size, start.config.accumulate, self._mesh)
@@ -134,7 +139,8 @@ class _Trainer:
         loader = make_loader(self._task, self._config)
         steps_per_epoch = loader.steps_per_epoch  # Opens the data, so that a mistake shows before anything compiles.
         hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, self._config)]
-        save = Save(self._workspace.checkpoints, hooks) if multihost.is_first() else None
+        save_settings = settings_from(SaveSettings, self._config.checkpoint)
+        save = Save(self._workspace.checkpoints, hooks, save_settings) if multihost.is_first() else None
         writing_hooks = [WritePage(self._workspace), save] if save else []
         run = self._run_from(checkpoint)
         del checkpoint  # It holds a second copy of the state.
@@ -147,10 +153,9 @@ class _Trainer:
             run.ranked_after = self._record.ranked_after
             run.steps_per_epoch = self._config.steps_per_epoch or steps_per_epoch
             run.part_size = math.lcm(micro_batch_size, loader.entry_rows)
+            batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
             try:
-                with closing(
-                    loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
-                ) as batches:
+                with closing(batches):
                     run_loop(run, self._steps, batches, [*hooks, *writing_hooks])
                 return run.state
             except Diverging as diverging:
@@ -159,7 +164,8 @@ class _Trainer:
                 run, progress = self._roll_back(run, diverging, save.progress_at_start if save else None)
 
     def _resume_point(self) -> Checkpoint | None:
-        resumed, checkpoint = self._start.resumed, self._workspace.newest_checkpoint()
+        resumed = self._start.resumed
+        checkpoint = self._workspace.newest_checkpoint()
         if resumed and checkpoint:
             self._record = resume.continued_record(self._record, resumed, checkpoint, self._task, self._config)
             self._workspace.checkpoints.kept_steps = self._record.kept_steps
@@ -215,7 +221,7 @@ class _Trainer:
             phase = self._task.phase(step)
             diagnosis = diagnose(self._plan, diverging.objective, state, phase, batch, loader.source, run.part_size)
             write_json(run.folder.path / "diagnosis.json", diagnosis)
-            write_picture(run.folder.path / "gradient_flow.png", gradient_flow(diagnosis["gradients"]))
+            write_picture(run.folder.path / "gradient_flow.png", plot_gradient_flow(diagnosis["gradients"]))
             self._workspace.checkpoints.upload()
             return describe_diagnosis(diagnosis)
 

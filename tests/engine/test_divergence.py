@@ -23,10 +23,10 @@ def spoil(monkeypatch, numbers):
     """Puts NaN into the examples with these numbers, which are the second part of their generator's seed."""
 
     def example(self, entry, rng):
-        found = EXAMPLE(self, entry, rng)
-        return (
-            found | {"x": found["x"] * np.float32("nan")} if rng.bit_generator.seed_seq.entropy[1] in numbers else found
-        )
+        arrays = EXAMPLE(self, entry, rng)
+        if rng.bit_generator.seed_seq.entropy[1] in numbers:
+            arrays["x"] = arrays["x"] * np.float32("nan")
+        return arrays
 
     monkeypatch.setattr(toy.Points, "example", example)
 

@@ -64,17 +64,17 @@ def test_a_mistake_that_only_the_first_process_can_see_ends_both_with_its_messag
 def test_which_environments_are_a_cluster(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")  # A batch script, outside `srun`.
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "localhost")
-    assert launch.connection(None, None, None) is None
+    assert launch.distributed_arguments(None, None, None) is None
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b")
-    assert launch.connection(None, None, None) == {}
+    assert launch.distributed_arguments(None, None, None) == {}
     for name, value in {"SIZE": "8", "RANK": "5", "LOCAL_RANK": "1"}.items():
         monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
-    found = launch.connection("first:1234", None, None)
-    assert (found["num_processes"], found["process_id"], found["local_device_ids"]) == (8, 5, [1])
-    assert launch.connection(None, 1, None) is None
+    arguments = launch.distributed_arguments("first:1234", None, None)
+    assert (arguments["num_processes"], arguments["process_id"], arguments["local_device_ids"]) == (8, 5, [1])
+    assert launch.distributed_arguments(None, 1, None) is None
 
 
 @pytest.mark.parametrize("flags", [("first", 2, 0), ("first:1", 2, 2), ("first:1", None, None), (None, 2, 0)])
 def test_incomplete_flags_are_refused(flags):
     with pytest.raises(UsageError, match="--"):
-        launch.connection(*flags)
+        launch.distributed_arguments(*flags)

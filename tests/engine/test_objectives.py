@@ -10,7 +10,7 @@ import pytest
 
 import jaxtrain
 from jaxtrain import Loss, Objective, Plan, init_state
-from jaxtrain.engine.optim.optimizer import make_optimizer
+from jaxtrain.engine.optim.optimizer import OptimizerSettings, make_optimizer
 from jaxtrain.engine.step.precision import LossScaler
 from tests import toy
 from tests.engine.stepping import stepper
@@ -63,7 +63,7 @@ def test_an_overflow_skips_only_its_own_objective_and_lowers_only_its_scale():
     )
     state, metrics = step(state, BATCH)
     assert (state.variables["params"], metrics["a/skipped"], metrics["skipped"]) == ({"a": 0, "b": 1}, 1, 0)
-    assert [own.loss_scale.value for own in state.objectives.values()] == [512, 1024]
+    assert [objective.loss_scale.value for objective in state.objectives.values()] == [512, 1024]
     assert step(state, BATCH)[0].variables["params"] == {"a": 100, "b": 2}
 
 
@@ -89,11 +89,13 @@ def test_any_objective_that_stays_not_finite_rolls_the_run_back(tmp_path, caplog
 @pytest.mark.parametrize("name", reference("engine/optimizers.json"))
 def test_the_rarer_optimisers_follow_their_packages(name):
     settings = {"name": name, "lr": 0.01, "betas": [0.5, 0.9], "epsilon": 1e-16, "clip": 0.0}
-    settings |= {"weight_decay": 0.1 * (name != "rectified_adabelief"), "decay_vectors": True}
+    settings |= {"weight_decay": 0.0 if name == "rectified_adabelief" else 0.1, "decay_vectors": True}
     constant = {"schedule.name": "constant", "schedule.warmup_ratio": 0.0}
-    optimizer = make_optimizer(toy.config(**constant, **{f"optimizer.{key}": x for key, x in settings.items()}))
+    config = toy.config(**constant, **{f"optimizer.{key}": value for key, value in settings.items()})
+    optimizer = make_optimizer(OptimizerSettings.from_config(config))
     params = {"x": jnp.float32(noise("start", 4))}
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    state = optimizer.init(params)
+    update = jax.jit(optimizer.update)
     for gradient, expected in zip(noise("gradients", (12, 4)), reference("engine/optimizers.json")[name], strict=True):
         changes, state = update({"x": gradient}, state, params)
         params = optax.apply_updates(params, changes)

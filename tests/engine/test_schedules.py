@@ -5,14 +5,15 @@ import pytest
 
 from jaxtrain import base_config
 from jaxtrain.config.loading import with_overrides
-from jaxtrain.engine.optim.ema import make_decay, moving_average
-from jaxtrain.engine.optim.schedules import cycled_momentum, make_schedule
+from jaxtrain.config.settings import settings_from
+from jaxtrain.engine.optim.ema import EmaSettings, make_decay, moving_average
+from jaxtrain.engine.optim.schedules import ScheduleSettings, make_momentum_schedule, make_schedule
 from tests.support import reference
 
 CASES = reference("vos/schedules.json")
 PYTORCH = reference("engine/schedules.json")
 LINEAR_CYCLE = {"peak": 0.25, "shape": "linear", "start_divisor": 10.0, "end_divisor": 100.0}
-SCHEDULES = {  # The rate, the length and the settings.
+SCHEDULES = {  # The peak learning rate, the number of steps and the settings.
     "onecycle": (0.1, 30, {"name": "onecycle"}),
     "onecycle_linear": (0.5, 25, {"name": "onecycle"} | {f"onecycle.{key}": x for key, x in LINEAR_CYCLE.items()}),
     "multistep": (0.1, 20, {"name": "multistep", "milestones": [5, 12, 12, 17], "gamma": 0.5}),
@@ -23,16 +24,19 @@ SCHEDULES = {  # The rate, the length and the settings.
 
 
 def section(title, **settings):
-    return with_overrides(base_config(), {f"{title}.{key}": value for key, value in settings.items()})[title]
+    """Returns the typed settings of the config's `schedule` or `ema` section, with some keys overridden."""
+    config = with_overrides(base_config(), {f"{title}.{key}": value for key, value in settings.items()})
+    return settings_from({"schedule": ScheduleSettings, "ema": EmaSettings}[title], config[title])
 
 
 @pytest.mark.parametrize("name", [name for name in PYTORCH if not name.startswith("plateau")])
 def test_rates_follow_pytorch(name):
-    (lr, steps, settings), updates = SCHEDULES[name], np.arange(len(PYTORCH[name]["lr"]))
+    lr, steps, settings = SCHEDULES[name]
+    updates = np.arange(len(PYTORCH[name]["lr"]))
     schedule = section("schedule", **{"warmup_ratio": 0.0} | settings)
     np.testing.assert_allclose(make_schedule(schedule, lr, steps)(updates), PYTORCH[name]["lr"], 1e-5, 1e-9)
     if "momentum" in PYTORCH[name]:
-        np.testing.assert_allclose(cycled_momentum(schedule, steps)(updates), PYTORCH[name]["momentum"], 1e-5)
+        np.testing.assert_allclose(make_momentum_schedule(schedule, steps)(updates), PYTORCH[name]["momentum"], 1e-5)
 
 
 @pytest.mark.parametrize("name", ["multistep", "step", "cosine"])
@@ -82,7 +86,8 @@ def test_ema_decay(case):
 def test_ema_follows_a_variable_and_leaves_a_constant_exact():
     case = CASES["ema"][1]
     ema = moving_average(make_decay(section("ema", ratio=case["ema_ratio"]), case["total_steps"]))
-    state, constant = ema.init({"moving": jnp.float64(1), "constant": jnp.float64(0.3)}), jnp.float64(0.3)
+    constant = jnp.float64(0.3)
+    state = ema.init({"moving": jnp.float64(1), "constant": constant})
     for update, expected in zip(case["updates"], case["average_of_cos"], strict=True):
         average, state = ema.update({"moving": np.cos(update), "constant": constant}, state)
         assert average["moving"] == pytest.approx(expected, rel=1e-5)

@@ -34,9 +34,9 @@ def test_loss_scale_follows_gradscaler(name):
     step, state = stepper(plan), init_state(plan, {"params": {"p": jnp.float32(0)}})
     for index, overflow in enumerate(case["overflow"]):
         state, metrics = step(state, np.float32([[np.inf, np.nan][index % 2] if overflow else 1]))
-        found = metrics["loss_scale"], *state.objectives["one"].loss_scale[:2], state.variables["params"]["p"]
+        actual = metrics["loss_scale"], *state.objectives["one"].loss_scale[:2], state.variables["params"]["p"]
         expected = [case[key][index] for key in ("scale_used", "scale_after", "good_steps_after", "param_after")]
-        assert [float(value) for value in found] == expected, index
+        assert [float(value) for value in actual] == expected, index
 
 
 def test_one_fp16_update_as_in_fairseq():
@@ -47,14 +47,14 @@ def test_one_fp16_update_as_in_fairseq():
     plan = Plan({"line": Objective(loss, optax.adam(0.1))}, scaler=LossScaler(1, 2, 0.5, interval=1))
     state = init_state(plan, {"params": {"w": jnp.float32(3), "b": jnp.float32(5)}})
     state, metrics = stepper(plan)(state, np.float16([2]))
-    found = {
+    actual = {
         "loss": metrics["loss"].compute(),
         "grad_norm": metrics["grad_norm"].compute(),
         "weight": state.variables["params"]["w"],
         "bias": state.variables["params"]["b"],
         "scale_after": state.objectives["line"].loss_scale.value,
     }
-    assert jax.tree.map(float, found) == pytest.approx({key: SCALER["one_step_amp"][key] for key in found}, abs=1e-5)
+    assert jax.tree.map(float, actual) == pytest.approx({key: SCALER["one_step_amp"][key] for key in actual}, abs=1e-5)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -100,12 +100,11 @@ def test_micro_batches_hand_on_their_mutable_state():
 
 
 def test_objectives_run_in_order_and_skip_on_their_own():
-    def towards(own, target):
-        return Objective(
-            lambda variables, batch, _: Loss((variables["params"][own] - target(variables["params"], batch)) ** 2 / 2),
-            optax.sgd(1.0),
-            trains=lambda name: name == own,
-        )
+    def towards(parameter, target):
+        def loss(variables, batch, context):
+            return Loss((variables["params"][parameter] - target(variables["params"], batch)) ** 2 / 2)
+
+        return Objective(loss, optax.sgd(1.0), trains=lambda name: name == parameter)
 
     plan = Plan(
         {"a": towards("a", lambda params, batch: batch[0]), "b": towards("b", lambda params, _: params["a"] + 1)}

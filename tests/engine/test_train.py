@@ -175,9 +175,10 @@ def extended(monkeypatch, **fields):
 
 def test_a_resume_takes_only_the_changes_that_the_task_allows_and_keeps_its_metric(tmp_path, monkeypatch):
     def config(weights, stop_at=0):
-        with (own := toy.config(stop_at=stop_at)).unlocked():
-            own.loss = {"weights": weights}
-        return own
+        with_loss = toy.config(stop_at=stop_at)
+        with with_loss.unlocked():
+            with_loss.loss = {"weights": weights}
+        return with_loss
 
     jaxtrain.train(config([1], stop_at=2), tmp_path)
     with pytest.raises(jaxtrain.UsageError, match=r"loss.weights is \[2\]"):

@@ -69,12 +69,12 @@ def test_trajectories_follow_pytorch(case):
     for update in range(20):
         batch = window(update, plan.accumulate)
         state, metrics = step(state, batch | ({"y": batch["y"] * np.inf} if update in overflows else {}))
-        found = state.variables["params"] | {"lr": metrics["lr"]}
+        actual = state.variables["params"] | {"lr": metrics["lr"]}
         if update not in overflows:
-            found |= {key: metrics[key].compute() for key in ("loss", "grad_norm")}
+            actual |= {key: metrics[key].compute() for key in ("loss", "grad_norm")}
         if overflows:
-            found["scale_after"] = state.objectives["fit"].loss_scale.value
-        for key, value in found.items():
+            actual["scale_after"] = state.objectives["fit"].loss_scale.value
+        for key, value in actual.items():
             np.testing.assert_allclose(value, TRAJECTORIES[f"{case}/{key}"][update], atol=1e-5, err_msg=key)
 
 

@@ -43,10 +43,9 @@ def start(name, balance=None, **overrides):
     settings = config(name, **{"steps_per_epoch": 2.0, "weighting__optimizer": "sgd"} | overrides)
     plan = jaxtrain.Plan.from_config(make_task(settings), settings)
     state = jaxtrain.init_state(plan, make_task(settings).init(None))
-    own = state.objectives["fit"]
-    return stepper(plan), state._replace(
-        objectives={"fit": own._replace(balance=own.balance._replace(**balance or {}))}
-    )
+    objective_state = state.objectives["fit"]
+    objective_state = objective_state._replace(balance=objective_state.balance._replace(**balance or {}))
+    return stepper(plan), state._replace(objectives={"fit": objective_state})
 
 
 def values(state):
@@ -65,7 +64,8 @@ def test_uncertainty_has_the_originals_total_and_gradient(kind):
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_gradnorm_has_the_originals_total_and_gradient(accumulate):
-    close(VALUES["w"] / VALUES["w"].mean(), weights := VALUES["gradnorm_w"])
+    weights = VALUES["gradnorm_w"]
+    close(VALUES["w"] / VALUES["w"].mean(), weights)
     balance = {"values": weights, "reference": VALUES["initial_losses"], "epoch": np.int32(1)}
     step, state = start("gradnorm", balance, weighting__alpha=1.5, weighting__lr=0.01, accumulate=accumulate)
     state, metrics = step(state, BATCH)
@@ -89,7 +89,8 @@ def test_gradnorm_ignores_large_gradients_and_keeps_its_weights_positive(limit, 
 
 
 def test_dwa_follows_the_last_two_epochs():
-    (step, state), losses, weights = start("dwa"), [], []
+    step, state = start("dwa")
+    losses, weights = [], []
     for _ in range(7):
         state, metrics = step(state, BATCH)
         losses.append([metrics[name].compute() for name in NAMES])

@@ -1,10 +1,11 @@
-"""Looking at the weights during training."""
+"""Evaluating the model during training and after it, and drawing its output on training batches."""
 
 import heapq
 import logging
 import math
 from collections.abc import Callable
 from numbers import Real
+from typing import Any
 
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine.hooks.divergence import Diverging
@@ -12,20 +13,25 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.parallel.data_parallel import on_one_device
 from jaxtrain.engine.seen_data import mark_training_data
-from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures
+from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures, Task
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _WORST_CASES = 10
 
 
-def describe(evaluation: Evaluation) -> str:
-    scores = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.scores.items())
-    baseline = "" if evaluation.baseline is None else f" (baseline {evaluation.baseline:.4f})"
-    return scores + baseline + (", ON TRAINING DATA" if evaluation.on_training_data else "")
+def describe_evaluation(evaluation: Evaluation) -> str:
+    """Formats the scores as one line, with the baseline and a warning if they were measured on training data."""
+    text = ", ".join(f"{name} {value:.4f}" for name, value in evaluation.scores.items())
+    if evaluation.baseline is not None:
+        text += f" (baseline {evaluation.baseline:.4f})"
+    if evaluation.on_training_data:
+        text += ", ON TRAINING DATA"
+    return text
 
 
-def _reported(run: Run, evaluate: Callable[[Variables], Evaluation], section: str) -> Evaluation:
+def _evaluate_and_log(run: Run, evaluate: Callable[[Variables], Evaluation], section: str) -> Evaluation:
+    """Evaluates the final variables, and adds the scores and pictures to this step's logs as `SECTION/NAME`."""
     with run.aside():
         evaluation = evaluate(on_one_device(run.state.final_variables))
     run.scalars |= {f"{section}/{name}": value for name, value in evaluation.scores.items()}
@@ -34,10 +40,11 @@ def _reported(run: Run, evaluate: Callable[[Variables], Evaluation], section: st
 
 
 class Evaluate(Hook):
-    """Scores the averaged weights, tracks the best score and sums both up."""
+    """Evaluates the model (its EMA, if it has one), ranks the `keep_best` best steps, and fills in `summary.json`."""
 
-    def __init__(self, evaluate: Callable[[Variables], Evaluation]):
+    def __init__(self, evaluate: Callable[[Variables], Evaluation], keep_best: int):
         self._evaluate = evaluate
+        self._keep_best = keep_best
 
     def start(self, run: Run) -> None:
         run.on_training_data = run.folder.read_summary().get("on_training_data", False)
@@ -45,44 +52,63 @@ class Evaluate(Hook):
     def after_step(self, run: Run) -> None:
         if isinstance(run.failure, Diverging) or not run.due(run.eval_every):
             return
-        evaluation = mark_training_data(_reported(run, self._evaluate, "eval"), run.config.data)
-        log.info("Step %d: %s", run.step, describe(evaluation))
+        evaluation = _evaluate_and_log(run, self._evaluate, "eval")
+        evaluation = mark_training_data(evaluation, run.config.data)
+        log.info("Step %d: %s", run.step, describe_evaluation(evaluation))
         run.on_training_data = bool(evaluation.on_training_data)
         if run.on_training_data:
             run.scalars["eval/on_training_data"] = 1
         if evaluation.cases and multihost.is_first():
             write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
-        value, sign = evaluation.scores[run.task.metric], 1 if run.task.higher_is_better else -1
-        if math.isfinite(value):
-            ranked = sorted([*run.ranking, (run.step, value)], key=lambda entry: -sign * entry[1])
-            run.ranking = ranked[: run.config.checkpoint.keep_best]
-        run.summary = {
-            "metric": run.task.metric,
-            "value": value,
-            "baseline": evaluation.baseline,
-            "on_training_data": run.on_training_data,
-            "higher_is_better": run.task.higher_is_better,
-            "step": run.step,
-            "best": {"value": run.best_value, "step": run.best_step},
-            "ranking": [{"value": value, "step": step} for step, value in run.ranking],
-        }
-        if run.ranked_after:
-            run.summary["ranked_after"] = run.ranked_after
-        if worst := _worst_cases(evaluation, run.task.metric, sign):
-            run.summary["worst"] = worst
+
+        score = evaluation.scores[run.task.metric]
+        if math.isfinite(score):
+            entries = [*run.ranking, (run.step, score)]
+            entries.sort(key=lambda entry: _badness_of_score(run.task, entry[1]))
+            run.ranking = entries[: self._keep_best]
+        run.summary = _summarise(run, evaluation)
 
 
-def _worst_cases(evaluation: Evaluation, metric: str, sign: int) -> list[Case]:
-    def by_the_metric(case: Case) -> float:
-        return -sign * float(score) if isinstance(score := case.get(metric), Real) else math.nan
+def _badness_of_score(task: Task, score: float) -> float:
+    return -score if task.higher_is_better else score
 
-    badness = evaluation.badness or by_the_metric
-    worst = heapq.nlargest(_WORST_CASES, (case for case in evaluation.cases if not math.isnan(badness(case))), badness)
-    return [{key: float(x) if isinstance(x, Real) else str(x) for key, x in case.items()} for case in worst]
+
+def _summarise(run: Run, evaluation: Evaluation) -> dict[str, Any]:
+    """Returns the content of `summary.json`."""
+    summary: dict[str, Any] = {
+        "metric": run.task.metric,
+        "value": evaluation.scores[run.task.metric],
+        "baseline": evaluation.baseline,
+        "on_training_data": run.on_training_data,
+        "higher_is_better": run.task.higher_is_better,
+        "step": run.step,
+        "best": {"value": run.best_value, "step": run.best_step},
+        "ranking": [{"value": value, "step": step} for step, value in run.ranking],
+    }
+    if run.ranked_after:
+        summary["ranked_after"] = run.ranked_after
+    if worst := _worst_cases(evaluation, run.task):
+        summary["worst"] = worst
+    return summary
+
+
+def _worst_cases(evaluation: Evaluation, task: Task) -> list[Case]:
+    """Returns the worst cases as JSON values, worst first. Those without a score are left out."""
+
+    def badness_by_metric(case: Case) -> float:
+        score = case.get(task.metric)
+        return _badness_of_score(task, float(score)) if isinstance(score, Real) else math.nan
+
+    badness = evaluation.badness or badness_by_metric
+    scored_cases = [case for case in evaluation.cases if not math.isnan(badness(case))]
+    return [
+        {column: float(value) if isinstance(value, Real) else str(value) for column, value in case.items()}
+        for case in heapq.nlargest(_WORST_CASES, scored_cases, key=badness)
+    ]
 
 
 class FinalTest(Hook):
-    """Scores the last weights once, when training is over and not merely paused by `stop_at`."""
+    """Scores the final weights on the test set, when training is over and not merely paused by `stop_at`."""
 
     def __init__(self, evaluate: Callable[[Variables], Evaluation]):
         self._evaluate = evaluate
@@ -90,20 +116,21 @@ class FinalTest(Hook):
     def after_step(self, run: Run) -> None:
         if run.failure or not run.finished or run.paused:
             return
-        evaluation = _reported(run, self._evaluate, "test")
-        log.info("Test: %s", describe(evaluation))
+        evaluation = _evaluate_and_log(run, self._evaluate, "test")
+        log.info("Test: %s", describe_evaluation(evaluation))
         if evaluation.cases and multihost.is_first():
             write_records(run.folder.path / "test_results.csv", evaluation.cases)
 
 
 class DrawBatch(Hook):
-    """Pictures what the current weights make of the latest training batch."""
+    """Draws the output of the current weights, not of their EMA, on the latest training batch."""
 
-    def __init__(self, draw: Callable[[Variables, Batch], Pictures]):
+    def __init__(self, draw: Callable[[Variables, Batch], Pictures], every: int):
         self._draw = draw
+        self._every = every
 
     def after_step(self, run: Run) -> None:
-        if run.due(run.config.picture_every):
+        if run.due(self._every):
             with run.aside():
                 pictures = self._draw(on_one_device(run.state.variables), run.batch)
             run.pictures |= {f"train/{name}": picture for name, picture in pictures.items()}

@@ -1,4 +1,4 @@
-"""Picturing the curves so far."""
+"""Plotting the training curves as pictures, for `history=true`."""
 
 import math
 import re
@@ -16,13 +16,17 @@ _GROUPED = re.compile(r"\w+/\[(\w+)\] (.+)")
 class DrawHistory(Hook):
     """Plots the losses with the task's metric, the terms of the loss, and each group of metrics `[group] name`."""
 
+    def __init__(self, every: int):
+        self._every = every
+
     def after_step(self, run: Run) -> None:
-        if not run.due(run.config.picture_every):
+        if not run.due(self._every):
             return
         with run.aside():
             figures: dict[str, dict[str, plots.Curve]] = defaultdict(dict)
             scores: dict[str, plots.Curve] = {}
-            for key, curve in _curves([*run.folder.read_metrics(), {"step": run.step, **run.scalars}]).items():
+            rows = [*run.folder.read_metrics(), {"step": run.step, **run.scalars}]
+            for key, curve in _curves(rows).items():
                 if _LOSS_OR_GRADIENT_NORM.fullmatch(key):
                     figures["main"][key] = curve
                 elif key.endswith(f"/{run.task.metric}"):
@@ -30,7 +34,8 @@ class DrawHistory(Hook):
                 elif term := _LOSS_TERM.fullmatch(key):
                     figures["terms"][term[1]] = curve
                 elif grouped := _GROUPED.fullmatch(key):
-                    figures[grouped[1]][grouped[2]] = curve
+                    group, name = grouped.groups()
+                    figures[group][name] = curve
             for title, curves in figures.items():
                 run.pictures[f"history/{title}"] = plots.curves(title, curves, scores if title == "main" else {})
 
@@ -41,6 +46,7 @@ def _curves(rows: list[dict[str, Any]]) -> dict[str, tuple[list[int], list[float
     for row in rows:
         for key, value in row.items():
             if value is not None and math.isfinite(value):
-                curves[key][0].append(row["step"])
-                curves[key][1].append(value)
+                steps, values = curves[key]
+                steps.append(row["step"])
+                values.append(value)
     return curves

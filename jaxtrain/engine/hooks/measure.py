@@ -1,4 +1,4 @@
-"""Turning the steps' metrics, their time and their memory into the scalars of a report."""
+"""Turning the steps' metrics, their timing and their memory use into scalars to log."""
 
 import math
 import re
@@ -7,48 +7,70 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.means import Means
+from jaxtrain.engine.means import RunningMeans
 from jaxtrain.engine.task import Batch, PerExample
 
 _SMOOTHING = 0.985
 
 
 def _host_peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
 
 
 def peak_memory_gb() -> float:
-    """The accelerator's peak, or on a CPU the process's."""
+    """Returns the accelerator's peak memory use or, on a CPU, the process's."""
     stats = jax.local_devices()[0].memory_stats()
     return stats["peak_bytes_in_use"] / 1e9 if stats else _host_peak_gb()
 
 
-class Measure(Hook):
-    """Reports every `log_every` steps, and whenever an earlier hook has something to report."""
+class _Clock(NamedTuple):
+    """Counters whose differences between two logs give the throughput."""
 
-    def __init__(self) -> None:
-        self._means = Means()
+    step: int
+    training_s: float
+    data_wait_s: float
+
+
+def _read_clock(run: Run) -> _Clock:
+    return _Clock(run.step, time.perf_counter() - run.aside_s, run.data_wait_s)
+
+
+class Measure(Hook):
+    """Logs the mean metrics, throughput and memory use every `log_every` steps, and whenever an earlier hook logs."""
+
+    def __init__(self, log_every: int, batch_size: int):
+        self._log_every = log_every
+        self._batch_size = batch_size
+        self._means = RunningMeans()
 
     def start(self, run: Run) -> None:
-        self._mark = self._now(run)
+        self._last_log = _read_clock(run)
 
     def after_step(self, run: Run) -> None:
         self._means.add(run.metrics)
-        if not (run.scalars or run.due(run.config.log_every)):
+        if not (run.scalars or run.due(self._log_every)):
             return
         run.scalars |= {f"train/{name}": value for name, value in self._means.take().items()}
 
-        previous, self._mark = self._mark, self._now(run)
-        steps, seconds, waited = (self._mark - previous).tolist()
-        run.scalars |= {"time/step_s": seconds / steps, "time/data_wait_s": waited / steps}
-        run.scalars["time/examples_per_s"] = run.config.batch_size * steps / seconds
-        run.scalars |= {"memory/peak_gb": peak_memory_gb(), "memory/host_peak_gb": _host_peak_gb()}
+        now = _read_clock(run)  # Taking the means has waited for the device, so the steps are really over.
+        steps = now.step - self._last_log.step
+        seconds = now.training_s - self._last_log.training_s
+        run.scalars |= {
+            "time/step_s": seconds / steps,
+            "time/data_wait_s": (now.data_wait_s - self._last_log.data_wait_s) / steps,
+            "time/examples_per_s": self._batch_size * steps / seconds,
+        }
+        self._last_log = now
+
+        run.scalars["memory/peak_gb"] = peak_memory_gb()
+        run.scalars["memory/host_peak_gb"] = _host_peak_gb()
         run.scalars["memory/free_disk_gb"] = shutil.disk_usage(run.folder.path).free / 1e9
         if run.rollbacks:
             run.scalars["train/rollbacks"] = len(run.rollbacks)
@@ -57,57 +79,63 @@ class Measure(Hook):
         return self._means.state()
 
     def restore(self, state: Any) -> None:
-        self._means = Means(state)
-
-    @staticmethod
-    def _now(run: Run) -> np.ndarray:
-        return np.array([run.step, time.perf_counter() - run.aside_s, run.data_wait_s])
+        self._means = RunningMeans(state)
 
 
 class Smooth(Hook):
-    """Adds moving averages of every step's loss and gradient norm to each report."""
+    """Logs exponential moving averages of the loss and the gradient norm, as `smoothed_loss` and so on."""
 
     def __init__(self) -> None:
-        self._pending: list[dict] = []
-        self._values: dict[str, float] = {}
+        self._on_device: list[dict] = []
+        self._smoothed: dict[str, float] = {}
 
     def after_step(self, run: Run) -> None:
-        smoothed = (name for name in run.metrics if name.rpartition("/")[2] in ("loss", "grad_norm"))
-        self._pending.append({name: run.metrics[name] for name in smoothed})
+        names = [name for name in run.metrics if name.rpartition("/")[2] in ("loss", "grad_norm")]
+        self._on_device.append({name: run.metrics[name] for name in names})
         if run.scalars:
-            run.scalars |= {re.sub(r"(\w+)$", r"smoothed_\1", f"train/{name}"): x for name, x in self.state().items()}
+            self._fetch()
+            for name, value in self._smoothed.items():
+                run.scalars[re.sub(r"(\w+)$", r"smoothed_\1", f"train/{name}")] = value
 
     def state(self) -> Any:
-        for means in jax.device_get(self._pending):
-            for name, mean in means.items():
-                if mean.count and math.isfinite(value := float(mean.total / mean.count)):
-                    self._values[name] = _SMOOTHING * self._values.get(name, value) + (1 - _SMOOTHING) * value
-        self._pending = []
-        return self._values
+        self._fetch()
+        return self._smoothed
 
     def restore(self, state: Any) -> None:
-        self._pending, self._values = [], dict(state)
+        self._on_device = []
+        self._smoothed = dict(state)
+
+    def _fetch(self) -> None:
+        for metrics in jax.device_get(self._on_device):
+            for name, average in metrics.items():
+                value = float(average.total / average.count) if average.count else math.nan
+                if math.isfinite(value):
+                    self._smoothed[name] = _SMOOTHING * self._smoothed.get(name, value) + (1 - _SMOOTHING) * value
+        self._on_device = []
 
 
 class SummariseEpoch(Hook):
-    """Keeps an epoch's `PerExample` metrics, and reports what the task makes of all of them as `epoch/NAME`."""
+    """Collects an epoch's `PerExample` metrics, and logs the task's scores of them as `epoch/NAME`."""
 
     def __init__(self, summarise: Callable[[Batch], dict[str, float]]):
         self._summarise = summarise
-        self._kept: list[Batch] = []
+        self._batches: list[Batch] = []
 
     def after_step(self, run: Run) -> None:
-        self._kept.append({name: x.values for name, x in run.metrics.items() if isinstance(x, PerExample)})
+        per_example = {name: metric.values for name, metric in run.metrics.items() if isinstance(metric, PerExample)}
+        self._batches.append(per_example)
 
     def after_epoch(self, run: Run) -> None:
-        run.scalars |= {f"epoch/{name}": value for name, value in self._summarise(self._joined()).items()}
-        self._kept = []
+        run.scalars |= {f"epoch/{name}": value for name, value in self._summarise(self._epoch_so_far()).items()}
+        self._batches = []
 
     def state(self) -> Any:
-        return {name: [str(values.dtype), values.tolist()] for name, values in self._joined().items()}
+        return {name: [str(values.dtype), values.tolist()] for name, values in self._epoch_so_far().items()}
 
     def restore(self, state: Any) -> None:
-        self._kept = [{name: np.array(values, dtype) for name, (dtype, values) in state.items()}] if state else []
+        self._batches = [{name: np.array(values, dtype) for name, (dtype, values) in state.items()}] if state else []
 
-    def _joined(self) -> Batch:
-        return jax.tree.map(lambda *x: np.concatenate(x), *jax.device_get(self._kept)) if self._kept else {}
+    def _epoch_so_far(self) -> Batch:
+        if not self._batches:
+            return {}
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *jax.device_get(self._batches))

@@ -1,17 +1,17 @@
-"""Acting when a metric stops improving: a lower rate, or an early end."""
+"""Reacting to a metric that stops improving: reducing the learning rate on a plateau, and early stopping."""
 
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from ml_collections import ConfigDict
 
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.engine.means import Means
+from jaxtrain.engine.means import RunningMeans
 from jaxtrain.engine.optim.transforms import rate_factor
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
@@ -19,8 +19,37 @@ from jaxtrain.errors import UsageError, require_choice
 log = logging.getLogger(__name__)
 
 
-def _sign(section: str, mode: str, metric: str, task: Task) -> int:
-    """What turns the metric into one that should fall."""
+@dataclass(frozen=True)
+class PlateauSettings:
+    """The config's `plateau` section, with the peak learning rate that `min_lr` is compared with."""
+
+    metric: str
+    mode: str
+    factor: float
+    patience: int
+    threshold: float
+    relative: bool
+    cooldown: int
+    min_lr: float
+    every: int
+    peak_lr: float
+
+
+@dataclass(frozen=True)
+class EarlyStopSettings:
+    """The config's `early_stop` section, with its grace period converted to steps."""
+
+    patience: int
+    metric: str
+    mode: str
+    min_delta: float
+    cumulative: bool
+    in_steps: bool
+    grace_steps: int
+
+
+def _sign_to_minimise(section: str, mode: str, metric: str, task: Task) -> int:
+    """Returns 1 for a metric that should fall, and -1 for one that should rise."""
     require_choice(f"{section}.mode", mode, ("auto", "min", "max"))
     if mode != "auto":
         return 1 if mode == "min" else -1
@@ -31,97 +60,129 @@ def _sign(section: str, mode: str, metric: str, task: Task) -> int:
     raise UsageError(f"{section}.mode=auto cannot tell which way {section}.metric={metric} should go. Say min or max.")
 
 
-def _look_up(section: str, metric: str, values: Mapping[str, float]) -> float:
+def _look_up_metric(section: str, metric: str, values: Mapping[str, Any]) -> Any:
     require_choice(f"{section}.metric", metric, values)
     return values[metric]
 
 
 class ReduceOnPlateau(Hook):
-    """PyTorch's rule; optax's cuts one value earlier. The factor itself is in the optimisers' states."""
+    """Reduces the learning rate as PyTorch's ReduceLROnPlateau does. optax's version reduces it one measurement sooner.
 
-    _best: float | None = None
-    _bad = 0
-    _cooling = 0
+    The accumulated factor lives in the optimisers' states, so changing it causes no recompilation.
+    """
 
-    def __init__(self, task: Task, config: ConfigDict):
-        self._settings, self._lr = config.plateau, config.optimizer.lr
-        self._sign = _sign("plateau", config.plateau.mode, config.plateau.metric, task)
-        self._means = Means()
+    def __init__(self, task: Task, settings: PlateauSettings):
+        self._settings = settings
+        self._sign = _sign_to_minimise("plateau", settings.mode, settings.metric, task)
+        self._means = RunningMeans()
+        self._best: float | None = None
+        self._bad_measurements = 0
+        self._cooldown_left = 0
 
     def after_step(self, run: Run) -> None:
         metric = self._settings.metric
-        if metric.startswith("train/"):
-            _look_up("plateau", metric, {f"train/{name}": 0 for name in run.metrics})
-            self._means.add({metric: run.metrics[metric.removeprefix("train/")]})
-            due, values = run.on_period(self._settings.every), self._means.take
-        else:
-            due = run.ends_epoch if metric.startswith("epoch/") else run.on_period(run.eval_every)
-            values = run.scalars.copy
-        if due and not run.failure and self._has_stalled(self._sign * _look_up("plateau", metric, values())):
-            self._lower_the_rate(run)
+        is_training_metric = metric.startswith("train/")
+        if is_training_metric:
+            step_metrics = {f"train/{name}": value for name, value in run.metrics.items()}
+            self._means.add({metric: _look_up_metric("plateau", metric, step_metrics)})
+        if run.failure or not self._is_measurement_due(run):
+            return
+        values = self._means.take() if is_training_metric else run.scalars
+        self._record(self._sign * _look_up_metric("plateau", metric, values))
+        if self._bad_measurements > self._settings.patience:
+            self._reduce_learning_rate(run)
+            self._cooldown_left = self._settings.cooldown
+            self._bad_measurements = 0
 
-    def _has_stalled(self, value: float) -> bool:
-        settings, best = self._settings, self._best
-        if best is None:
-            better = math.isfinite(value)
-        else:
-            better = value < best - settings.threshold * (abs(best) if settings.relative else 1)
-        self._best, self._bad = (value, 0) if better else (best, self._bad + 1)
-        if self._cooling:
-            self._cooling, self._bad = self._cooling - 1, 0
-        if stalled := self._bad > settings.patience:
-            self._cooling, self._bad = settings.cooldown, 0
-        return stalled
+    def _is_measurement_due(self, run: Run) -> bool:
+        if self._settings.metric.startswith("train/"):
+            return run.on_period(self._settings.every)
+        if self._settings.metric.startswith("epoch/"):
+            return run.ends_epoch
+        return run.on_period(run.eval_every)
 
-    def _lower_the_rate(self, run: Run) -> None:
+    def _record(self, value: float) -> None:
+        if self._is_improvement(value):
+            self._best = value
+            self._bad_measurements = 0
+        else:
+            self._bad_measurements += 1
+        if self._cooldown_left:
+            self._cooldown_left -= 1
+            self._bad_measurements = 0
+
+    def _is_improvement(self, value: float) -> bool:
+        if self._best is None:
+            return math.isfinite(value)
+        margin = self._settings.threshold * (abs(self._best) if self._settings.relative else 1)
+        return value < self._best - margin
+
+    def _reduce_learning_rate(self, run: Run) -> None:
+        lowest_factor = self._settings.min_lr / self._settings.peak_lr
         objectives = dict(run.state.objectives)
-        for name, own in objectives.items():
-            if isinstance(old := rate_factor(own.optimizer), jax.Array):
-                factor = np.float32(max(float(old) * self._settings.factor, self._settings.min_lr / self._lr))
-                placed = jax.make_array_from_process_local_data(old.sharding, np.asarray(factor))
-                objectives[name] = own._replace(optimizer=optax.tree.set(own.optimizer, rate_factor=placed))
+        for name, objective_state in objectives.items():
+            old_factor = rate_factor(objective_state.optimizer)
+            if not isinstance(old_factor, jax.Array):
+                continue  # An optimiser that `make_objective` did not build has no such factor.
+            new_factor = np.asarray(max(float(old_factor) * self._settings.factor, lowest_factor), np.float32)
+            replicated = jax.make_array_from_process_local_data(old_factor.sharding, new_factor)
+            optimizer_state = optax.tree.set(objective_state.optimizer, rate_factor=replicated)
+            objectives[name] = objective_state._replace(optimizer=optimizer_state)
         run.state = run.state._replace(objectives=objectives)
 
     def state(self) -> Any:
-        return {"best": self._best, "bad": self._bad, "cooling": self._cooling, "means": self._means.state()}
+        return {
+            "best": self._best,
+            "bad": self._bad_measurements,
+            "cooling": self._cooldown_left,
+            "means": self._means.state(),
+        }
 
     def restore(self, state: Any) -> None:
-        self._best, self._bad, self._cooling = state["best"], state["bad"], state["cooling"]
-        self._means = Means(state["means"])
+        self._best = state["best"]
+        self._bad_measurements = state["bad"]
+        self._cooldown_left = state["cooling"]
+        self._means = RunningMeans(state["means"])
 
 
 class StopEarly(Hook):
     """Ends the run after `patience` evaluations in a row without improvement, or at one that is NaN."""
 
-    _best: float | None = None
-    _bad = 0
-
-    def __init__(self, task: Task, config: ConfigDict):
-        self._settings = config.early_stop
-        self._metric = "eval/" + (self._settings.metric or task.metric).removeprefix("eval/")
-        self._sign = _sign("early_stop", self._settings.mode, self._metric, task)
+    def __init__(self, task: Task, settings: EarlyStopSettings):
+        self._settings = settings
+        self._metric = "eval/" + (settings.metric or task.metric).removeprefix("eval/")
+        self._sign = _sign_to_minimise("early_stop", settings.mode, self._metric, task)
+        self._best: float | None = None
+        self._patience_used = 0
 
     def start(self, run: Run) -> None:
-        if self._bad >= self._settings.patience:
-            log.info("Stopped early at step %d: %s no longer improves.", run.step, self._metric)
-            run.stop_at = run.step
+        self._stop_if_out_of_patience(run)  # A run that stopped early stays stopped when it is resumed.
 
     def after_step(self, run: Run) -> None:
         if run.failure or not run.on_period(run.eval_every):
             return
-        value = self._sign * _look_up("early_stop", self._metric, run.scalars)
+        settings = self._settings
+        value = self._sign * _look_up_metric("early_stop", self._metric, run.scalars)
         if math.isnan(value):
-            self._bad = self._settings.patience
-        elif self._best is None or value < self._best - self._settings.min_delta:
-            self._best, self._bad = value, 0
+            self._patience_used = settings.patience
+        elif self._best is None or value < self._best - settings.min_delta:
+            self._best = value
+            self._patience_used = 0
         else:
-            self._best = self._best if self._settings.cumulative else min(self._best, value)
-            counts = run.step > self._settings.grace * run.config.eval_every
-            self._bad += counts * (run.eval_every if self._settings.in_steps else 1)
-        self.start(run)
+            if not settings.cumulative:
+                self._best = min(self._best, value)
+            if run.step > settings.grace_steps:
+                self._patience_used += run.eval_every if settings.in_steps else 1
+        self._stop_if_out_of_patience(run)
+
+    def _stop_if_out_of_patience(self, run: Run) -> None:
+        if self._patience_used >= self._settings.patience:
+            log.info("Stopped early at step %d: %s no longer improves.", run.step, self._metric)
+            run.stop_at = run.step
 
     def state(self) -> Any:
-        return {"best": self._best, "bad": self._bad}
+        return {"best": self._best, "bad": self._patience_used}
 
     def restore(self, state: Any) -> None:
-        self._best, self._bad = state["best"], state["bad"]
+        self._best = state["best"]
+        self._patience_used = state["bad"]

@@ -1,10 +1,11 @@
-"""Where reports go: the terminal, `metrics.jsonl`, `summary.json`, TensorBoard and `pictures/`."""
+"""Writing the logs: `metrics.jsonl`, `summary.json`, `pictures/`, TensorBoard, and the progress bar."""
 
 import logging
 import re
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -17,26 +18,32 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.storage.run_folder import write_json
 
 log = logging.getLogger(__name__)
-_ON_THE_BAR = re.compile(r"train/(.*/loss|loss|smoothed_loss|lr|grad_norm)")
+_PROGRESS_BAR_METRICS = re.compile(r"train/(.*/loss|loss|smoothed_loss|lr|grad_norm)")
 
 
 class WriteReports(Hook):
-    """On a full disk training goes on, and the rows wait for the next report."""
+    """Writes each step's scalars, pictures and summary.
+
+    If the disk is full, training goes on, and the unwritten rows of `metrics.jsonl` wait for the next attempt.
+    """
+
+    def __init__(self, pictures_to_keep: int):
+        self._pictures_to_keep = pictures_to_keep
 
     def start(self, run: Run) -> None:
         run.folder.drop_metrics_after(run.step)
-        self._rows: list[dict[str, Any]] = []
-        events = run.folder.path / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
-        events.parent.mkdir(exist_ok=True)
-        # Not EventFileWriter: when its thread dies of a full disk, it writes nothing more.
-        self._board = RecordWriter(events.open("wb"))
-        self._event(0, file_version="brain.Event:2")
-        # Hides the events of the steps that this run takes again.
-        self._event(run.step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._unwritten_rows: list[dict[str, Any]] = []
+        events_file = run.folder.path / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+        events_file.parent.mkdir(exist_ok=True)
+        # TensorBoard's EventFileWriter is avoided, because it writes nothing more once a full disk kills its thread.
+        self._tensorboard = RecordWriter(events_file.open("wb"))
+        self._write_event(0, file_version="brain.Event:2")
+        # This event makes TensorBoard hide its earlier values for the steps that a resumed run takes again.
+        self._write_event(run.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def after_step(self, run: Run) -> None:
         if run.scalars:
-            self._rows.append({"step": run.step, **dict(sorted(run.scalars.items()))})
+            self._unwritten_rows.append({"step": run.step, **dict(sorted(run.scalars.items()))})
         if not (run.scalars or run.pictures):
             return
         try:
@@ -45,47 +52,55 @@ class WriteReports(Hook):
             log.warning("Could not write the report of step %d in %s: %s.", run.step, run.folder.path, error)
 
     def _write(self, run: Run) -> None:
-        run.folder.append_metrics(self._rows)
-        self._rows = []
+        run.folder.append_metrics(self._unwritten_rows)
+        self._unwritten_rows = []
         if run.summary:
             write_json(run.folder.summary_file, run.summary)
             run.summary = {}
         values: list[dict] = [{"tag": name, "simple_value": float(value)} for name, value in run.scalars.items()]
         for name, picture in run.pictures.items():
-            write_picture(
-                file := picture_file(run.folder.path / "pictures", f"{name}_{run.step:06d}", picture), picture
-            )
-            if keep := run.config.picture_keep:
-                kind = file.stem.rpartition("_")[0]
-                by_step = {x.stem.removeprefix(f"{kind}_"): x for x in file.parent.iterdir()}
-                for step in sorted(filter(str.isdecimal, by_step), key=int)[:-keep]:
-                    by_step[step].unlink()
-                continue
-            image = {"height": len(picture), "width": picture.shape[1], "encoded_image_string": file.read_bytes()}
-            values.append({"tag": name, "image": image})
-        self._event(run.step, summary={"value": values})
-        self._board.flush()
+            file = picture_file(run.folder.path / "pictures", f"{name}_{run.step:06d}", picture)
+            write_picture(file, picture)
+            if self._pictures_to_keep:  # TensorBoard gets none then, because nothing can be deleted from its file.
+                _delete_older_pictures(file, self._pictures_to_keep)
+            else:
+                height, width = picture.shape[:2]
+                image = {"height": height, "width": width, "encoded_image_string": file.read_bytes()}
+                values.append({"tag": name, "image": image})
+        self._write_event(run.step, summary={"value": values})
+        self._tensorboard.flush()
 
-    def _event(self, step: int, **content: Any) -> None:
-        self._board.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+    def _write_event(self, step: int, **content: Any) -> None:
+        self._tensorboard.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def close(self) -> None:
-        with suppress(OSError):  # It was reported when the same bytes first failed.
-            self._board.close()
+        with suppress(OSError):  # The error was already logged when the same bytes first failed.
+            self._tensorboard.close()
+
+
+def _delete_older_pictures(latest: Path, keep: int) -> None:
+    """Of the files `KIND_STEP` beside `latest` that have its kind, deletes all but the last `keep`."""
+    kind = latest.stem.rpartition("_")[0]
+    files_by_step = {file.stem.removeprefix(f"{kind}_"): file for file in latest.parent.iterdir()}
+    steps = sorted(filter(str.isdecimal, files_by_step), key=int)
+    for step in steps[:-keep]:
+        files_by_step[step].unlink()
 
 
 class ProgressBar(Hook):
+    """Shows the progress, the loss, the learning rate and the gradient norm on stderr."""
+
     def start(self, run: Run) -> None:
         self._stack = ExitStack()
         self._stack.enter_context(logging_redirect_tqdm([logging.getLogger("jaxtrain")]))
-        interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every refresh.
-        bar = tqdm(total=run.stop_at, initial=run.step, unit="step", mininterval=interval, smoothing=0.05)
+        refresh_interval_s = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every refresh.
+        bar = tqdm(total=run.stop_at, initial=run.step, unit="step", mininterval=refresh_interval_s, smoothing=0.05)
         self._bar = self._stack.enter_context(bar)
 
     def after_step(self, run: Run) -> None:
-        shown = {name: value for name, value in run.scalars.items() if _ON_THE_BAR.fullmatch(name)}
-        if shown:
-            self._bar.set_postfix({name.removeprefix("train/"): value for name, value in shown.items()}, refresh=False)
+        names = filter(_PROGRESS_BAR_METRICS.fullmatch, run.scalars)
+        if postfix := {name.removeprefix("train/"): run.scalars[name] for name in names}:
+            self._bar.set_postfix(postfix, refresh=False)
         with suppress(OSError):  # The log may be a file on a full disk.
             self._bar.update()
 

@@ -1,4 +1,4 @@
-"""Stopping in order when asked to."""
+"""Saving and stopping gracefully on Ctrl-C, or on the SIGTERM that announces a preemption."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.errors import Interrupted
 
-_calls = count()  # JAX wants a number that only rises, which the step is not after a rollback.
+_sync_point_ids = count()  # JAX needs an id that only ever rises, which the step does not after a rollback.
 
 
 class StopOnSignal(Hook):
@@ -22,46 +22,59 @@ class StopOnSignal(Hook):
     Several processes agree on the step through JAX's preemption service, which listens for SIGTERM itself.
     """
 
-    _received = 0
-    _stopping = False
+    def __init__(self) -> None:
+        self._first_signal = 0
+        self._stopping = False
 
     def start(self, run: Run) -> None:
-        self._stack, self._alone = ExitStack(), jax.process_count() == 1
+        self._cleanup = ExitStack()
+        self._is_distributed = jax.process_count() > 1
         if threading.current_thread() is not threading.main_thread():
-            return
-        for number in (signal.SIGINT, signal.SIGTERM) if self._alone else (signal.SIGINT,):
-            self._stack.callback(signal.signal, number, signal.signal(number, self._note))
+            return  # Only the main thread may install signal handlers.
+        handled_signals = [signal.SIGINT] if self._is_distributed else [signal.SIGINT, signal.SIGTERM]
+        for number in handled_signals:
+            previous_handler = signal.signal(number, self._record_signal)
+            self._cleanup.callback(signal.signal, number, previous_handler)
+
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
-        self._stack.callback(os.close, writer)
-        self._stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
+        self._cleanup.callback(os.close, writer)
+        previous_wakeup_fd = signal.set_wakeup_fd(writer)
+        self._cleanup.callback(signal.set_wakeup_fd, previous_wakeup_fd)
+        threading.Thread(target=self._listen_for_ctrl_c, args=(reader,), daemon=True).start()
 
-    def _note(self, number: int, frame: object) -> None:
-        self._received = self._received or number
+    def _record_signal(self, number: int, frame: object) -> None:
+        self._first_signal = self._first_signal or number
 
-    def _listen(self, reader: int) -> None:
-        """In a thread, because Python runs no handler while the main thread compiles."""
+    def _listen_for_ctrl_c(self, reader: int) -> None:
+        """Answers Ctrl-C from a thread, because Python runs no signal handler while the main thread compiles."""
         interrupted = False
         with os.fdopen(reader, "rb", buffering=0) as pipe:
-            while number := pipe.read(1):
-                if number[0] != signal.SIGINT:
+            while byte := pipe.read(1):
+                if byte[0] != signal.SIGINT:
                     continue
                 if interrupted:
                     os._exit(128 + signal.SIGINT)
                 interrupted = True
                 os.write(2, b"\nStopping once this step is saved. Press Ctrl-C again to stop at once.\n")
-                if not self._alone:
-                    os.kill(os.getpid(), signal.SIGTERM)
+                if self._is_distributed:
+                    os.kill(os.getpid(), signal.SIGTERM)  # The preemption service then tells the other processes.
 
     def after_step(self, run: Run) -> None:
-        self._stopping |= (
-            self._received > 0 if self._alone else multihost_utils.reached_preemption_sync_point(next(_calls))
-        )
+        if self._is_distributed:
+            self._stopping |= multihost_utils.reached_preemption_sync_point(next(_sync_point_ids))
+        else:
+            self._stopping |= self._first_signal > 0
         if self._stopping:
-            metric = run.task.metric + " on training data" * run.on_training_data
-            best = f" The best {metric} is {run.best_value:.4f}, at step {run.best_step}." if run.best_step else ""
-            raise Interrupted(max(multihost.gather(self._received)) or signal.SIGTERM, run.step, best)
+            number = max(multihost.gather(self._first_signal)) or signal.SIGTERM
+            raise Interrupted(number, run.step, _best_score_sentence(run))
 
     def close(self) -> None:
-        self._stack.close()
+        self._cleanup.close()
+
+
+def _best_score_sentence(run: Run) -> str:
+    if not run.best_step:
+        return ""
+    metric = f"{run.task.metric} on training data" if run.on_training_data else run.task.metric
+    return f" The best {metric} is {run.best_value:.4f}, at step {run.best_step}."

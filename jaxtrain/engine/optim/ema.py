@@ -1,40 +1,68 @@
-"""The exponential moving average of the variables."""
+"""The exponential moving average (EMA) of the variables."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from ml_collections import ConfigDict
 
 from jaxtrain.errors import require_choice
 from jaxtrain.patterns import matches
 from jaxtrain.trees import named_leaves, with_leaves
 
 
+@dataclass(frozen=True)
+class PeriodicEmaSettings:
+    """The config's `ema.periodic` section."""
+
+    start: int
+    every: int
+    copy_every: int
+    copy_until: int
+
+
+@dataclass(frozen=True)
+class EmaSettings:
+    """The config's `ema` section."""
+
+    ratio: float
+    decay: float
+    rule: str
+    ramp: int
+    periodic: PeriodicEmaSettings
+    match: tuple[str, ...]
+
+
 class Ema(NamedTuple):
+    """The state of the EMA. Checkpoints store these field names."""
+
     updates: Array
     average: Any
 
 
 def moving_average(decay: Callable[[Array], Array], patterns: Collection[str] = ("*",)) -> optax.GradientTransformation:
-    """Averages the float variables that match, and copies the others; `optax.ema` averages updates instead.
+    """Returns a transformation that averages variables, where `optax.ema` averages updates.
 
-    `decay` gets the number of the update, from 1. A variable that never moves keeps its exact value.
+    It computes `average += (1 - decay) * (variable - average)`, so a variable that never changes keeps its exact value.
+
+    Args:
+      decay: returns the decay of the n-th update, counted from 1.
+      patterns: the variables (globs) to average. The others, and all that are not floats, are copied.
     """
 
     def init(variables: Any) -> Ema:
         return Ema(jnp.int32(0), jax.tree.map(jnp.copy, variables))
 
     def update(variables: Any, state: Any, params: Any = None) -> tuple[Any, Ema]:
-        rate = 1 - decay(state.updates.astype(float) + 1)
-        old = named_leaves(state.average)
+        step_size = 1 - decay(state.updates.astype(float) + 1)
+        previous = named_leaves(state.average)
         blended = {
-            name: old[name] + rate * (new - old[name])
-            for name, new in named_leaves(variables).items()
-            if jnp.issubdtype(new.dtype, jnp.floating) and matches(name, patterns)
+            name: previous[name] + step_size * (value - previous[name])
+            for name, value in named_leaves(variables).items()
+            if jnp.issubdtype(value.dtype, jnp.floating) and matches(name, patterns)
         }
         average = with_leaves(variables, blended)
         return average, Ema(state.updates + 1, average)
@@ -42,30 +70,33 @@ def moving_average(decay: Callable[[Array], Array], patterns: Collection[str] = 
     return optax.GradientTransformation(init, update)
 
 
-def _periodic(update: Array, decay: float, settings: ConfigDict) -> Array:
-    """Lightweight GAN's: occasional copies at first, and later an average of every few updates."""
-    rule, earlier = settings.periodic, update - 1
-    copies = (earlier <= rule.copy_until) & (earlier % rule.copy_every == 2)
-    return jnp.where(copies, 0, jnp.where((earlier > rule.start) & (earlier % rule.every == 0), decay, 1))
+def _periodic_decay(update: Array, final_decay: float, settings: EmaSettings) -> Array:
+    """Follows Lightweight GAN: occasional copies (decay 0) early on, and later an average of every few updates."""
+    periodic = settings.periodic
+    index = update - 1
+    copies = (index <= periodic.copy_until) & (index % periodic.copy_every == 2)
+    averages = (index > periodic.start) & (index % periodic.every == 0)
+    return jnp.where(copies, 0, jnp.where(averages, final_decay, 1))
 
 
-# From the number of the update and the final decay to this update's decay.
-_RULES: dict[str, Callable[[Array, float, ConfigDict], Array]] = {
-    "warmup": lambda update, decay, settings: jnp.minimum(decay, (1 + update) / (10 + update)),
-    "ramp": lambda update, decay, settings: -decay * jnp.expm1(-update / settings.ramp),
-    "teacher": lambda update, decay, settings: jnp.minimum(decay, 1 - 1 / (update + 1)),
-    "periodic": _periodic,
+# Each rule returns the decay of an update, which is counted from 1.
+_DECAY_RULES: dict[str, Callable[[Array, float, EmaSettings], Array]] = {
+    "warmup": lambda update, final_decay, settings: jnp.minimum(final_decay, (1 + update) / (10 + update)),
+    "ramp": lambda update, final_decay, settings: -final_decay * jnp.expm1(-update / settings.ramp),
+    "teacher": lambda update, final_decay, settings: jnp.minimum(final_decay, 1 - 1 / (update + 1)),
+    "periodic": _periodic_decay,
 }
 
 
-def make_decay(settings: ConfigDict, steps: int) -> Callable[[Array], Array]:
-    require_choice("ema.rule", settings.rule, _RULES)
-    final = settings.decay or 1 - 1 / max(settings.ratio * steps, 1)
-    return lambda update: _RULES[settings.rule](update, final, settings)
+def make_decay(settings: EmaSettings, steps: int) -> Callable[[Array], Array]:
+    """Returns the EMA's decay as a function of the update's number, for a run of `steps` steps."""
+    require_choice("ema.rule", settings.rule, _DECAY_RULES)
+    final_decay = settings.decay or 1 - 1 / max(settings.ratio * steps, 1)
+    return lambda update: _DECAY_RULES[settings.rule](update, final_decay, settings)
 
 
-def make_ema(config: ConfigDict) -> optax.GradientTransformation | None:
-    settings = config.ema
-    return (
-        moving_average(make_decay(settings, config.steps), settings.match) if settings.ratio or settings.decay else None
-    )
+def make_ema(settings: EmaSettings, steps: int) -> optax.GradientTransformation | None:
+    """Returns the EMA of a run of `steps` steps, or None if the settings switch it off."""
+    if not (settings.ratio or settings.decay):
+        return None
+    return moving_average(make_decay(settings, steps), settings.match)

@@ -1,143 +1,75 @@
-"""From the `optimizer` and `schedule` settings to an optax chain."""
+"""Builds an `Objective` and its optax chain from the config's `optimizer` and `schedule` sections."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NotRequired, Self, TypedDict
 
 import optax
 from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
-from jaxtrain.config.loading import with_overrides
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.optim import transforms
-from jaxtrain.engine.optim.schedules import cycled_momentum, make_schedule
+from jaxtrain.engine.optim.algorithms import ALGORITHMS, Hyperparameters
+from jaxtrain.engine.optim.schedules import ScheduleSettings, make_momentum_schedule, make_schedule
 from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms
 from jaxtrain.errors import require_choice
 from jaxtrain.patterns import matches
 
-_ASGD_DECAY = 1e-4
+
+class ParameterGroup(TypedDict):
+    """An entry of `optimizer.groups`."""
+
+    match: list[str]
+    lr_scale: NotRequired[float]
+    weight_decay: NotRequired[float]
 
 
-def _sgd(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
-    damped = [transforms.dampen(settings.dampening)] if settings.dampening and settings.momentum else []
-    return optax.chain(optax.add_decayed_weights(decay), *damped, optax.sgd(rate, momentum, settings.nesterov))
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """The config's `optimizer` section, with the schedule and the length of one objective's training."""
 
+    name: str
+    lr: float
+    weight_decay: float
+    decay_vectors: bool
+    clip: float
+    clip_only: tuple[str, ...]
+    remap: str
+    betas: tuple[float, float]
+    epsilon: float
+    momentum: float
+    dampening: float
+    nesterov: bool
+    frozen: tuple[str, ...]
+    groups: Mapping[str, ParameterGroup]
+    summed: bool
+    loss_multiplier: float
+    penalty: float
+    sam: float
+    sam_running_statistics: bool
+    lookahead: int
+    lookahead_alpha: float
+    lookahead_late: bool
+    schedule: ScheduleSettings
+    total_updates: int
+    updates_per_epoch: float
+    reduce_on_plateau: bool
 
-def _adam(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
-    adam = optax.adam(rate, momentum, settings.betas[1], settings.epsilon)
-    return optax.chain(optax.add_decayed_weights(decay), adam)
-
-
-def _adamw(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
-    return optax.adamw(rate, momentum, settings.betas[1], settings.epsilon, weight_decay=decay)
-
-
-def _belief(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
-    belief = optax.scale_by_belief(momentum, settings.betas[1], settings.epsilon, eps_root=settings.epsilon)
-    if settings.name == "rectified_adabelief":
-        belief = transforms.rectified(belief, momentum, settings.betas[1])
-    return optax.chain(belief, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
-
-
-def _radam(settings: ConfigDict, rate: optax.Schedule, decay: float, momentum: float) -> optax.GradientTransformation:
-    betas = momentum, settings.betas[1]
-    radam = transforms.rectified(optax.scale_by_adam(*betas, settings.epsilon), *betas)
-    return optax.chain(radam, optax.add_decayed_weights(decay), optax.scale_by_learning_rate(rate))
-
-
-def _coupled(build: Callable[[ConfigDict, optax.Schedule, float], optax.GradientTransformation]) -> Callable:
-    """With the decay added to the gradient."""
-    return lambda settings, rate, decay, momentum: optax.chain(
-        optax.add_decayed_weights(decay), build(settings, rate, momentum)
-    )
-
-
-def _asgd(rate: optax.Schedule) -> optax.GradientTransformation:
-    """The iterates of PyTorch's, which leaves their average aside."""
-
-    def slowed(updates: Any) -> Any:
-        return rate(updates) / (1 + _ASGD_DECAY * rate(updates) * updates) ** 0.75
-
-    return optax.chain(optax.add_decayed_weights(_ASGD_DECAY), optax.sgd(slowed))
-
-
-# What has no setting of its own is at PyTorch's default.
-_OPTIMIZERS: dict[str, Callable] = {
-    "adamax": _coupled(
-        lambda settings, rate, momentum: optax.adamax(rate, momentum, settings.betas[1], settings.epsilon)
-    ),
-    "adadelta": _coupled(lambda settings, rate, momentum: optax.adadelta(rate)),
-    "adagrad": _coupled(lambda settings, rate, momentum: optax.adagrad(rate, initial_accumulator_value=0, eps=1e-20)),
-    "rmsprop": _coupled(
-        lambda settings, rate, momentum: optax.rmsprop(rate, 0.99, settings.epsilon, eps_in_sqrt=False)
-    ),
-    "asgd": _coupled(lambda settings, rate, momentum: _asgd(rate)),
-    "sgd": _sgd,
-    "adam": _adam,
-    "adamw": _adamw,
-    "radam": _radam,
-    "adabelief": _belief,
-    "rectified_adabelief": _belief,
-}
-
-
-def group_settings(settings: ConfigDict, name: str, parameter: Array) -> tuple[float, float]:
-    """One parameter's rate scale and weight decay. Of the groups that match it, the last by name wins."""
-    chosen = {"lr_scale": 1.0, "weight_decay": settings.weight_decay * (parameter.ndim > 1 or settings.decay_vectors)}
-    for _, group in sorted(settings.groups.items()):
-        if matches(name, group.match):
-            chosen |= group.to_dict()
-    return chosen["lr_scale"], chosen["weight_decay"]
-
-
-def _of_one_group(config: ConfigDict, scale: float, decay: float) -> optax.GradientTransformation:
-    settings = config.optimizer
-    build = partial(_OPTIMIZERS[settings.name], settings, _rate(config, scale), decay)
-    if momentum := cycled_momentum(config.schedule, config.steps):
-        return optax.inject_hyperparams(lambda momentum: build(momentum))(momentum)
-    return build(settings.momentum if settings.name == "sgd" else settings.betas[0])
-
-
-def _grouped(config: ConfigDict) -> optax.GradientTransformation:
-    """The optimiser with each parameter's own rate and decay."""
-
-    def for_these(params: Params) -> optax.GradientTransformation:
-        choices = {name: group_settings(config.optimizer, name, parameter) for name, parameter in params.items()}
-        labels = {choice: f"group{number}" for number, choice in enumerate(sorted(set(choices.values())))}
-        optimizers = {label: _of_one_group(config, *choice) for choice, label in labels.items()}
-        return optax.partition(optimizers, {name: labels[choice] for name, choice in choices.items()})
-
-    def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[optax.Updates, optax.OptState]:
-        return for_these(params).update(gradients, state, params)
-
-    return optax.GradientTransformation(lambda params: for_these(params).init(params), update)
-
-
-def _clip(settings: ConfigDict) -> optax.GradientTransformation:
-    clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
-    if not settings.clip_only:
-        return clip
-    return optax.masked(clip, lambda params: {name: matches(name, settings.clip_only) for name in params})
-
-
-def _rate(config: ConfigDict, scale: float = 1.0) -> optax.Schedule:
-    return make_schedule(config.schedule, config.optimizer.lr, config.steps, scale, config.steps_per_epoch or 1)
-
-
-def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
-    settings = config.optimizer
-    require_choice("optimizer.name", settings.name, _OPTIMIZERS)
-    optimizer = optax.chain(
-        _clip(settings),
-        *([transforms.remap_norm(load_function("optimizer.remap", settings.remap))] if settings.remap else []),
-        _grouped(config),
-        *([transforms.adjustable_rate()] if config.plateau.metric else []),
-    )
-    if settings.lookahead:
-        return transforms.lookahead(optimizer, settings.lookahead, settings.lookahead_alpha, settings.lookahead_late)
-    return optimizer
+    @classmethod
+    def from_config(cls, config: ConfigDict, repeats: int = 1, every: int = 1) -> Self:
+        """Returns the settings of an objective that makes `repeats` updates once in `every` steps."""
+        return settings_from(
+            cls,
+            config.optimizer,
+            groups=config.optimizer.groups.to_dict(),
+            schedule=settings_from(ScheduleSettings, config.schedule),
+            total_updates=repeats * math.ceil(config.steps / every),
+            updates_per_epoch=(config.steps_per_epoch or 1) * repeats / every,
+            reduce_on_plateau=bool(config.plateau.metric),
+        )
 
 
 def make_objective(
@@ -150,26 +82,124 @@ def make_objective(
     every: int = 1,
     terms: Terms | None = None,
 ) -> Objective:
-    """The objective that trains the matching parameters, except `optimizer.frozen`, as the config says.
+    """Pairs a loss with the optimiser, learning-rate schedule and gradient clipping that a config describes.
 
-    The schedule spans all of its updates, however many a step has.
+    The schedule spans all of the objective's updates, however many of them a step has.
+
+    Args:
+      config: a config with the keys of `base_config`.
+      loss: the function to minimise.
+      paused: for each value of `Task.phase`, the parameters (globs) that are frozen during it.
+      trains: the parameters (globs) to train. Those in `optimizer.frozen` are left out.
+      repeats: the number of consecutive updates on each batch, as for a GAN's critic.
+      every: the objective runs in the first step, and then once in this many steps.
+      terms: the terms of the loss that the `weighting` settings may weight.
+
+    Returns:
+      An entry for `Task.objectives`.
+
+    Example:
+      >>> import jaxtrain
+      >>> def loss(variables, batch, context):
+      ...     return jaxtrain.Loss(((batch["x"] @ variables["params"]["head"]["kernel"] - batch["y"]) ** 2).mean())
+      >>> objective = jaxtrain.make_objective(jaxtrain.base_config(), loss, trains=["head.*"])
+      >>> objective.trains("head.kernel"), objective.trains("encoder.kernel")
+      (True, False)
     """
-    settings, epoch = config.optimizer, (config.steps_per_epoch or 1) * repeats / every
-    config = with_overrides(config, {"steps": repeats * math.ceil(config.steps / every), "steps_per_epoch": epoch})
-
-    def clipped(gradients: Any) -> Any:
-        return _clip(settings).update(gradients, _clip(settings).init(gradients))[0]
-
+    settings = OptimizerSettings.from_config(config, repeats, every)
+    # The step always averages the micro-batches' gradients, so their sum is a multiple of its result.
+    accumulation_factor = config.accumulate if settings.summed else 1
     return Objective(
         loss,
-        make_optimizer(config),
+        make_optimizer(settings),
         trains=lambda name: matches(name, trains) and not matches(name, settings.frozen),
         paused=paused or {},
-        learning_rate=_rate(config),
-        multiplier=settings.loss_multiplier * (config.accumulate if settings.summed else 1),
+        learning_rate=_learning_rate(settings),
+        multiplier=settings.loss_multiplier * accumulation_factor,
         penalty=settings.penalty,
-        sam=Sam(settings.sam, clipped, settings.sam_running_statistics) if settings.sam else None,
+        sam=_make_sam(settings) if settings.sam else None,
         repeats=repeats,
         every=every,
         terms=terms or Terms(),
     )
+
+
+def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
+    """Chains gradient clipping, norm remapping, the update rule and the plateau's factor, inside Lookahead."""
+    require_choice("optimizer.name", settings.name, ALGORITHMS)
+    chain = [_clipping(settings)]
+    if settings.remap:
+        chain.append(transforms.remap_norm(load_function("optimizer.remap", settings.remap)))
+    chain.append(_partition_into_groups(settings))
+    if settings.reduce_on_plateau:
+        chain.append(transforms.scale_by_rate_factor())
+    optimizer = optax.chain(*chain)
+    if settings.lookahead:
+        return transforms.lookahead(optimizer, settings.lookahead, settings.lookahead_alpha, settings.lookahead_late)
+    return optimizer
+
+
+def group_settings(settings: OptimizerSettings, name: str, parameter: Array) -> tuple[float, float]:
+    """Returns a parameter's learning-rate scale and weight decay. Of the groups that match, the last by name wins."""
+    lr_scale = 1.0
+    weight_decay = settings.weight_decay if parameter.ndim > 1 or settings.decay_vectors else 0.0
+    for _, group in sorted(settings.groups.items()):
+        if matches(name, group["match"]):
+            lr_scale = group.get("lr_scale", lr_scale)
+            weight_decay = group.get("weight_decay", weight_decay)
+    return lr_scale, weight_decay
+
+
+def _partition_into_groups(settings: OptimizerSettings) -> optax.GradientTransformation:
+    """Runs one copy of the update rule for each distinct pair of a learning-rate scale and a weight decay."""
+
+    def partition(params: Params) -> optax.GradientTransformation:
+        pairs = {name: group_settings(settings, name, parameter) for name, parameter in params.items()}
+        labels = {pair: f"group{number}" for number, pair in enumerate(sorted(set(pairs.values())))}
+        rules = {label: _update_rule(settings, *pair) for pair, label in labels.items()}
+        return optax.partition(rules, {name: labels[pair] for name, pair in pairs.items()})
+
+    def init(params: Any) -> optax.OptState:
+        return partition(params).init(params)
+
+    def update(gradients: Any, state: optax.OptState, params: Any = None) -> tuple[optax.Updates, optax.OptState]:
+        return partition(params).update(gradients, state, params)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _update_rule(settings: OptimizerSettings, lr_scale: float, weight_decay: float) -> optax.GradientTransformation:
+    learning_rate = _learning_rate(settings, lr_scale)
+    dampening = settings.dampening if settings.momentum else 0.0  # PyTorch ignores dampening without momentum.
+
+    # `inject_hyperparams` stores the value under this argument's name, so checkpoints depend on that name.
+    def with_momentum(momentum: float) -> optax.GradientTransformation:
+        hyperparameters = Hyperparameters(
+            learning_rate, weight_decay, momentum, settings.betas[1], settings.epsilon, settings.nesterov, dampening
+        )
+        return ALGORITHMS[settings.name](hyperparameters)
+
+    if momentum_schedule := make_momentum_schedule(settings.schedule, settings.total_updates):
+        return optax.inject_hyperparams(with_momentum)(momentum_schedule)
+    return with_momentum(settings.momentum if settings.name == "sgd" else settings.betas[0])
+
+
+def _learning_rate(settings: OptimizerSettings, lr_scale: float = 1.0) -> optax.Schedule:
+    return make_schedule(settings.schedule, settings.lr, settings.total_updates, lr_scale, settings.updates_per_epoch)
+
+
+def _clipping(settings: OptimizerSettings) -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
+    if not settings.clip_only:
+        return clip
+    return optax.masked(clip, lambda params: {name: matches(name, settings.clip_only) for name in params})
+
+
+def _make_sam(settings: OptimizerSettings) -> Sam:
+    clipping = _clipping(settings)
+
+    def clip(gradients: Any) -> Any:
+        clipped, _ = clipping.update(gradients, clipping.init(gradients))
+        return clipped
+
+    return Sam(settings.sam, clip, settings.sam_running_statistics)

@@ -1,6 +1,7 @@
 """Data parallelism: the state is replicated and the batch is split."""
 
 import gc
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 
@@ -15,13 +16,14 @@ from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.trees import Tree
 
 AXIS = "data"
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}  # The default starts work early.
-_LONGEST_PERIOD = 1000  # A phase that does not come back within so many steps is taken to be over.
+# XLA's default scheduler starts work early and holds its results, which takes more memory.
+_CPU_COMPILER_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_PHASE_LOOKAHEAD_STEPS = 1000  # A phase that does not come back within this many steps is taken to be over.
 Step = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 
 def all_devices() -> Mesh:
-    """Process by process, so that each one's share of a batch is one slice."""
+    """Returns a mesh of all devices, ordered by process so that each process's share of a batch is contiguous."""
     return Mesh(sorted(jax.devices(), key=lambda device: device.process_index), (AXIS,))
 
 
@@ -30,7 +32,7 @@ def replicate(tree: Tree, mesh: Mesh) -> Tree:
 
 
 def on_one_device(tree: Tree) -> Tree:
-    """This process's first copy of replicated arrays, so that work on them is not repeated on every device."""
+    """Returns this process's first copy of replicated arrays, so that work on them is not repeated on every device."""
     return jax.tree.map(lambda x: x.addressable_data(0), tree)
 
 
@@ -39,48 +41,56 @@ def require_divisible(batch_size: int, accumulate: int, mesh: Mesh) -> None:
     if batch_size % parts:
         raise UsageError(
             f"batch_size={batch_size} does not divide among {mesh.size} device(s) times accumulate={accumulate}. "
-            f"Use a multiple of {parts}, such as --config.batch_size={-(-batch_size // parts) * parts}."
+            f"Use a multiple of {parts}, such as --config.batch_size={math.ceil(batch_size / parts) * parts}."
         )
 
 
-def _shard_mapped(step: Step, mesh: Mesh) -> Step:
+def _compile_with_shard_map(step: Step, mesh: Mesh) -> Step:
     # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
-    options = _CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
+    options = _CPU_COMPILER_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
     compiled = jax.jit(mapped, donate_argnums=0, compiler_options=options)
-    return lambda state, batch: compiled(
-        state, jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), batch)
-    )
+
+    def parallel_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        return compiled(state, jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), batch))
+
+    return parallel_step
 
 
-def _pmapped(step: Step, mesh: Mesh) -> Step:
+def _compile_with_pmap(step: Step, mesh: Mesh) -> Step:
     compiled = jax.pmap(step, AXIS, in_axes=(None, 0), out_axes=None, devices=list(mesh.devices), donate_argnums=0)
-    local = len(mesh.local_devices)
-    return lambda state, batch: compiled(state, jax.tree.map(lambda x: x.reshape(local, -1, *x.shape[1:]), batch))
+    local_device_count = len(mesh.local_devices)
+
+    def parallel_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        return compiled(state, jax.tree.map(lambda x: x.reshape(local_device_count, -1, *x.shape[1:]), batch))
+
+    return parallel_step
 
 
-_MAPPINGS = {"shard_map": _shard_mapped, "pmap": _pmapped}
+_COMPILERS = {"shard_map": _compile_with_shard_map, "pmap": _compile_with_pmap}
 
 
 class ParallelSteps:
     """`train_step` on all devices, compiled once for each phase."""
 
     def __init__(self, plan: Plan, mesh: Mesh, parallel: str, phase_at: Callable[[int], Hashable]):
-        require_choice("parallel", parallel, _MAPPINGS)
-        self._plan, self._map, self._phase_at = plan, partial(_MAPPINGS[parallel], mesh=mesh), phase_at
+        require_choice("parallel", parallel, _COMPILERS)
+        self._plan = plan
+        self._compile = partial(_COMPILERS[parallel], mesh=mesh)
+        self._phase_at = phase_at
         self._compiled: dict[Hashable, Step] = {}
 
     def __call__(self, step: int) -> Step:
-        """What follows `step` finished steps. It takes this process's share of a batch and consumes the state."""
+        """Returns the function to run after `step` steps. It takes this process's batch, and donates the state."""
         phase = self._phase_at(step)
         if phase not in self._compiled:
             self._forget_past_phases(step)
-            self._compiled[phase] = self._map(partial(train_step, self._plan, phase=phase, axis=AXIS))
+            self._compiled[phase] = self._compile(partial(train_step, self._plan, phase=phase, axis=AXIS))
         return self._compiled[phase]
 
     def _forget_past_phases(self, step: int) -> None:
-        """A large program holds half a gigabyte on a CPU."""
+        """Frees the programs of phases that are over. A large one holds half a gigabyte on a CPU."""
         if self._compiled:
-            coming = set(map(self._phase_at, range(step, step + _LONGEST_PERIOD)))
-            self._compiled = {phase: compiled for phase, compiled in self._compiled.items() if phase in coming}
+            upcoming = set(map(self._phase_at, range(step, step + _PHASE_LOOKAHEAD_STEPS)))
+            self._compiled = {phase: compiled for phase, compiled in self._compiled.items() if phase in upcoming}
             gc.collect()

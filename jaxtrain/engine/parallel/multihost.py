@@ -1,4 +1,4 @@
-"""What the processes of a job tell each other. All of them must make these calls, in the same order."""
+"""Collective operations between the hosts of a distributed job. All processes must call them, in the same order."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -19,27 +19,29 @@ def is_first() -> bool:
 
 
 def share(items: Sequence[Value]) -> Sequence[Value]:
-    """This process's part of some work."""
+    """Returns this process's share of the items: every n-th of them, for n processes."""
     return items[jax.process_index() :: jax.process_count()]
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's JSON value, in their order."""
+    """Returns every process's JSON value, in the order of the processes."""
     text = json.dumps(value).encode()
     if jax.process_count() == 1:
         return [json.loads(text)]
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    padded = text.ljust(max(1024, 1 << longest.bit_length()))  # Few lengths, because each one compiles.
+    # Padding to a power of two keeps the lengths few, and each length compiles a program.
+    padded = text.ljust(max(1024, 1 << longest.bit_length()))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
 
 
-def gather_in_order(own: Sequence[tuple[int, Any]]) -> list[Any]:
-    """From each process's pairs of a position and a JSON value, all the values by their positions."""
-    return [value for _, value in sorted((pair for part in gather(own) for pair in part), key=lambda pair: pair[0])]
+def gather_in_order(local_pairs: Sequence[tuple[int, Any]]) -> list[Any]:
+    """Gathers every process's pairs of a position and a JSON value, and returns the values sorted by position."""
+    all_pairs = [pair for pairs in gather(local_pairs) for pair in pairs]
+    return [value for _, value in sorted(all_pairs, key=lambda pair: pair[0])]
 
 
 def on_first(work: Callable[[], Value]) -> Value | None:
-    """Runs in the first process while the others wait, and gives them None. Its `UsageError` is raised in all."""
+    """Runs `work` in the first process, while the others wait and get None. A `UsageError` is raised in all of them."""
     try:
         result = work() if is_first() else None
     except UsageError as error:
@@ -51,13 +53,15 @@ def on_first(work: Callable[[], Value]) -> Value | None:
 
 
 def from_first(work: Callable[[], Value]) -> Value:
-    """Like `on_first`, but gives every process the result, which must be a JSON value."""
+    """Runs `work` in the first process, and returns its result, which must be a JSON value, in all of them."""
     return gather(on_first(work))[0]
 
 
 def arrays_of_first(tree: Tree | None, shapes: Tree) -> Tree:
-    """The first process's arrays, on every host. The others pass None."""
-    if tree is not None and jax.process_count() == 1:
+    """Broadcasts the first process's arrays to every host. The other processes pass None for `tree`."""
+    if tree is None:
+        placeholders = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        return multihost_utils.broadcast_one_to_all(placeholders)
+    if jax.process_count() == 1:
         return tree
-    own = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes) if tree is None else jax.device_get(tree)
-    return multihost_utils.broadcast_one_to_all(own)
+    return multihost_utils.broadcast_one_to_all(jax.device_get(tree))

@@ -1,6 +1,6 @@
-"""The gradient function of a loss, and wrappers that each add one behaviour to it."""
+"""The gradient function of a loss, and wrappers that each add one feature to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,29 +15,34 @@ from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, 
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.trees import Variables, with_leaves
 
-# (parameters to differentiate, all variables, batch, context) -> gradients, and the loss with no plain scalar metric.
+# Takes the parameters to differentiate by, all variables, a batch and a context. Returns the gradients and the loss, in
+# which every metric is an `Average` or a `PerExample`.
 GradientFunction = Callable[[Params, Variables, Batch, Context], tuple[Params, Loss]]
 
 
 def objective_gradient(objective: Objective, micro_batches: int, scale: Array) -> GradientFunction:
-    gradient = penalised(scaled_gradient(objective.loss, scale), objective.penalty, scale)
-    gradient = across_devices(accumulated(gradient, micro_batches))
-    return sharpness_aware(multiplied_and_measured(gradient, objective.multiplier), objective.sam)
+    """Returns the function that computes an objective's gradient over the global batch, at the loss scale `scale`."""
+    gradient = scaled_gradient(objective.loss, scale)
+    gradient = _with_gradient_penalty(gradient, objective.penalty, scale)
+    gradient = _with_accumulation(gradient, micro_batches)
+    gradient = _with_device_mean(gradient)
+    gradient = _with_multiplier_and_norm(gradient, objective.multiplier)
+    return _with_sam(gradient, objective.sam)
 
 
 def is_finite(gradients: Params, loss: Loss) -> Array:
-    """Of what `objective_gradient` gives."""
+    """Returns whether a result of `objective_gradient` is finite. Under SAM, `grad_norm` covers the first pass."""
     return jnp.isfinite(jnp.stack([optax.tree.norm(gradients), loss.metrics["grad_norm"].total, loss.value])).all()
 
 
 def scaled_gradient(loss_function: LossFunction, scale: Array) -> GradientFunction:
-    """Differentiates `scale` times the loss, so that small fp16 gradients survive, and undoes the scale."""
+    """Differentiates `scale` times the loss, so that small fp16 gradients survive, and unscales the result."""
 
     def scaled_loss(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Array, Loss]:
         variables = variables | {"params": with_leaves(variables["params"], params)}
         loss = loss_function(variables, batch, replace(context, loss_scale=scale))
         value = loss.value.astype(jnp.float32)
-        metrics = {name: as_metric(x) for name, x in loss.metrics.items()}
+        metrics = {name: as_metric(metric) for name, metric in loss.metrics.items()}
         return value * scale, Loss(value, metrics, dict(loss.mutable), loss.carry)
 
     def gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
@@ -47,104 +52,125 @@ def scaled_gradient(loss_function: LossFunction, scale: Array) -> GradientFuncti
     return gradient
 
 
-def penalised(gradient: GradientFunction, weight: float, scale: Array) -> GradientFunction:
-    """Adds the gradient of `weight` times the gradient's norm: the Hessian times its direction over all devices."""
+def _with_gradient_penalty(gradient: GradientFunction, weight: float, scale: Array) -> GradientFunction:
+    """Adds the gradient of `weight * |g|`, which is `weight * H g / |g|`. Here g is the mean over all devices."""
     if not weight:
         return gradient
 
-    def with_penalty(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
-        gradients, hessian_times, loss = jax.vjp(lambda x: gradient(x, variables, batch, context), params, has_aux=True)
-        shared = lax.pmean(gradients, context.axis) if context.axis else gradients
-        [curvature] = hessian_times(optax.tree.scale(scale, _direction(shared)))
-        return optax.tree.add_scale(gradients, weight / scale, curvature), loss
+    def penalised_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
+        gradients, hessian_vector_product, loss = jax.vjp(
+            lambda params: gradient(params, variables, batch, context), params, has_aux=True
+        )
+        mean_gradients = lax.pmean(gradients, context.axis) if context.axis else gradients
+        [scaled_curvature] = hessian_vector_product(optax.tree.scale(scale, _unit_vector(mean_gradients)))
+        return optax.tree.add_scale(gradients, weight / scale, scaled_curvature), loss
 
-    return with_penalty
+    return penalised_gradient
 
 
-def accumulated(gradient: GradientFunction, micro_batches: int) -> GradientFunction:
-    """The mean over equal parts of the batch, taken in turn. Each sees the mutable state that the last one left."""
+def _with_accumulation(gradient: GradientFunction, micro_batches: int) -> GradientFunction:
+    """Averages over equal micro-batches in turn. Each sees the mutable collections that the previous one left."""
     if micro_batches == 1:
         return gradient
 
     def mean_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
-        def add(carry: tuple[Params, Variables], part: tuple) -> tuple[tuple[Params, Variables], Loss]:
-            total, state = carry
-            gradients, loss = gradient(params, state, part[0], replace(context, keys=part[1], carry=part[2]))
-            return (jax.tree.map(jnp.add, total, gradients), state | dict(loss.mutable)), loss
+        def accumulate(so_far: tuple[Params, Variables], rows: tuple) -> tuple[tuple[Params, Variables], Loss]:
+            total, variables = so_far
+            micro_batch, keys, carry = rows
+            gradients, loss = gradient(params, variables, micro_batch, replace(context, keys=keys, carry=carry))
+            return (jax.tree.map(jnp.add, total, gradients), variables | dict(loss.mutable)), loss
 
-        by_row = batch, context.keys, context.carry
-        parts = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), by_row)
-        (total, state), losses = lax.scan(add, (jax.tree.map(jnp.zeros_like, params), variables), parts)
-        mutable = {collection: state[collection] for collection in losses.mutable}
-        loss = Loss(losses.value.mean(), _unstacked(losses.metrics), mutable, jax.tree.map(_joined, losses.carry))
+        all_rows = (batch, context.keys, context.carry)
+        split_rows = jax.tree.map(lambda x: x.reshape(micro_batches, -1, *x.shape[1:]), all_rows)
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        (total, last_variables), losses = lax.scan(accumulate, (zeros, variables), split_rows)
+        loss = Loss(
+            value=losses.value.mean(),
+            metrics=_merge_stacked_metrics(losses.metrics),
+            mutable={collection: last_variables[collection] for collection in losses.mutable},
+            carry=jax.tree.map(_concatenate_stacked, losses.carry),
+        )
         return jax.tree.map(lambda g: g / micro_batches, total), loss
 
     return mean_gradient
 
 
-def across_devices(gradient: GradientFunction) -> GradientFunction:
-    """The mean over the devices of the context's axis, after which they all hold the same values."""
+def _with_device_mean(gradient: GradientFunction) -> GradientFunction:
+    """Averages over the devices of the context's axis, after which they all hold the same values."""
 
     def mean_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
         gradients, loss = gradient(params, variables, batch, context)
-        if (axis := context.axis) is None:
+        axis = context.axis
+        if axis is None:
             return gradients, loss
+
+        def gather(rows: Any) -> Any:
+            return lax.all_gather(rows, axis, tiled=True)
+
         gradients, value, mutable = lax.pmean((gradients, loss.value, loss.mutable), axis)
-        mutable = jax.tree.map(lambda mean, own: mean.astype(own.dtype), mutable, loss.mutable)
-        metrics = _merged(loss.metrics, lambda x: lax.psum(x, axis), lambda x: lax.all_gather(x, axis, tiled=True))
-        return gradients, Loss(value, metrics, mutable, lax.all_gather(loss.carry, axis, tiled=True))
+        mutable = jax.tree.map(lambda mean, local: mean.astype(local.dtype), mutable, loss.mutable)
+        metrics = _merge_metrics(loss.metrics, add=lambda x: lax.psum(x, axis), concatenate=gather)
+        return gradients, Loss(value, metrics, mutable, gather(loss.carry))
 
     return mean_gradient
 
 
-def multiplied_and_measured(gradient: GradientFunction, multiplier: float) -> GradientFunction:
-    """Reports the multiplied gradient's norm."""
+def _with_multiplier_and_norm(gradient: GradientFunction, multiplier: float) -> GradientFunction:
+    """Multiplies the gradient, and adds the norm of the result to the metrics as `grad_norm`."""
 
-    def measured(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
+    def measured_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
         gradients, loss = gradient(params, variables, batch, context)
         gradients = optax.tree.scale(multiplier, gradients)
         return gradients, loss._replace(metrics={**loss.metrics, "grad_norm": as_metric(optax.tree.norm(gradients))})
 
-    return measured
+    return measured_gradient
 
 
-def sharpness_aware(gradient: GradientFunction, sam: Sam | None) -> GradientFunction:
-    """The gradient a little way uphill, with the loss, metrics and mutable state of where it set out."""
+def _with_sam(gradient: GradientFunction, sam: Sam | None) -> GradientFunction:
+    """Takes the gradient again after SAM's ascent step. The loss, metrics and mutable state are the first pass's."""
     if sam is None:
         return gradient
 
-    def uphill_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
-        first, loss = gradient(params, variables, batch, context)
-        uphill = optax.tree.add_scale(params, sam.radius, _direction(sam.clip(first)))
+    def sam_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
+        first_gradients, loss = gradient(params, variables, batch, context)
+        perturbed = optax.tree.add_scale(params, sam.radius, _unit_vector(sam.clip(first_gradients)))
         with normalising_by("running") if sam.running_statistics else nullcontext():
-            second, loss_there = gradient(uphill, variables, batch, context)
-        return optax.tree.where(jnp.isfinite(loss_there.value), second, optax.tree.full_like(second, jnp.nan)), loss
+            gradients, perturbed_loss = gradient(perturbed, variables, batch, context)
+        # The second loss is not returned, so NaN gradients are what makes the step skip if it is not finite.
+        finite = jnp.isfinite(perturbed_loss.value)
+        return optax.tree.where(finite, gradients, optax.tree.full_like(gradients, jnp.nan)), loss
 
-    return uphill_gradient
+    return sam_gradient
 
 
 def as_metric(value: Any) -> Average | PerExample:
+    """Wraps a plain value in an `Average`, which can be merged over devices, micro-batches and steps."""
     if isinstance(value, Average | PerExample):
         return value
     return Average.from_model_output(jnp.asarray(value, jnp.float32))
 
 
-def pooled(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Several passes' metrics as one's."""
-    return _unstacked(jax.tree.map(lambda *x: jnp.stack(x), *reports))
+def pool_metrics(passes: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Merges the metrics of several passes into those of one."""
+    return _merge_stacked_metrics(jax.tree.map(lambda *leaves: jnp.stack(leaves), *passes))
 
 
-def _unstacked(metrics: Any) -> dict[str, Any]:
-    return _merged(metrics, add=lambda x: x.sum(0), join=_joined)
+def _merge_stacked_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return _merge_metrics(metrics, add=lambda x: x.sum(0), concatenate=_concatenate_stacked)
 
 
-def _joined(parts: Array) -> Array:
-    return lax.collapse(parts, 0, 2)
+def _merge_metrics(metrics: Mapping[str, Any], add: Callable, concatenate: Callable) -> dict[str, Any]:
+    """Applies `add` to the total and the count of each `Average`, and `concatenate` to each `PerExample`'s values."""
+    return {
+        name: jax.tree.map(concatenate if isinstance(metric, PerExample) else add, metric)
+        for name, metric in metrics.items()
+    }
 
 
-def _direction(gradients: Params) -> Params:
+def _concatenate_stacked(stacked: Array) -> Array:
+    """Reshapes (N, B, ...) to (N * B, ...)."""
+    return lax.collapse(stacked, 0, 2)
+
+
+def _unit_vector(gradients: Params) -> Params:
     return optax.tree.scale(1 / (optax.tree.norm(gradients) + 1e-12), gradients)
-
-
-def _merged(metrics: Any, add: Callable, join: Callable) -> dict[str, Any]:
-    return {name: jax.tree.map(join if isinstance(x, PerExample) else add, x) for name, x in metrics.items()}

@@ -1,4 +1,4 @@
-"""Trying an overflowing step again with a lower loss scale, instead of dropping its data."""
+"""Retrying a step that overflows in fp16 with a lower loss scale, instead of dropping its batch."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,32 +14,45 @@ from jaxtrain.engine.task import Loss, Params
 
 
 class Attempt(NamedTuple):
+    """The gradients and the loss at one loss scale."""
+
     gradients: Params
     loss: Loss
-    scale: LossScale  # The one that gave them.
+    scale: LossScale
 
 
-def replayed(gradient_at: Callable[[Array], tuple[Params, Loss]], scaler: LossScaler, scale: LossScale) -> Attempt:
-    """The last attempt. Each has the same data, keys and incoming state, and backs the scale off as a skip does."""
+def retry_on_overflow(
+    gradient_at: Callable[[Array], tuple[Params, Loss]], scaler: LossScaler, scale: LossScale
+) -> Attempt:
+    """Calls `gradient_at(scale)` until it does not overflow or the retries are used up, and returns the last attempt.
+
+    Every attempt has the same batch, keys and state. Each retry lowers the scale as a skipped step would.
+    """
 
     def attempt_at(scale: LossScale) -> Attempt:
         return Attempt(*gradient_at(scale.value), scale)
 
-    if scale.replays is None or scaler.backoff == 1:
+    earlier_retries = scale.replays
+    if earlier_retries is None or scaler.backoff == 1:
         return attempt_at(scale)
-    gradient_at = jax.jit(gradient_at)  # Traced once, for its shapes and for the loop.
+    gradient_at = jax.jit(gradient_at)  # The shapes and the loop then share one trace.
 
-    def worth_another(carry: tuple[Array, Attempt]) -> Array:
-        tries, last = carry
-        overflowed = ~is_finite(last.gradients, last.loss) & jnp.isfinite(last.loss.value)  # No scale mends a loss.
-        left = (scaler.replays < 0) | jnp.less(last.scale.replays, scaler.replays)  # type: ignore[arg-type]
-        return (tries == 0) | (overflowed & left & (tries <= scaler.replays_per_step))
+    def should_attempt(loop_state: tuple[Array, Attempt]) -> Array:
+        attempts, last = loop_state
+        # A lower scale cannot help if the loss itself is not finite.
+        overflowed = ~is_finite(last.gradients, last.loss) & jnp.isfinite(last.loss.value)
+        assert last.scale.replays is not None
+        run_has_retries = (scaler.replays < 0) | jnp.less(last.scale.replays, scaler.replays)
+        return (attempts == 0) | (overflowed & run_has_retries & (attempts <= scaler.replays_per_step))
 
-    def attempt(carry: tuple[Array, Attempt]) -> tuple[Array, Attempt]:
-        tries, last = carry
-        lower = scaler.adjust(last.scale, jnp.bool_(False))._replace(replays=scale.replays + tries)  # type: ignore[operator]
-        used = optax.tree.where(tries == 0, scale, lower)
-        return tries + 1, attempt_at(used)
+    def attempt(loop_state: tuple[Array, Attempt]) -> tuple[Array, Attempt]:
+        attempts, last = loop_state
+        lower_scale = scaler.adjust(last.scale, finite=jnp.bool_(False))._replace(replays=earlier_retries + attempts)
+        next_scale = optax.tree.where(attempts == 0, scale, lower_scale)
+        return attempts + 1, attempt_at(next_scale)
 
-    gradients, loss = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(gradient_at, scale.value))
-    return lax.while_loop(worth_another, attempt, (jnp.int32(0), Attempt(gradients, loss, scale)))[1]
+    # The first attempt is inside the loop too, so that the program holds the network only once.
+    shapes = jax.eval_shape(gradient_at, scale.value)
+    gradients, loss = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    _, last_attempt = lax.while_loop(should_attempt, attempt, (jnp.int32(0), Attempt(gradients, loss, scale)))
+    return last_attempt

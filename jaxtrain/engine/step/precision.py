@@ -1,4 +1,4 @@
-"""The dtype that networks compute in, and fp16's dynamic loss scale."""
+"""Mixed precision: the dtype that networks compute in, and dynamic loss scaling for fp16."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,19 +9,20 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.errors import require_choice
 
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 def nvidia_generation() -> float:
-    """The GPU's compute capability: 7 is Volta and 8 Ampere. Any other device has 0."""
+    """Returns an NVIDIA GPU's compute capability (7 is Volta and 8 Ampere), or 0 for any other device."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "")
     return float(capability) if "." in capability else 0
 
 
 def resolve_precision(precision: str) -> str:
-    """`auto` becomes bf16 on TPUs and on GPUs since Ampere, fp16 on Volta and Turing, and otherwise fp32."""
+    """Replaces `auto` by bf16 on TPUs and on GPUs since Ampere, by fp16 on Volta and Turing, and otherwise by fp32."""
     require_choice("precision", precision, ["auto", *_DTYPES])
     if precision != "auto":
         return precision
@@ -31,19 +32,51 @@ def resolve_precision(precision: str) -> str:
 
 
 def compute_dtype(precision: str) -> DTypeLike:
-    """What a recipe casts its network's input to. Weights, optimiser state and losses stay float32."""
+    """Returns the dtype that a network should compute in under mixed precision.
+
+    A task casts its network's activations to this. The weights, the optimiser state and the loss stay float32.
+
+    Args:
+      precision: the config's `precision`: fp32, bf16, fp16, or auto for the best one on this machine's devices.
+
+    Example:
+      >>> import jax.numpy as jnp, jaxtrain
+      >>> jnp.ones(3).astype(jaxtrain.compute_dtype("bf16")).dtype.name
+      'bfloat16'
+    """
     return _DTYPES[resolve_precision(precision)]
 
 
 class LossScale(NamedTuple):
+    """The state of dynamic loss scaling. Checkpoints store these field names."""
+
     value: Array
-    good_steps: Array
-    replays: Array | None = None  # Used so far, where any are allowed.
+    good_steps: Array  # The number of finite steps since the last overflow or the last growth.
+    replays: Array | None = None  # The number of retries so far in the run, or None if none are allowed.
 
 
 @dataclass(frozen=True)
 class LossScaler:
-    """The rule of PyTorch's GradScaler, with an optional ceiling. The defaults hold the scale at 1."""
+    """Dynamic loss scaling for fp16, with the rule of PyTorch's GradScaler. The defaults hold the scale at 1.
+
+    The loss is multiplied by the scale before differentiation, so that small gradients do not underflow.
+
+    Attributes:
+      initial: the first scale.
+      growth: the factor applied to the scale after `interval` consecutive finite steps.
+      backoff: the factor applied to the scale after an overflow.
+      interval: the number of consecutive finite steps after which the scale grows.
+      ceiling: the largest scale, or 0 for no limit.
+      replays: how many times in a run an overflowing step is retried with a lower scale instead of being skipped, or -1
+        for no limit.
+      replays_per_step: the largest number of retries of one step.
+
+    Example:
+      >>> import jaxtrain
+      >>> scaler = jaxtrain.LossScaler(initial=1024.0, growth=2.0, backoff=0.5)
+      >>> float(scaler.adjust(scaler.init(), finite=False).value)
+      512.0
+    """
 
     initial: float = 1.0
     growth: float = 1.0
@@ -55,14 +88,18 @@ class LossScaler:
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
+        """Returns the scaler of the config's `loss_scale` section in fp16, and otherwise one that stays at 1."""
         if resolve_precision(config.precision) != "fp16":
-            return cls(replays=config.loss_scale.replays)  # The state is the same wherever `auto` runs.
-        return cls(**{key: value for key, value in config.loss_scale.items() if key != "floor"})
+            # `replays` decides the state's structure, which must be the same on any device under `precision=auto`.
+            return cls(replays=config.loss_scale.replays)
+        return settings_from(cls, config.loss_scale)
 
     def init(self) -> LossScale:
+        """Returns the scale of the first step."""
         return LossScale(jnp.float32(self.initial), jnp.int32(0), jnp.int32(0) if self.replays else None)
 
     def adjust(self, scale: LossScale, finite: Array) -> LossScale:
+        """Returns the scale that follows a step whose gradients were `finite` or not."""
         good_steps = jnp.where(finite, scale.good_steps + 1, 0)
         grown = scale.value * self.growth
         value = jnp.where((good_steps >= self.interval) & jnp.isfinite(grown), grown, scale.value)
