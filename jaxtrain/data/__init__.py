@@ -1,1 +1,1 @@
-"""Host-side data: files, augmentation, generated scenes and the loader."""
+"""The host-side input pipeline: file formats, augmentation, synthetic data and the batch loader."""

@@ -1,4 +1,4 @@
-"""Overlapping the stages of a stream."""
+"""Prefetching, so that the stages of a stream run at the same time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,23 +11,26 @@ Result = TypeVar("Result")
 
 
 def ahead(items: Iterable[Item]) -> Iterator[Item]:
-    """The same items and errors, but a thread makes the next one while the caller works on the last."""
+    """Yields the items in order, while a background thread produces the next one. Errors keep their place too."""
     remaining = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(list, islice(remaining, 1))
-        while made := upcoming.result():
-            upcoming = thread.submit(list, islice(remaining, 1))
-            yield made[0]
+    with ThreadPoolExecutor(1) as executor:
+        next_item = executor.submit(list, islice(remaining, 1))
+        while fetched := next_item.result():
+            next_item = executor.submit(list, islice(remaining, 1))
+            yield fetched[0]
 
 
 def alongside(
     stage: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item]
 ) -> Iterator[tuple[Result, Item]]:
-    """Each result of a stage that may read ahead, with its item. `itertools.tee` would hold dozens of frames."""
-    waiting = deque[Item]()
+    """Pairs each result of `stage(items)` with the item that it came from. The stage may consume items early.
 
-    def noted(item: Item) -> Item:
-        waiting.append(item)
+    `itertools.tee` would do the same, but it frees items in blocks and would keep dozens of frames in memory.
+    """
+    pending = deque[Item]()
+
+    def record(item: Item) -> Item:
+        pending.append(item)
         return item
 
-    return ((result, waiting.popleft()) for result in stage(map(noted, items)))
+    return ((result, pending.popleft()) for result in stage(map(record, items)))

@@ -1,4 +1,4 @@
-"""A least-recently-used cache that is bounded in bytes."""
+"""A least-recently-used (LRU) cache whose size is bounded in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -12,22 +12,26 @@ Value = TypeVar("Value")
 GIB = 2**30
 
 
-def size_in_bytes(value: Any) -> int:
-    """Counts arrays, images and bytes, also inside lists and tuples."""
+def _size_in_bytes(value: Any) -> int:
+    """Returns the size of the arrays, images and bytes in a value, including those in lists and tuples."""
     if isinstance(value, list | tuple):
-        return sum(map(size_in_bytes, value))
+        return sum(map(_size_in_bytes, value))
     if isinstance(value, Image.Image):
         return 4 * value.width * value.height
     if isinstance(value, np.ndarray):
         return value.nbytes
-    return len(value) if isinstance(value, bytes) else 0
+    if isinstance(value, bytes):
+        return len(value)
+    return 0
 
 
 class ByteCache(Generic[Value]):
-    """Wraps a function of hashable arguments, and keeps its latest results. Several threads may call it at once."""
+    """A thread-safe LRU cache of a function's results, keyed by its positional arguments."""
 
     def __init__(self, function: Callable[..., Value], max_bytes: float, max_entries: float = np.inf):
-        self._function, self._max_bytes, self._max_entries = function, max_bytes, max_entries
+        self._function = function
+        self._max_bytes = max_bytes
+        self._max_entries = max_entries
         self._entries: OrderedDict[Hashable, Value] = OrderedDict()
         self._lock = threading.Lock()
         self.bytes_held = 0
@@ -41,15 +45,19 @@ class ByteCache(Generic[Value]):
         with self._lock:
             if arguments not in self._entries:
                 self._entries[arguments] = value
-                self.bytes_held += size_in_bytes(value)
-            # The latest stays even if it is larger than the cache, since it is in use anyway.
-            while len(self._entries) > self._max_entries or (
-                self.bytes_held > self._max_bytes and len(self._entries) > 1
-            ):
-                self.bytes_held -= size_in_bytes(self._entries.popitem(last=False)[1])
+                self.bytes_held += _size_in_bytes(value)
+            while self._is_over_limit():
+                _, evicted = self._entries.popitem(last=False)
+                self.bytes_held -= _size_in_bytes(evicted)
         return value
+
+    def _is_over_limit(self) -> bool:
+        if len(self._entries) > self._max_entries:
+            return True
+        # The newest entry stays even if it alone exceeds the limit, because the caller holds it in memory anyway.
+        return self.bytes_held > self._max_bytes and len(self._entries) > 1
 
 
 def cache_budget(gigabytes: float, workers: int) -> float:
-    """Returns the bytes for one cache. Each worker process has its own, so they share the total."""
+    """Returns the bytes for one cache. Each worker process has a cache, so the workers divide the total."""
     return gigabytes * GIB / max(workers, 1)

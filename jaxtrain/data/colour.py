@@ -23,23 +23,24 @@ def adjust_saturation(image: np.ndarray, factor: float) -> np.ndarray:
 
 def adjust_hue(image: np.ndarray, turns: float) -> np.ndarray:
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += np.uint8(round(turns * 256) % 256)  # Wraps round, as hue does.
+    hsv[..., 0] += np.uint8(round(turns * 256) % 256)  # The uint8 overflow is intended, because hue is an angle.
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
 
 
 def jitter(
     image: np.ndarray, rng: np.random.Generator, brightness: float, contrast: float, saturation: float, hue: float
 ) -> np.ndarray:
-    """All four adjustments in random order, each by a uniform amount up to the given one."""
-    changes = [
+    """Applies the four adjustments in random order, each by an amount drawn uniformly from ± its argument."""
+    adjustments = [
         (adjust_brightness, 1 + rng.uniform(-brightness, brightness)),
         (adjust_contrast, 1 + rng.uniform(-contrast, contrast)),
         (adjust_saturation, 1 + rng.uniform(-saturation, saturation)),
         (adjust_hue, rng.uniform(-hue, hue)),
     ]
-    for index in rng.permutation(len(changes)):
-        adjust, amount = changes[index]
-        image = adjust(image, amount) if amount else image
+    for index in rng.permutation(len(adjustments)):
+        adjust, amount = adjustments[index]
+        if amount:
+            image = adjust(image, amount)
     return image
 
 

@@ -1,6 +1,10 @@
-"""Batches that are a pure function of the seed and their position in the run."""
+"""The training loader, whose batches are a pure function of the seed and their position in the run.
+
+A resumed run therefore starts at any position without replaying the data, and needs no saved iterator.
+"""
 
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -20,21 +24,92 @@ import numpy as np
 
 from jaxtrain.errors import UsageError
 
-_REPLACEMENTS = 20
+_MAX_READ_ATTEMPTS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    """How a source's entries make batches, if not one row each in shuffled order. Set it as the source's `batching`."""
+    """A declaration of how the entries of a `Source` are grouped into batches.
 
-    # From a batch's position in the run to the source for it, if that changes during a run.
+    By default the entries are shuffled, and each fills one row of one batch. A source that needs something else sets
+    an instance of this class as its attribute `batching`. Every field is optional.
+
+    Attributes:
+      at: a function from a batch's position in the run to the source that makes this batch. Use it for augmentation
+        that changes during training. The returned source must have the same entries.
+      for_batch: a function from the entries of a batch to an object whose `example` makes them. Use it to pad each
+        batch to a length of its own. Each new shape compiles the training step again.
+      by_size: all entries, sorted so that neighbours have similar sizes (length bucketing). Each batch is then a
+        contiguous slice of this order, and the batches are shuffled instead of the entries.
+      rows: the number of consecutive rows that one entry fills. `example` then returns arrays (rows, ...), and
+        `batch_size` must be a multiple of it.
+      steps: the number of consecutive training steps for which an entry stays in its row, as in truncated
+        backpropagation through time. `example` then returns arrays (steps, ...), and each step gets one slice.
+
+    Example:
+      A source of ten sequences, each of which is trained on for three steps:
+
+      >>> import jaxtrain, numpy as np
+      >>> class Sequences:
+      ...     batching = jaxtrain.Batching(steps=3)
+      ...     def __len__(self):
+      ...         return 10
+      ...     def example(self, entry, rng):
+      ...         return {"x": rng.normal(size=(3, 8))}
+      >>> Sequences().example(0, np.random.default_rng(0))["x"].shape  # Each step gets (batch_size, 8).
+      (3, 8)
+    """
+
     at: Callable[[int], Any] | None = None
-    # From a batch's entries to the source for it, whose shapes may depend on them.
     for_batch: Callable[[list[int]], Any] | None = None
-    # All entries, in an order that makes neighbours alike. Each batch is then a run of them.
     by_size: Sequence[int] | np.ndarray | None = None
-    rows: int | None = None  # How many rows of a batch an entry fills. Its arrays then have that first axis.
-    steps: int | None = None  # For how many steps an entry stays in its row. Its arrays then have that first axis.
+    rows: int | None = None
+    steps: int | None = None
+
+
+class Source(Protocol):
+    """Training data with random access, like a map-style data set in PyTorch.
+
+    Any object with `__len__` and `example` is a source; it need not inherit from this class. `Task.source` is a
+    function that opens one. The engine shuffles, batches, shards and prefetches, and it seeds each example from the
+    run's seed and the example's position in the run. The batches are therefore the same after a resume, and for any
+    number of threads, workers or hosts.
+
+    A source may also have:
+
+    - a method `name(entry) -> str`, which says what error messages call an entry;
+    - an attribute `batching`, a `Batching` that changes how entries are grouped into batches.
+
+    Example:
+      >>> import jaxtrain, numpy as np
+      >>> class NoisyLine:
+      ...     def __len__(self):
+      ...         return 100
+      ...     def example(self, entry, rng):
+      ...         x = np.float32([entry / 100])
+      ...         return {"x": x, "y": 2 * x + rng.normal(0, 0.1)}
+      >>> source: jaxtrain.Source = NoisyLine()
+      >>> source.example(50, np.random.default_rng(0))["x"].tolist()
+      [0.5]
+    """
+
+    def __len__(self) -> int:
+        """Returns the number of entries in one epoch."""
+
+    def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
+        """Loads and augments one example. Several threads may call this at once.
+
+        Args:
+          entry: the index of the example, from 0 to `len(self) - 1`.
+          rng: the generator for all random choices. Using any other makes the run irreproducible.
+
+        Returns:
+          A dict of arrays without a batch axis. Their shapes must be the same for all entries of a batch.
+
+        Raises:
+          UsageError: if the entry cannot be read. The message should name the file. The loader then takes a random
+            other entry instead.
+        """
 
 
 def _batching_of(source: object) -> Batching:
@@ -43,164 +118,175 @@ def _batching_of(source: object) -> Batching:
 
 
 def entry_name(source: object, entry: int) -> str:
-    """Returns what messages call an entry."""
+    """Returns what error messages call an entry."""
     name = getattr(source, "name", None)
     return name(entry) if callable(name) else f"entry {entry}"
 
 
-class Source(Protocol):
-    """Training data with random access. It may also have a method `name(entry)`, and a `Batching` as `batching`."""
-
-    def __len__(self) -> int:
-        """The number of entries in an epoch."""
-
-    def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
-        """Arrays of fixed shapes. All randomness must come from `rng`, and threads may call this at once.
-
-        It raises `UsageError`, naming the file, if the entry cannot be read.
-        """
-
-
 class Loaded(NamedTuple):
-    arrays: dict[str, Any]  # Their first axis is the example.
-    entries: list[int]
-    unreadable: list[str]  # For each example that had to be replaced, why.
+    """A batch on the host, with where its rows came from."""
+
+    arrays: dict[str, Any]  # Each is (B, ...).
+    entries: list[int]  # The source's entry in each row.
+    unreadable: list[str]  # One error message for each example that had to be replaced.
 
 
-def _joined(parts: Sequence[Loaded]) -> Loaded:
-    arrays = jax.tree.map(lambda *x: np.concatenate(x), *(part.arrays for part in parts))
-    return Loaded(arrays, [x for part in parts for x in part.entries], [x for part in parts for x in part.unreadable])
+def _concatenate(parts: Sequence[Loaded]) -> Loaded:
+    return Loaded(
+        arrays=jax.tree.map(lambda *rows: np.concatenate(rows), *(part.arrays for part in parts)),
+        entries=[entry for part in parts for entry in part.entries],
+        unreadable=[message for part in parts for message in part.unreadable],
+    )
 
 
-def _become_worker(index: int, count: int) -> None:
-    """A worker leaves signals and messages to the trainer, and does not outlive it."""
+def _init_worker(worker_index: int, worker_count: int) -> None:
+    """Makes a worker process leave signals, logging and accelerators to the trainer, and exit when that does."""
 
-    def follow_the_trainer() -> None:
+    def exit_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, signal.SIG_IGN)
     logging.disable()
     cv2.setNumThreads(0)
     jax.config.update("jax_platforms", "cpu")
-    threading.Thread(target=follow_the_trainer, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Each epoch is shuffled anew, and batches run across its end. Each of the `workers` opens the source itself."""
+    """An endless stream of batches. Each epoch is shuffled anew, and a batch may span the end of an epoch.
 
-    open_source: Callable[[], Source]
+    The entries that a run reads are numbered consecutively over all epochs. Such a number is called a draw below.
+    """
+
+    open_source: Callable[[], Source]  # Each worker process calls this for itself.
     seed: int
     batch_size: int
     threads: int = 1
-    workers: int = 0
-    drop_last: bool = False  # Each epoch then ends with its last whole batch.
-
-    @property
-    def steps_per_epoch(self) -> float:
-        return self._epoch_size / self._batch_entries * self._entry_steps
-
-    @property
-    def _entry_steps(self) -> int:
-        return self._batching.steps or 1
-
-    @property
-    def entry_rows(self) -> int:
-        return self._batching.rows or 1
-
-    @cached_property
-    def _batch_entries(self) -> int:
-        return self.batch_size // self.entry_rows
-
-    @cached_property
-    def _epoch_size(self) -> int:
-        size = len(self.source)
-        if self._batching.by_size is not None:
-            return size + -size % self._batch_entries
-        if self.drop_last and size < self._batch_entries:
-            raise UsageError(
-                f"data.drop_last=True leaves nothing of {size} examples with batch_size={self.batch_size}. Change one."
-            )
-        return size - size % self._batch_entries * self.drop_last
+    workers: int = 0  # The number of worker processes. With 0, threads of this process load the examples.
+    drop_last: bool = False  # Whether each epoch ends with its last full batch.
 
     @cached_property
     def source(self) -> Source:
         return self.open_source()
 
-    @cached_property
-    def _batching(self) -> Batching:
-        return _batching_of(self.source)
+    @property
+    def steps_per_epoch(self) -> float:
+        return self._draws_per_epoch / self._entries_per_batch * self._steps_per_entry
 
-    @cached_property
-    def _shuffled(self) -> grain.MapDataset:
-        """Entries or, where the source has an order, batches."""
-        count = len(self.source) if self._batching.by_size is None else self._epoch_size // self._batch_entries
-        return grain.MapDataset.range(count).shuffle(self.seed).repeat()
-
-    def _entry(self, number: int) -> int:
-        if self._batching.by_size is not None:
-            batch, place = divmod(number, self._batch_entries)
-            first = min(self._shuffled[batch] * self._batch_entries, len(self.source) - self._batch_entries)
-            return int(self._batching.by_size[(first + place) % len(self.source)])
-        epoch, position = divmod(number, self._epoch_size)
-        return self._shuffled[epoch * len(self.source) + position]
-
-    def _source_at(self, position: int) -> tuple[Any, Sequence[int]]:
-        """With the entries that may replace an unreadable one."""
-        source = self._batching.at(position) if self._batching.at else self.source
-        if not (for_batch := _batching_of(source).for_batch):
-            return source, range(len(source))
-        entries = [self._entry(position * self._batch_entries + place) for place in range(self._batch_entries)]
-        return for_batch(entries), entries
-
-    @cached_property
-    def _recent_source_at(self) -> Callable[[int], tuple[Any, Sequence[int]]]:
-        return lru_cache(8)(self._source_at)
-
-    def _example(self, row_number: int) -> Loaded:
-        number, row = divmod(row_number, self.entry_rows)
-        entry, (source, others) = self._entry(number), self._recent_source_at(number // self._batch_entries)
-        rng, problems = np.random.default_rng([self.seed, number]), list[str]()
-        own = slice(row, row + 1) if self._batching.rows else None
-        while len(problems) < _REPLACEMENTS:
-            try:
-                arrays = jax.tree.map(lambda x: np.asarray(x)[own], source.example(entry, rng))
-                return Loaded(arrays, [entry], problems[:1])
-            except UsageError as error:
-                problems.append(str(error))
-                entry = others[int(rng.integers(len(others)))]
-        raise UsageError(f"{_REPLACEMENTS} examples in a row were unreadable. The first: {problems[0]}")
-
-    def _nth_example(self, first: int, part: int, size: int, index: int) -> Loaded:
-        """Counts through slice `part`, of `size` rows, of the batches from position `first` on."""
-        return self._example((first + index // size) * self.batch_size + part * size + index % size)
+    @property
+    def entry_rows(self) -> int:
+        """The number of rows of a batch that one entry fills."""
+        return self._batching.rows or 1
 
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
-        """Endless batches from the one at position `first`, or of each only one of `parts` equal slices."""
+        """Yields the batches from position `first` on. Each is cut into `parts` equal shards, and `part` is loaded."""
         if not self._batching.steps:
-            yield from self._of_entries(first, part, parts)
+            yield from self._batches_of_entries(first, part, parts)
             return
-        first, begun = divmod(first, self._entry_steps)
-        with closing(self._of_entries(first, part, parts)) as sequences:
+        first_sequence, first_step = divmod(first, self._steps_per_entry)
+        with closing(self._batches_of_entries(first_sequence, part, parts)) as sequences:
             for arrays, entries, unreadable in sequences:
-                for step in range(begun, self._entry_steps):
-                    yield Loaded(jax.tree.map(itemgetter(np.s_[:, step]), arrays), entries, [] if step else unreadable)
-                begun = 0
+                for step in range(first_step, self._steps_per_entry):
+                    step_arrays = jax.tree.map(itemgetter(np.s_[:, step]), arrays)
+                    yield Loaded(step_arrays, entries, unreadable if step == 0 else [])
+                first_step = 0
 
-    def _of_entries(self, first: int, part: int, parts: int) -> Generator[Loaded]:
-        cv2.setNumThreads(0)  # The loader's threads already use the cores.
-        size, _ = self.batch_size // parts, self._shuffled  # Opened now, so that the threads do not each open it.
-        reader = replace(self) if self.workers else self  # A copy holds no open source, so it can be sent.
-        examples = grain.MapDataset.range(sys.maxsize - 1).map(partial(reader._nth_example, first, part, size))
+    def _batches_of_entries(self, first: int, part: int, parts: int) -> Generator[Loaded]:
+        """Yields batches of whole entries. With `Batching.steps`, their arrays are (B, steps, ...)."""
+        cv2.setNumThreads(0)  # The loader's threads already occupy the cores.
+        _ = self._shuffled_indices  # This opens the source now, so that the threads do not each open it.
+        shard_size = self.batch_size // parts
+        loader = replace(self) if self.workers else self  # A fresh copy holds no open source, so it can be pickled.
+        rows = grain.MapDataset.range(sys.maxsize - 1).map(partial(loader._load_shard_row, first, part, shard_size))
         if self.workers:
-            pool = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=-(-2 * size // self.workers))
-            read = examples.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(pool, _become_worker)
+            buffer_size = math.ceil(2 * shard_size / self.workers)
+            options = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=buffer_size)
+            prefetched = rows.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _init_worker)
         else:
-            read = examples.to_iter_dataset(grain.ReadOptions(self.threads, max(2 * size, self.threads)))
-        stream = iter(read.batch(size, batch_fn=_joined))
+            prefetched = rows.to_iter_dataset(grain.ReadOptions(self.threads, max(2 * shard_size, self.threads)))
+        stream = iter(prefetched.batch(shard_size, batch_fn=_concatenate))
         try:
             yield from stream
         finally:
             stream.close()
+
+    def _load_shard_row(self, first: int, part: int, shard_size: int, index: int) -> Loaded:
+        """Loads row `index` of the stream that consists of shard `part` of each batch from position `first` on."""
+        batches_before, row_in_shard = divmod(index, shard_size)
+        return self._load_row((first + batches_before) * self.batch_size + part * shard_size + row_in_shard)
+
+    def _load_row(self, row_in_run: int) -> Loaded:
+        """Loads one row as a batch of size 1, and replaces an unreadable entry by a random other one."""
+        draw, row_in_entry = divmod(row_in_run, self.entry_rows)
+        entry = self._entry_at(draw)
+        source, replacements = self._cached_source_at(draw // self._entries_per_batch)
+        rng = np.random.default_rng([self.seed, draw])
+        as_row = slice(row_in_entry, row_in_entry + 1) if self._batching.rows else np.newaxis
+        errors: list[str] = []
+        while len(errors) < _MAX_READ_ATTEMPTS:
+            try:
+                arrays = jax.tree.map(lambda array: np.asarray(array)[as_row], source.example(entry, rng))
+                return Loaded(arrays, [entry], errors[:1])
+            except UsageError as error:
+                errors.append(str(error))
+                entry = replacements[int(rng.integers(len(replacements)))]
+        raise UsageError(f"{_MAX_READ_ATTEMPTS} examples in a row were unreadable. The first: {errors[0]}")
+
+    def _entry_at(self, draw: int) -> int:
+        source_size = len(self.source)
+        if self._batching.by_size is None:
+            epoch, index_in_epoch = divmod(draw, self._draws_per_epoch)
+            return self._shuffled_indices[epoch * source_size + index_in_epoch]
+        position, index_in_batch = divmod(draw, self._entries_per_batch)
+        # The last slice of the order overlaps the one before it, so that it is a full batch too.
+        start = min(self._shuffled_indices[position] * self._entries_per_batch, source_size - self._entries_per_batch)
+        return int(self._batching.by_size[(start + index_in_batch) % source_size])
+
+    def _source_at(self, position: int) -> tuple[Any, Sequence[int]]:
+        """Returns the source for the batch at `position`, and the entries that may replace an unreadable one."""
+        source = self._batching.at(position) if self._batching.at else self.source
+        for_batch = _batching_of(source).for_batch
+        if not for_batch:
+            return source, range(len(source))
+        first_draw = position * self._entries_per_batch
+        entries = [self._entry_at(first_draw + index) for index in range(self._entries_per_batch)]
+        return for_batch(entries), entries
+
+    @cached_property
+    def _cached_source_at(self) -> Callable[[int], tuple[Any, Sequence[int]]]:
+        return lru_cache(8)(self._source_at)
+
+    @cached_property
+    def _batching(self) -> Batching:
+        return _batching_of(self.source)
+
+    @property
+    def _steps_per_entry(self) -> int:
+        return self._batching.steps or 1
+
+    @cached_property
+    def _entries_per_batch(self) -> int:
+        return self.batch_size // self.entry_rows
+
+    @cached_property
+    def _draws_per_epoch(self) -> int:
+        size = len(self.source)
+        if self._batching.by_size is not None:
+            return math.ceil(size / self._entries_per_batch) * self._entries_per_batch
+        if not self.drop_last:
+            return size
+        if size < self._entries_per_batch:
+            raise UsageError(
+                f"data.drop_last=True leaves nothing of {size} examples with batch_size={self.batch_size}. Change one."
+            )
+        return size - size % self._entries_per_batch
+
+    @cached_property
+    def _shuffled_indices(self) -> grain.MapDataset:
+        """One permutation after another of the entries or, with `Batching.by_size`, of an epoch's batches."""
+        shuffles_batches = self._batching.by_size is not None
+        count = self._draws_per_epoch // self._entries_per_batch if shuffles_batches else len(self.source)
+        return grain.MapDataset.range(count).shuffle(self.seed).repeat()

@@ -1,12 +1,13 @@
-"""Groups of files as a tensorflow-datasets data set in ArrayRecord format, without TensorFlow.
+"""Packing groups of files into a tensorflow-datasets (tfds) data set in ArrayRecord format, without TensorFlow.
 
-A record holds the raw bytes of one group's files, so that only the files in use are decoded; tfds's own image
-feature would also turn a palette mask into colours. The data set's metadata holds a JSON index of the groups.
+Each record holds the raw bytes of one group's files, so that only the files in use are decoded. The `Image` feature of
+tfds would decode all of them, and would turn a palette mask into colours. The metadata holds a JSON index.
 """
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -23,6 +24,8 @@ _CACHED_BYTES = GIB // 2
 
 @dataclass(frozen=True)
 class PackedFile:
+    """A `File` whose bytes come from a record of a tfds data set."""
+
     name: str
     read_bytes: Callable[[], bytes]
 
@@ -35,7 +38,7 @@ class PackedFile:
 
 
 def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], index: Any) -> None:
-    """Writes each split's groups, in order, into an empty folder, with `index` as JSON beside them."""
+    """Writes each split's groups of files, in order, into an empty folder, and stores `index` as JSON metadata."""
     tfds = import_tfds()
     names = {split: [[str(file) for file in group] for group in groups] for split, groups in splits.items()}
 
@@ -65,20 +68,28 @@ def write_packed(folder: Path, splits: Mapping[str, Sequence[Sequence[File]]], i
 
 
 def read_packed(folder: Path) -> tuple[dict[str, list[list[File]]], Any]:
-    """What `write_packed` was given. Files are read on demand."""
+    """Returns the `splits` and the `index` that were passed to `write_packed`. The files are read lazily."""
     builder = open_builder(folder)
     metadata = builder.info.metadata
     if not metadata or "names" not in metadata:
         raise UsageError(f"{folder} is a tfds data set, but not one that --mode=pack wrote.")
-    if (version := metadata["format_version"]) > _FORMAT_VERSION:
+    version = metadata["format_version"]
+    if version > _FORMAT_VERSION:
         raise UsageError(f"{folder} has format {version}; this jaxtrain reads up to {_FORMAT_VERSION}. Upgrade it.")
 
-    def groups(split: str) -> list[list[File]]:
-        source = builder.as_data_source(split)
-        record = ByteCache(lambda number: list(source[number]["files"]), _CACHED_BYTES)
-        return [
-            [PackedFile(f"{folder}:{name}", lambda n=number, i=index: record(n)[i]) for index, name in enumerate(names)]  # type: ignore[misc]
-            for number, names in enumerate(metadata["names"][split])
-        ]
+    splits = {
+        split: _open_groups(folder, builder.as_data_source(split), names) for split, names in metadata["names"].items()
+    }
+    return splits, metadata["index"]
 
-    return {split: groups(split) for split in metadata["names"]}, metadata["index"]
+
+def _open_groups(folder: Path, records: Any, names_by_group: Sequence[Sequence[str]]) -> list[list[File]]:
+    read_group = ByteCache(lambda group: list(records[group]["files"]), _CACHED_BYTES)
+
+    def read_file(group: int, position: int) -> bytes:
+        return read_group(group)[position]
+
+    return [
+        [PackedFile(f"{folder}:{name}", partial(read_file, group, position)) for position, name in enumerate(names)]
+        for group, names in enumerate(names_by_group)
+    ]

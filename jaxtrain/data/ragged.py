@@ -1,4 +1,4 @@
-"""Lists of unequal lengths as arrays of one shape."""
+"""Padding and bucketing of variable-length data, so that few shapes need compiling."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -10,22 +10,25 @@ Item = TypeVar("Item")
 
 
 def filled(batch: np.ndarray, size: int) -> np.ndarray:
-    """(N, ...) -> (size, ...) with zeros, so that a short batch compiles nothing anew."""
-    return np.pad(batch, [(0, size - len(batch)), *[(0, 0)] * (batch.ndim - 1)])
+    """Pads (N, ...) with zeros to (size, ...)."""
+    other_axes = [(0, 0)] * (batch.ndim - 1)
+    return np.pad(batch, [(0, size - len(batch)), *other_axes])
 
 
 def bucket(length: int, least: int) -> int:
-    """The first of `least` times 1, 1.5, 2, 3, 4, 6, ... that holds the length. Few shapes then need compiling."""
-    while 2 * least < length:
-        least *= 2
-    return next(size for size in (least, least + least // 2, 2 * least) if size >= length)
+    """Rounds a length up to `least` times 1, 1.5, 2, 3, 4, 6, 8, ..."""
+    base = least
+    while 2 * base < length:
+        base *= 2
+    return next(size for size in (base, base + base // 2, 2 * base) if size >= length)
 
 
 def batches_by(items: Iterable[Item], key: Callable[[Item], Hashable], size: int) -> Iterator[list[Item]]:
-    """Of items with one key, which keep their order. The short batches come last."""
-    waiting = defaultdict[Hashable, list[Item]](list)
+    """Yields batches of items that have the same key, in their original order. Incomplete batches come last."""
+    pending = defaultdict[Hashable, list[Item]](list)
     for item in items:
-        waiting[own := key(item)].append(item)
-        if len(waiting[own]) == size:
-            yield waiting.pop(own)
-    yield from waiting.values()
+        item_key = key(item)
+        pending[item_key].append(item)
+        if len(pending[item_key]) == size:
+            yield pending.pop(item_key)
+    yield from pending.values()

@@ -1,4 +1,4 @@
-"""CSV files, as spreadsheets save and open them."""
+"""Reading the CSV files that spreadsheets save, and writing ones that they can open safely."""
 
 import csv
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,48 +16,57 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 class Row(NamedTuple):
-    where: str  # The file and the row's number in a spreadsheet, for messages.
-    cells: list[str]  # Stripped, and without empty ones at the end.
+    where: str  # The file and the row number that a spreadsheet shows, for error messages.
+    cells: list[str]  # Surrounding whitespace and trailing empty cells are removed.
 
 
 def read_table(path: Path, is_key: Callable[[str], bool]) -> list[Row]:
-    """The rows that are not empty. The delimiter is the one that most often leaves a key in the first cell."""
+    """Returns the non-empty rows, split at the delimiter under which most first cells satisfy `is_key`."""
     lines = StringIO(read_text(path)).readlines()
 
-    def rows(text: Sequence[str], delimiter: str) -> list[Row]:
-        found = []
-        for number, cells in enumerate(csv.reader(text, delimiter=delimiter, skipinitialspace=True), 1):
-            cells = [cell.strip() for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            found += [Row(f"{path}, row {number}", cells)] if cells else []
-        return found
-
-    def merit(delimiter: str) -> tuple[int, int]:
-        split = [row.cells[0] for row in rows(lines[:_SAMPLED_LINES], delimiter) if len(row.cells) > 1]
-        return sum(map(is_key, split)), len(split)
+    def score_delimiter(delimiter: str) -> tuple[int, int]:
+        sample = _parse_rows(path, lines[:_SAMPLED_LINES], delimiter)
+        first_cells = [row.cells[0] for row in sample if len(row.cells) > 1]
+        return sum(map(is_key, first_cells)), len(first_cells)
 
     try:
-        return rows(lines, max(_DELIMITERS, key=merit))
+        return _parse_rows(path, lines, max(_DELIMITERS, key=score_delimiter))
     except csv.Error as error:
         raise UsageError(f"Cannot read {path} as CSV: {error}.") from error
 
 
+def _parse_rows(path: Path, lines: Sequence[str], delimiter: str) -> list[Row]:
+    rows = []
+    for number, cells in enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1):
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append(Row(f"{path}, row {number}", cells))
+    return rows
+
+
 def write_table(path: Path, rows: Iterable[Sequence[str | float]]) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe, as does text that has one already."""
+    """Writes a CSV file atomically, escaping text that a spreadsheet would run as a formula."""
     text = StringIO()
-    csv.writer(text).writerows(
-        [f"'{x}" if isinstance(x, str) and x.lstrip(" ").startswith((*_FORMULA_STARTS, "'")) else x for x in row]
-        for row in rows
-    )
+    csv.writer(text).writerows(map(_escape_cell, row) for row in rows)
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def write_records(path: Path, records: Sequence[Mapping[str, str | float]]) -> None:
-    """Under a header of their keys."""
-    write_table(path, [list(records[0]), *(list(record.values()) for record in records)])
+    """Writes one CSV row for each record, under a header of the first record's keys."""
+    header = list(records[0])
+    rows = [list(record.values()) for record in records]
+    write_table(path, [header, *rows])
+
+
+def _escape_cell(cell: str | float) -> str | float:
+    """Prefixes a formula with an apostrophe. Text that starts with one gets another, so that this can be undone."""
+    if isinstance(cell, str) and cell.lstrip(" ").startswith((*_FORMULA_STARTS, "'")):
+        return f"'{cell}"
+    return cell
 
 
 def as_written(cell: str) -> str:
-    """Undoes the apostrophe of `write_table`."""
+    """Removes the apostrophe with which `write_table` escapes a formula."""
     return cell.removeprefix("'")

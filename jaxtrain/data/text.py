@@ -1,4 +1,4 @@
-"""Text files, JSON files, and files with one JSON object on each line."""
+"""Reading and writing text, JSON and JSON Lines files, with errors that name the file."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,17 +26,18 @@ def read_json(path: Path) -> Any:
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object, with the words that name its line in a message. Blank lines are passed over."""
+    """Yields the location ("file, line N") and the object of each non-blank line of a JSON Lines file."""
     try:
         with path.open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if line.strip():
-                    yield (where := f"{path}, line {number}"), _parsed(where, line)
+                    where = f"{path}, line {number}"
+                    yield where, _parse_line(where, line)
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
-def _parsed(where: str, line: str) -> dict[str, Any]:
+def _parse_line(where: str, line: str) -> dict[str, Any]:
     try:
         entry = json.loads(line.rstrip())
     except json.JSONDecodeError as error:
@@ -49,5 +50,6 @@ def _parsed(where: str, line: str) -> dict[str, Any]:
 
 
 def write_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+    """Writes a JSON Lines file atomically."""
     text = "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
     write_atomically(path, text.encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""Data sets of tensorflow-datasets that are on a local disk in ArrayRecord format, which needs no TensorFlow."""
+"""Access to local tensorflow-datasets (tfds) data sets in ArrayRecord format, which needs no TensorFlow."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from jaxtrain.errors import UsageError, import_extra
 
 def import_tfds() -> Any:
     tfds = import_extra("tensorflow_datasets", "tfds", "A tfds data set")
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Local files never need its catalogue in the cloud.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Reading local files must not contact Google Cloud Storage.
     return tfds
 
 

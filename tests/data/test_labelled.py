@@ -74,8 +74,8 @@ def test_a_table_reads_the_same_however_it_was_saved(root, text):
     ],
 )
 def test_each_kind_of_target(root, text, settings, classes, targets):
-    found, images = opened(root, text, **settings)
-    assert (found, images.targets.tolist()) == (classes, targets)
+    detected_classes, images = opened(root, text, **settings)
+    assert (detected_classes, images.targets.tolist()) == (classes, targets)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_download_that_breaks_off_is_explained(tmp_path):
     script = (
         "import time; time.sleep = lambda seconds: None\n"
         "from jaxtrain import UsageError\n"
-        "from jaxtrain.nn.weights import read_pretrained\n"
+        "from jaxtrain.weights.files import read_pretrained\n"
         "try: read_pretrained('some/model')\n"
         "except UsageError as error: print(error)"
     )

@@ -17,8 +17,8 @@ from tests.videos import pan, save_blur_pair, save_frames, save_video
 
 
 def settings(root="", **overrides):
-    own = {"root": str(root), "crop": 16, "generated.count": 2} | overrides
-    return jaxtrain.load_config("flow", {f"data.{key.replace('__', '.')}": x for key, x in own.items()}).data
+    values = {"root": str(root), "crop": 16, "generated.count": 2} | overrides
+    return jaxtrain.load_config("flow", {f"data.{key.replace('__', '.')}": x for key, x in values.items()}).data
 
 
 def warped(image, flow):

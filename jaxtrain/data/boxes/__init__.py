@@ -1,1 +1,1 @@
-"""Images with boxes round their objects, in COCO, VOC and YOLO layouts."""
+"""Object detection data: images with bounding boxes, in the COCO, Pascal VOC and YOLO formats."""

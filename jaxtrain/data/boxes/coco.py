@@ -1,4 +1,4 @@
-"""COCO's JSON files."""
+"""The COCO annotation format: one JSON file for each split."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,16 @@ from jaxtrain.data.boxes.records import Annotated, Listing, coco_box, require_im
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 
-_FILES = (
-    *("annotations/instances_{}2017.json", "annotations/instances_{}.json", "annotations/{}.json"),
-    *("annotations/image_info_{}2017.json", "{}/_annotations.coco.json"),
+LAYOUT = "annotations/instances_{0}.json with the images in {0}/"
+# The paths below are tried in order, with the split's name in place of {}.
+_ANNOTATION_FILES = (
+    "annotations/instances_{}2017.json",
+    "annotations/instances_{}.json",
+    "annotations/{}.json",
+    "annotations/image_info_{}2017.json",
+    "{}/_annotations.coco.json",
 )
-_IMAGES: tuple[str, ...] = (
+_IMAGE_FOLDERS = (
     "{}2017",
     "images/{}2017",
     "images/{}",
@@ -19,13 +24,17 @@ _IMAGES: tuple[str, ...] = (
     "CrowdHuman_{}/Images",
     "{}",
     "images",
+    "v1.0-trainval",
+    "v1.0-test",
+    "v1.0-mini",
+    ".",
 )
-_IMAGES += ("v1.0-trainval", "v1.0-test", "v1.0-mini", ".")
-LAYOUT = "annotations/instances_{0}.json with the images in {0}/"
 
 
 def locate(root: Path, split: str) -> Path | None:
-    return next((path for form in _FILES if (path := root / form.format(split)).is_file()), None)
+    """Returns a split's annotation file, or None."""
+    candidates = (root / template.format(split) for template in _ANNOTATION_FILES)
+    return next(filter(Path.is_file, candidates), None)
 
 
 def read(root: Path, split: str, file: Path) -> Listing:
@@ -33,26 +42,40 @@ def read(root: Path, split: str, file: Path) -> Listing:
 
 
 def parse(root: Path, split: str, file: Path, content: Any) -> Listing:
-    folders = [path for form in _IMAGES if (path := root / form.format(split.removesuffix("-dev"))).is_dir()]
+    """Returns the listing in the decoded `content` of an annotation file. An error names the faulty entry."""
     where = str(file)
     try:
         categories = {int(entry["id"]): str(entry["name"]) for entry in content["categories"]}
         images: dict[Any, Annotated] = {}
-        for number, entry in enumerate(content["images"]):
-            where, name = f"{file}, images[{number}]", entry["file_name"].replace("\\", "/")
-            if not number:
-                folder = next((path for path in folders if (path / name).is_file()), folders[0])
+        for index, entry in enumerate(content["images"]):
+            where = f"{file}, images[{index}]"
+            name = entry["file_name"].replace("\\", "/")
+            if index == 0:
+                folder = _find_image_folder(root, split, name)
             size = int(entry.get("height", 0)), int(entry.get("width", 0))
             image = Annotated(entry["id"], name, require_image(where, folder / name), [], size if all(size) else None)
-            if images.setdefault(image.id, image) is not image:
+            if image.id in images:
                 raise UsageError(f"{where}: an earlier image has the id {image.id} too.")
-        for number, entry in enumerate(content.get("annotations", [])):
-            where, category = f"{file}, annotations[{number}]", int(entry["category_id"])
-            if category not in categories or entry["image_id"] not in images:
-                key = "image_id" if category in categories else "category_id"
-                raise UsageError(f"{where}: the {key} {entry[key]!r} is unknown.")
-            box = coco_box(where, entry["bbox"], category, bool(int(entry.get("iscrowd", 0))), entry.get("area"))
+            images[image.id] = image
+
+        for index, entry in enumerate(content.get("annotations", [])):
+            where = f"{file}, annotations[{index}]"
+            category = int(entry["category_id"])
+            if category not in categories:
+                raise UsageError(f"{where}: the category_id {entry['category_id']!r} is unknown.")
+            if entry["image_id"] not in images:
+                raise UsageError(f"{where}: the image_id {entry['image_id']!r} is unknown.")
+            is_crowd = bool(int(entry.get("iscrowd", 0)))
+            box = coco_box(where, entry["bbox"], category, is_crowd, entry.get("area"))
             images[entry["image_id"]].boxes.append(box)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
     return Listing(list(images.values()), dict(sorted(categories.items())))
+
+
+def _find_image_folder(root: Path, split: str, first_image: str) -> Path:
+    """Returns the first of the usual folders that holds the image or, failing that, the first that exists."""
+    split = split.removesuffix("-dev")  # The images of COCO's test-dev are a subset of test.
+    candidates = (root / template.format(split) for template in _IMAGE_FOLDERS)
+    folders = list(filter(Path.is_dir, candidates))
+    return next((folder for folder in folders if (folder / first_image).is_file()), folders[0])

@@ -1,4 +1,4 @@
-"""Pascal VOC's XML files, whose corners are pixels counted from 1."""
+"""The Pascal VOC annotation format: one XML file for each image, with corners as 1-based, inclusive pixel indices."""
 
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,53 +12,63 @@ LAYOUT = "ImageSets/Main/{0}.txt with Annotations/ and JPEGImages/, or XML files
 
 
 def locate(root: Path, split: str) -> Path | None:
-    """A split such as `VOC2007/test` is in that folder."""
-    listed = (root / split).parent / "ImageSets" / "Main" / f"{Path(split).name}.txt"
-    if listed.is_file():
-        return listed
-    return root / split if list_pictures(root / split, (".xml",)) else None
+    """Returns a split's list of images or its folder of XML files, or None. A split may be a path: `VOC2007/test`."""
+    folder = root / split
+    image_list = folder.parent / "ImageSets" / "Main" / f"{Path(split).name}.txt"
+    if image_list.is_file():
+        return image_list
+    return folder if list_pictures(folder, (".xml",)) else None
 
 
-def read(root: Path, split: str, found: Path) -> Listing:
-    """The categories are the names that occur, numbered from 1 in their alphabetical order."""
-    folder = found if found.is_dir() else found.parents[2] / "JPEGImages"
-    pictures = by_stem(folder)
-    if found.is_dir():
-        labels = by_stem(folder, (".xml",))  # Labelling tools write none for an image without objects.
-        stems = list(pictures | labels)
+def read(root: Path, split: str, location: Path) -> Listing:
+    """Reads the split at `location`. The categories are the names that occur, numbered alphabetically from 1."""
+    image_folder = location if location.is_dir() else location.parents[2] / "JPEGImages"
+    image_files = by_stem(image_folder)
+    if location.is_dir():
+        xml_files = by_stem(image_folder, (".xml",))
+        stems = list(image_files | xml_files)  # Labelling tools write no XML file for an image without objects.
     else:
-        stems = [line.strip() for line in read_text(found).splitlines() if line.strip()]
-        labels = {stem: folder.with_name("Annotations") / f"{stem}.xml" for stem in stems}
-    images, numbers = [], dict[str, int]()
+        stems = [line.strip() for line in read_text(location).splitlines() if line.strip()]
+        xml_files = {stem: image_folder.with_name("Annotations") / f"{stem}.xml" for stem in stems}
+
+    images = []
+    provisional_ids: dict[str, int] = {}
     for stem in stems:
-        if stem not in pictures:
-            raise UsageError(f"{found}: there is no image {stem!r} in {folder}.")
-        image = Annotated(stem, pictures[stem].relative_to(folder).as_posix(), pictures[stem], [])
-        images.append(_with_objects(image, labels[stem], numbers) if stem in labels else image)
-    ids = {numbers[name]: rank for rank, name in enumerate(sorted(numbers), 1)}
+        if stem not in image_files:
+            raise UsageError(f"{location}: there is no image {stem!r} in {image_folder}.")
+        file = image_files[stem]
+        image = Annotated(stem, file.relative_to(image_folder).as_posix(), file, [])
+        if stem in xml_files:
+            image = _read_annotation(image, xml_files[stem], provisional_ids)
+        images.append(image)
+
+    categories = dict(enumerate(sorted(provisional_ids), 1))
+    final_ids = {provisional_ids[name]: category_id for category_id, name in categories.items()}
     for image in images:
-        image.boxes[:] = [box._replace(category=ids[box.category]) for box in image.boxes]
-    return Listing(images, dict(enumerate(sorted(numbers), 1)))
+        image.boxes[:] = [box._replace(category=final_ids[box.category]) for box in image.boxes]
+    return Listing(images, categories)
 
 
-def _with_objects(image: Annotated, file: Path, numbers: dict[str, int]) -> Annotated:
-    """Adds new names to `numbers`."""
+def _read_annotation(image: Annotated, file: Path, category_ids: dict[str, int]) -> Annotated:
+    """Returns the image with the size and the boxes in an XML file. New class names are added to `category_ids`."""
     where = str(file)
+    boxes = []
     try:
-        tree = ElementTree.parse(file).getroot()
-        height, width = (int(float(tree.findtext(f"size/{side}") or 0)) for side in ("height", "width"))
-        for number, entry in enumerate(tree.findall("object"), 1):
+        annotation = ElementTree.parse(file).getroot()
+        height, width = (int(float(annotation.findtext(f"size/{side}") or 0)) for side in ("height", "width"))
+        for number, entry in enumerate(annotation.findall("object"), 1):
             where = f"{file}, object {number}"
-            x1, y1, x2, y2 = (float(_text(entry, f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
-            category = numbers.setdefault(_text(entry, "name"), len(numbers))
+            x1, y1, x2, y2 = (float(_required_text(entry, f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
+            category = category_ids.setdefault(_required_text(entry, "name"), len(category_ids))
             difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
-            image.boxes.append(checked_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
+            boxes.append(checked_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
     except (OSError, ValueError, LookupError, OverflowError, ElementTree.ParseError) as error:
         raise UsageError(f"Cannot read {where}: {error}") from error
-    return image._replace(size=(height, width) if height and width else None)
+    return image._replace(boxes=boxes, size=(height, width) if height and width else None)
 
 
-def _text(element: ElementTree.Element, path: str) -> str:
-    if not (text := (element.findtext(path) or "").strip()):
+def _required_text(element: ElementTree.Element, path: str) -> str:
+    text = (element.findtext(path) or "").strip()
+    if not text:
         raise ValueError(f"it has no {path}.")
     return text

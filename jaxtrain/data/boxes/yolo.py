@@ -1,4 +1,7 @@
-"""YOLO's text files: for each object a class number, and a centre and size as shares of the image's."""
+"""The YOLO annotation format: one text file for each image, with a line `class x y width height` for each object.
+
+The centre and the size are fractions of the image's size. A line may also hold a class and the points of a polygon.
+"""
 
 from pathlib import Path
 
@@ -11,81 +14,104 @@ from jaxtrain.errors import UsageError, import_extra, some
 
 LAYOUT = "images/{0}/ with labels/{0}/"
 _FOLDERS = ("{kind}/{split}", "{kind}/{split}2017", "{split}/{kind}")
-_NAMES = "classes.txt"
-_NAME_FILES = (
+# The class names come from the first of these groups of glob patterns that matches a file with names.
+_CLASS_NAME_FILES = (
     ("data.yaml",),
     ("[!.]*.yaml", "[!.]*.yml"),
-    ("obj.names", *(folder + _NAMES for folder in ("", "labels/", "labels/*/", "*/labels/"))),
+    ("obj.names", "classes.txt", "labels/classes.txt", "labels/*/classes.txt", "*/labels/classes.txt"),
 )
-_FARTHEST = 1.5  # A box may leave the image, but a larger number is one in pixels.
+_MAX_COORDINATE = 1.5  # A box may reach past the image's edge, but a larger number must be in pixels by mistake.
 
 
-def _folders(root: Path, split: str, kind: str) -> list[Path]:
-    return [root / form.format(kind=kind, split=split) for form in _FOLDERS]
+def _candidate_folders(root: Path, split: str, kind: str) -> list[Path]:
+    return [root / template.format(kind=kind, split=split) for template in _FOLDERS]
 
 
 def locate(root: Path, split: str) -> Path | None:
-    return next(filter(Path.is_dir, _folders(root, split, "images")), None)
+    """Returns a split's folder of images, or None."""
+    return next(filter(Path.is_dir, _candidate_folders(root, split, "images")), None)
 
 
-def read(root: Path, split: str, folder: Path) -> Listing:
-    """An image without a file of labels has no objects. Without names, the classes are the numbers that occur."""
-    labels = _folders(root, split, "labels")[_folders(root, split, "images").index(folder)]
-    names, images = _class_names(root), []
-    pictures, files = by_stem(folder), by_stem(labels, (".txt",))
-    files.pop(Path(_NAMES).stem, None)
-    if alone := [str(file) for stem, file in files.items() if stem not in pictures]:
-        raise UsageError(f"{folder} has no image for {some(alone)}.")
-    for stem, path in pictures.items():
-        lines = enumerate(read_text(files[stem]).splitlines() if stem in files else [], 1)
-        boxes = [_box(f"{files[stem]}, line {number}", line, names) for number, line in lines if line.strip()]
-        images.append(Annotated(stem, path.relative_to(folder).as_posix(), path, boxes, relative=True))
-    numbers = sorted({box.category for image in images for box in image.boxes})
-    return Listing(images, names or {number: str(number) for number in numbers})
+def read(root: Path, split: str, image_folder: Path) -> Listing:
+    """Reads a split. An image without a label file has no objects. Classes without names are named by their numbers."""
+    layout_index = _candidate_folders(root, split, "images").index(image_folder)
+    label_folder = _candidate_folders(root, split, "labels")[layout_index]
+    class_names = _find_class_names(root)
+    image_files = by_stem(image_folder)
+    label_files = by_stem(label_folder, (".txt",))
+    label_files.pop("classes", None)  # Some labelling tools save classes.txt among the label files.
+    if orphans := [str(file) for stem, file in label_files.items() if stem not in image_files]:
+        raise UsageError(f"{image_folder} has no image for {some(orphans)}.")
+
+    images = []
+    for stem, file in image_files.items():
+        boxes = _read_boxes(label_files[stem], class_names) if stem in label_files else []
+        images.append(Annotated(stem, file.relative_to(image_folder).as_posix(), file, boxes, relative=True))
+    if not class_names:
+        used_classes = sorted({box.category for image in images for box in image.boxes})
+        class_names = {category: str(category) for category in used_classes}
+    return Listing(images, class_names)
 
 
-def _box(where: str, line: str, names: dict[int, str]) -> Box:
-    """Of an outline, which is three points or more, the box round it."""
+def _read_boxes(file: Path, class_names: dict[int, str]) -> list[Box]:
+    lines = enumerate(read_text(file).splitlines(), 1)
+    return [_parse_box(f"{file}, line {number}", line, class_names) for number, line in lines if line.strip()]
+
+
+def _parse_box(where: str, line: str, class_names: dict[int, str]) -> Box:
+    """Parses a line. A polygon, which has three points or more, gives its bounding box."""
     try:
-        number, *values = map(float, line.split())
-        points = np.reshape(values, (-1, 2))
+        category, *coordinates = map(float, line.split())
+        points = np.reshape(coordinates, (-1, 2))
+        is_valid = len(points) >= 2 and category.is_integer() and category >= 0
     except ValueError:
-        points = np.empty((0, 2))
-    if len(points) < 2 or not number.is_integer() or number < 0:
+        is_valid = False
+    if not is_valid:
         raise UsageError(
             f"{where}: {line.strip()[:80]!r} is not a class number, a centre x and y, a width and a height."
         )
-    if np.abs(points).max() > _FARTHEST:
-        raise UsageError(f"{where}: {np.abs(points).max():g} is no share of the image. Divide pixels by its size.")
-    if names and number not in names:
-        raise UsageError(f"{where}: the class {number:g} is unknown. There are names for {min(names)} to {max(names)}.")
-    low, high = (points.min(0), points.max(0)) if len(points) > 2 else points[0] + [-points[1] / 2, points[1] / 2]
-    return checked_box(where, [*low, *high], int(number))
+    largest = np.abs(points).max()
+    if largest > _MAX_COORDINATE:
+        raise UsageError(f"{where}: {largest:g} is no share of the image. Divide pixels by its size.")
+    if class_names and category not in class_names:
+        raise UsageError(
+            f"{where}: the class {category:g} is unknown. There are names for {min(class_names)} to {max(class_names)}."
+        )
+    if len(points) > 2:
+        corners = [*points.min(0), *points.max(0)]
+    else:
+        centre, size = points
+        corners = [*(centre - size / 2), *(centre + size / 2)]
+    return checked_box(where, corners, int(category))
 
 
-def _class_names(root: Path) -> dict[int, str]:
-    """From the files of the first kind that has any, which must agree."""
-    for patterns in _NAME_FILES:
+def _find_class_names(root: Path) -> dict[int, str]:
+    """Returns the name of each class number, or nothing. Files of one group of `_CLASS_NAME_FILES` must agree."""
+    for patterns in _CLASS_NAME_FILES:
         files = sorted(file for pattern in patterns for file in root.glob(pattern))
-        if found := {file: names for file in files if (names := _names_in(file))}:
-            first, *others = found.values()
+        names_by_file = {file: names for file in files if (names := _read_class_names(file))}
+        if names_by_file:
+            first, *others = names_by_file.values()
             if any(names != first for names in others):
-                raise UsageError(f"{some(map(str, found))} name different classes. Keep one.")
+                raise UsageError(f"{some(map(str, names_by_file))} name different classes. Keep one.")
             return first
     return {}
 
 
-def _names_in(file: Path) -> dict[int, str]:
+def _read_class_names(file: Path) -> dict[int, str]:
     if file.suffix not in (".yaml", ".yml"):
         return dict(enumerate(map(str.strip, read_text(file).strip().splitlines())))
     yaml = import_extra("yaml", "detect", f"Reading {file}")
     try:
-        settings = yaml.load(read_text(file), yaml.BaseLoader)  # As text, or a class `no` would turn into False.
+        # BaseLoader leaves every value a string. The other loaders would turn a class called `no` into False.
+        settings = yaml.load(read_text(file), yaml.BaseLoader)
         if not isinstance(settings, dict) or "names" not in settings:
             return {}
         if "kpt_shape" in settings:
             raise UsageError(f"{file} describes labels with keypoints. Only boxes and outlines are read.")
         names = settings["names"]
-        return dict(enumerate(names) if isinstance(names, list) else sorted((int(key), names[key]) for key in names))
+        if isinstance(names, list):
+            return dict(enumerate(names))
+        return dict(sorted((int(key), names[key]) for key in names))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"Cannot read the names in {file}: {error}") from error

@@ -1,1 +1,1 @@
-"""Images with a label each: class folders, CSV files, tfds data sets and generated portraits."""
+"""Images with image-level labels, from class folders, CSV files, tfds data sets or generated shapes."""

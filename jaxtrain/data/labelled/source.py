@@ -1,4 +1,4 @@
-"""A split as the engine and the evaluators read it."""
+"""Labelled images as a training source and as ordered batches for evaluation."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,54 +13,72 @@ from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.labelled.listing import Listing, list_split
 from jaxtrain.data.labelled.settings import CACHE
 from jaxtrain.data.labelled.targets import KINDS, encode, find_classes
-from jaxtrain.data.labelled.transforms import Example, pipeline
+from jaxtrain.data.labelled.transforms import Example, make_pipeline
 from jaxtrain.errors import UsageError, require_choice, some
+
+_BOUNDS: dict[str, tuple[float, float]] = {
+    "data.size": (8, 4096),
+    "data.generated.train": (1, 10**7),
+    "data.generated.test": (1, 10**7),
+    "data.val_share": (0, 0.99),
+    "data.cached_gb": (0, math.inf),
+}
 
 
 def check_data(data: ConfigDict) -> None:
+    """Raises `UsageError` if the config's `data` section is invalid."""
     require_choice("data.kind", data.kind, KINDS)
-    bounds: dict[str, tuple[float, float]] = {
-        "data.size": (8, 4096),
-        "data.generated.train": (1, 10**7),
-        "data.generated.test": (1, 10**7),
-    }
-    bounds |= {"data.val_share": (0, 0.99), "data.cached_gb": (0, math.inf)}
-    require_bounds(ConfigDict({"data": data}), bounds)
+    require_bounds(ConfigDict({"data": data}), _BOUNDS)
     for key in ("train_transforms", "test_transforms"):
-        pipeline(f"data.{key}", [entry for entry in data[key] if entry != CACHE], data.size)
+        make_pipeline(f"data.{key}", [entry for entry in data[key] if entry != CACHE], data.size)
     count = len(data.classes)
     if count != len(set(data.classes)):
         raise UsageError(f"data.classes names a class twice: {some(data.classes, 20)}.")
-    if count and ((data.kind == "binary" and count != 2) or (data.kind == "multiclass" and count < 2)):
+    count_is_wrong = (data.kind == "binary" and count != 2) or (data.kind == "multiclass" and count < 2)
+    if data.classes and count_is_wrong:
         raise UsageError(f"data.kind={data.kind} cannot go with the {count} data.classes {some(data.classes)}.")
 
 
 def training_classes(data: ConfigDict) -> list[str]:
+    """Returns the names of the classes, or of the regression targets, in the training split."""
     listing = list_split(data, data.train_split)
-    if classes := list(listing.classes) or find_classes(data.kind, listing.labels, listing.columns):
-        return classes
-    raise UsageError(f"{listing.labels[0].where} has no label, and neither has any other. Rows are `file,label`.")
+    classes = list(listing.classes) or find_classes(data.kind, listing.labels, listing.columns)
+    if not classes:
+        raise UsageError(f"{listing.labels[0].where} has no label, and neither has any other. Rows are `file,label`.")
+    return classes
 
 
 class LabelledImages:
-    """Examples of `image`, RGB uint8 (size, size, 3), and `target`, as `targets.encode` gives it."""
+    """A `Source` whose examples hold `image`, RGB uint8 (size, size, 3), and `target`.
+
+    A target is a class index for multiclass and binary data, and otherwise float32 (classes,). Unlabelled images get 0.
+    """
 
     def __init__(self, data: ConfigDict, listing: Listing, training: bool = False):
-        self.names, self._size, self._threads = listing.names, data.size, data.threads
-        unlabelled = np.zeros(len(listing.names), np.int32)
-        self.targets = (
-            encode(data.kind, listing.labels, listing.columns, data.classes) if listing.labels else unlabelled
-        )
-        self._key = "data.train_transforms" if training else "data.test_transforms"
-        entries = data[self._key.removeprefix("data.")]
-        split = entries.index(CACHE) if CACHE in entries else -1
-        early = pipeline(self._key, entries[: max(split, 0)], data.size)
-        self._late = pipeline(self._key, entries[split + 1 :], data.size)
+        self.names = listing.names
+        if listing.labels:
+            self.targets = encode(data.kind, listing.labels, listing.columns, data.classes)
+        else:
+            self.targets = np.zeros(len(listing.names), np.int32)
+        self._size = data.size
+        self._threads = data.threads
 
-        def prepared(entry: int) -> Example:
-            return early(Example(listing.read(entry), self.targets[entry]), np.random.default_rng(entry))
+        self._transforms_key = "data.train_transforms" if training else "data.test_transforms"
+        transforms = data.train_transforms if training else data.test_transforms
+        if CACHE in transforms:
+            marker = transforms.index(CACHE)
+            cached, uncached = transforms[:marker], transforms[marker + 1 :]
+            cache_bytes = cache_budget(data.cached_gb, data.workers)
+        else:
+            cached, uncached = [], transforms
+            cache_bytes = 0
+        preprocess = make_pipeline(self._transforms_key, cached, data.size)
+        self._augment = make_pipeline(self._transforms_key, uncached, data.size)
 
-        self._prepared = ByteCache(prepared, cache_budget(data.cached_gb, data.workers) * (CACHE in entries))
+        def load(entry: int) -> Example:
+            return preprocess(Example(listing.read(entry), self.targets[entry]), np.random.default_rng(entry))
+
+        self._load = ByteCache(load, cache_bytes)
 
     @classmethod
     def of_split(cls, data: ConfigDict, split: str, training: bool = False) -> "LabelledImages":
@@ -73,23 +91,26 @@ class LabelledImages:
         return self.names[entry]
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        image, target = self._late(self._prepared(entry), rng)
+        image, target = self._augment(self._load(entry), rng)
         if image.shape != (self._size, self._size, 3):
             raise UsageError(
-                f"{self._key} leaves {self.names[entry]} at {some(map(str, image.shape[:2]))} pixels, and "
+                f"{self._transforms_key} leaves {self.names[entry]} at {some(map(str, image.shape[:2]))} pixels, and "
                 f"data.size={self._size}. Resize it, and end with a crop."
             )
         return {"image": image, "target": target}
 
     def batches(self, size: int, entries: Sequence[int] | None = None) -> Iterator[dict[str, np.ndarray]]:
-        """In order, with a last short one."""
-        entries = range(len(self)) if entries is None else entries
+        """Yields the entries, by default all, in order and in batches of `size`. The last batch may be smaller."""
+        if entries is None:
+            entries = range(len(self))
 
-        def batch(first: int) -> dict[str, np.ndarray]:
-            examples = list(
-                threads.map(lambda x: self.example(x, np.random.default_rng(x)), entries[first : first + size])
-            )
-            return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
+        def seeded_example(entry: int) -> dict[str, np.ndarray]:
+            return self.example(entry, np.random.default_rng(entry))
 
-        with ThreadPoolExecutor(self._threads) as threads:
-            yield from ahead(map(batch, range(0, len(entries), size)))
+        with ThreadPoolExecutor(self._threads) as executor:
+
+            def load_batch(start: int) -> dict[str, np.ndarray]:
+                examples = list(executor.map(seeded_example, entries[start : start + size]))
+                return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
+
+            yield from ahead(map(load_batch, range(0, len(entries), size)))

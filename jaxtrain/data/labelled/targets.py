@@ -1,9 +1,9 @@
-"""From the labels of a data set, as text, to what a network learns."""
+"""Converting text labels to the arrays that a network is trained on."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,98 +12,134 @@ from natsort import natsorted
 from jaxtrain.errors import UsageError, some, unknown
 
 KINDS = ("multiclass", "binary", "multilabel", "regression")
-SEPARATOR = "|"  # Between the classes in one cell.
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
+SEPARATOR = "|"  # It separates the classes in one cell of a multilabel table.
+_MAY_MARK_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 
 
 class Label(NamedTuple):
-    where: str  # For messages.
+    """One image's label, as the text of one or more cells."""
+
+    where: str  # The file and row, or the folder, for error messages.
     cells: Sequence[str]
 
     @classmethod
     def of(cls, where: object, *cells: str) -> "Label":
-        """macOS decomposes the accents that other systems compose."""
-        return cls(str(where), [unicodedata.normalize("NFC", cell) for cell in cells] if any(cells) else [])
+        """Returns a label in Unicode's composed form, because macOS decomposes accents and other systems do not."""
+        if not any(cells):
+            return cls(str(where), [])
+        return cls(str(where), [unicodedata.normalize("NFC", cell) for cell in cells])
 
 
-def number(text: str) -> float:
-    """NaN if it is none. A decimal comma counts as a point."""
+def parse_number(text: str) -> float:
+    """Returns the number in a cell, which may use a decimal comma, or NaN if there is none."""
     try:
         return float(text.replace(",", "."))
     except ValueError:
         return math.nan
 
 
-def names_in(label: Label) -> list[str]:
+def class_names_in(label: Label) -> list[str]:
     return [name.strip() for cell in label.cells for name in cell.split(SEPARATOR) if name.strip()]
 
 
-def _are_ticks(labels: Sequence[Label]) -> bool:
-    """Whether there is a column of 0 and 1 for each class."""
-    cells = [cell for label in labels for cell in label.cells if cell]
-    ticks = sum(number(cell) in (0, 1) for cell in cells)  # Most, so that a slip among them is named as one.
-    return _width(labels) > 1 and ticks > 0.9 * len(cells)
-
-
-def _width(labels: Sequence[Label]) -> int:
+def _column_count(labels: Sequence[Label]) -> int:
     return max(len(label.cells) for label in labels)
 
 
+def _is_multi_hot(labels: Sequence[Label]) -> bool:
+    """Returns whether the table has a column of 0 and 1 for each class, instead of class names."""
+    cells = [cell for label in labels for cell in label.cells if cell]
+    binary_cells = sum(parse_number(cell) in (0, 1) for cell in cells)
+    # A few other cells are tolerated here, so that they are later reported as typos and not taken for class names.
+    return _column_count(labels) > 1 and binary_cells > 0.9 * len(cells)
+
+
 def find_classes(kind: str, labels: Sequence[Label], columns: Sequence[str]) -> list[str]:
-    """The names of the classes, or of the quantities, which are those of the `columns` if there is a header."""
-    if kind == "regression" or (kind == "multilabel" and _are_ticks(labels)):
-        return list(columns) or [f"column {2 + index}" for index in range(_width(labels))]
-    classes = natsorted(sorted({x for y in labels for x in (names_in(y) if kind == "multilabel" else y.cells[:1])}))
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)) != name:
-            where = next(label.where for label in labels if name in (*label.cells, *names_in(label)))
-            raise UsageError(f"{where}: the label {name!r} is elsewhere spelled {other!r}. Use one spelling.")
+    """Returns the class names that occur or, for regression and multi-hot tables, the names of the columns."""
+    if kind == "regression" or (kind == "multilabel" and _is_multi_hot(labels)):
+        return list(columns) or [f"column {2 + index}" for index in range(_column_count(labels))]
+    names: set[str] = set()
+    for label in labels:
+        names.update(class_names_in(label) if kind == "multilabel" else label.cells[:1])
+    classes = natsorted(sorted(names))
+    _require_consistent_spelling(classes, labels)
     return classes
 
 
+def _require_consistent_spelling(classes: Sequence[str], labels: Sequence[Label]) -> None:
+    """Rejects class names that differ only in case, in Unicode form or in trailing dots."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        canonical = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        if canonical in spellings:
+            where = next(label.where for label in labels if name in (*label.cells, *class_names_in(label)))
+            raise UsageError(
+                f"{where}: the label {name!r} is elsewhere spelled {spellings[canonical]!r}. Use one spelling."
+            )
+        spellings[canonical] = name
+
+
 def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """The class's number, int32 (N,), for `multiclass` and `binary`. Otherwise float32 (N, classes)."""
-    numbers = {name: index for index, name in enumerate(classes)}
-
-    def index(label: Label, name: str) -> int:
-        if name not in numbers:
-            raise UsageError(f"{label.where}: {unknown('label', name, classes)}")
-        return numbers[name]
-
+    """Returns class indices, int32 (N,), for `multiclass` and `binary`, and otherwise float32 (N, classes)."""
+    index_by_name = {name: index for index, name in enumerate(classes)}
     if kind in ("multiclass", "binary"):
-        if odd := next((label for label in labels if len(label.cells) != 1), None):
-            advice = "Choose a column with data.label_columns, or set data.kind=multilabel." * bool(odd.cells)
-            raise UsageError(f"{odd.where} has {len(odd.cells)} labels ({some(odd.cells)}), not one. {advice}")
-        return np.array([index(label, label.cells[0]) for label in labels], np.int32)
+        _require_one_cell_each(labels)
+        return np.array([_class_index(label, label.cells[0], index_by_name) for label in labels], np.int32)
+
     targets = np.zeros((len(labels), len(classes)), np.float32)
-    if kind == "multilabel" and not _are_ticks(labels):
+    if kind == "multilabel" and not _is_multi_hot(labels):
         for row, label in zip(targets, labels, strict=True):
-            row[[index(label, name) for name in names_in(label)]] = 1
+            row[[_class_index(label, name, index_by_name) for name in class_names_in(label)]] = 1
         return targets
-    _refuse_ambiguous_numbers(labels)
-    # By name where the header has the names, so that the columns may come in another order.
-    order = [numbers[name] for name in columns] if sorted(columns) == sorted(classes) else range(len(classes))
+
+    _reject_ambiguous_numbers(labels)
+    # If the header names the classes, its columns may come in any order.
+    header_names_classes = sorted(columns) == sorted(classes)
+    order = [index_by_name[name] for name in columns] if header_names_classes else list(range(len(classes)))
+    parse_row = _parse_multi_hot if kind == "multilabel" else _parse_regression_targets
     for row, label in zip(targets, labels, strict=True):
-        row[list(order)] = _numbers(kind, label, len(classes))
+        row[order] = parse_row(label, len(classes))
     return targets
 
 
-def _refuse_ambiguous_numbers(labels: Sequence[Label]) -> None:
-    """`1,234` or `1.234` is refused unless its mark is the one that the table uses for decimals."""
+def _class_index(label: Label, name: str, index_by_name: Mapping[str, int]) -> int:
+    if name not in index_by_name:
+        raise UsageError(f"{label.where}: {unknown('label', name, index_by_name)}")
+    return index_by_name[name]
+
+
+def _require_one_cell_each(labels: Sequence[Label]) -> None:
+    for label in labels:
+        if len(label.cells) != 1:
+            advice = "Choose a column with data.label_columns, or set data.kind=multilabel." if label.cells else ""
+            raise UsageError(f"{label.where} has {len(label.cells)} labels ({some(label.cells)}), not one. {advice}")
+
+
+def _reject_ambiguous_numbers(labels: Sequence[Label]) -> None:
+    """Rejects `1,234` or `1.234`, unless its mark is the one that the table uses for decimals."""
     cells = [(label.where, cell) for label in labels for cell in label.cells]
-    grouped = [(where, cell) for where, cell in cells if _THOUSANDS.fullmatch(cell)]
-    decimal_comma = any("," in cell and not _THOUSANDS.fullmatch(cell) for _, cell in cells)
-    for where, cell in grouped:
-        if ("." if decimal_comma else ",") in cell:
+    uses_decimal_comma = any("," in cell and not _MAY_MARK_THOUSANDS.fullmatch(cell) for _, cell in cells)
+    thousands_mark = "." if uses_decimal_comma else ","
+    for where, cell in cells:
+        if thousands_mark in cell and _MAY_MARK_THOUSANDS.fullmatch(cell):
             raise UsageError(f"{where}: {cell!r} may mark thousands or decimals. Use points for decimals only.")
 
 
-def _numbers(kind: str, label: Label, count: int) -> list[float]:
-    ticks = kind == "multilabel"
-    cells = [cell or "0" for cell in (*label.cells, *[""] * (count - len(label.cells)))] if ticks else label.cells
-    values = [number(cell) for cell in cells]
-    if len(values) != count or not all(value in (0, 1) if ticks else math.isfinite(value) for value in values):
-        expected = f"{count} {'of 0 or 1' if ticks else 'number(s)'}"
-        raise UsageError(f"{label.where}: expected {expected}, and found {some(map(repr, label.cells)) or 'none'}.")
+def _parse_multi_hot(label: Label, count: int) -> list[float]:
+    """Returns a row of 0 and 1, in which empty and missing cells count as 0."""
+    values = [parse_number(cell or "0") for cell in label.cells]
+    values += [0.0] * (count - len(values))
+    if len(values) != count or not all(value in (0, 1) for value in values):
+        raise _wrong_cells_error(label, f"{count} of 0 or 1")
     return values
+
+
+def _parse_regression_targets(label: Label, count: int) -> list[float]:
+    values = [parse_number(cell) for cell in label.cells]
+    if len(values) != count or not all(map(math.isfinite, values)):
+        raise _wrong_cells_error(label, f"{count} number(s)")
+    return values
+
+
+def _wrong_cells_error(label: Label, expected: str) -> UsageError:
+    return UsageError(f"{label.where}: expected {expected}, and found {some(map(repr, label.cells)) or 'none'}.")

@@ -1,1 +1,1 @@
-"""Video to learn from: the user's pairs, or motion, blur and shake made from photographs and footage."""
+"""Video training data: blurry and sharp pairs on disk, or motion and blur synthesised from photographs and videos."""

@@ -1,19 +1,22 @@
-"""Clips of blurry frames with their sharp ones: cut from pairs, or made from photographs and footage."""
+"""Clips of blurry and sharp frames, cropped from paired videos or synthesised from photographs and videos."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
 from jaxtrain.data.motion.reels import Reel, Starts, list_reels, long_enough
+from jaxtrain.data.motion.settings import BlurSettings, ClipSettings
 from jaxtrain.data.motion.shots import Shot, backdrop_of
 
 
 class Clip(NamedTuple):
-    """RGB uint8 (T, H, W, 3)."""
+    """Corresponding blurry and sharp frames, both RGB uint8 (T, H, W, 3)."""
 
     blurry: np.ndarray
     sharp: np.ndarray
@@ -21,47 +24,71 @@ class Clip(NamedTuple):
 
 def random_shot(
     rng: np.random.Generator,
-    data: ConfigDict,
+    data: ClipSettings | ConfigDict,
     reels: Sequence[Reel],
     place: tuple[int, int],
     size: Sequence[int],
     still: bool,
 ) -> Shot:
-    """From the reel and frame that `place` numbers. Unless it is held `still`, footage plays on."""
-    reel, start = reels[place[0]], place[1]
-    stride = 0 if still or data.stills or reel.length == 1 else data.blur.stride
-    return Shot(rng, backdrop_of(reel, start, rng.uniform(*data.scale)), reels, size, data.motion, stride)
+    """Returns random motion over the background at `place`, which is an index into `reels` and a frame of that video.
+
+    The video plays on behind the synthetic motion, unless `still` or `data.stills` freezes it.
+    """
+    reel_index, start = place
+    reel = reels[reel_index]
+    is_frozen = still or data.stills or reel.length == 1
+    stride = 0 if is_frozen else data.blur.stride
+    background = backdrop_of(reel, start, rng.uniform(*data.scale))
+    return Shot(rng, background, reels, size, data.motion, stride)
 
 
-def rendered(shot: Shot, times: Sequence[int], rng: np.random.Generator, blur: ConfigDict) -> Clip:
-    return Clip(np.stack([shot.blurry(time, rng, blur) for time in times]), np.stack([*map(shot.sharp, times)]))
+def rendered(shot: Shot, times: Sequence[int], rng: np.random.Generator, blur: BlurSettings | ConfigDict) -> Clip:
+    """Renders the blurry and the sharp frame at each of the times."""
+    blurry = np.stack([shot.blurry(time, rng, blur) for time in times])
+    sharp = np.stack([shot.sharp(time) for time in times])
+    return Clip(blurry, sharp)
 
 
 def cropped(pair: BlurPair, times: Sequence[int], side: int, where: np.ndarray) -> Clip:
-    """`where` (2,) is the share of the room that lies above the crop and to its left. Small frames are mirrored."""
+    """Reads the same square crop of a pair's frames. Times are clamped to the video, and small frames are reflected.
+
+    `where` (2,) places the crop, from (0, 0) at the top left towards (1, 1) at the bottom right.
+    """
+    frame_indices = np.clip(times, 0, len(pair.sharp) - 1).tolist()
 
     def crop(frame: np.ndarray) -> np.ndarray:
-        top, left = (where * (np.maximum(np.subtract(frame.shape[:2], side), 0) + 1)).astype(int)
-        part = frame[top : top + side, left : left + side]
-        return np.pad(part, [(0, side - len(part)), (0, side - part.shape[1]), (0, 0)], "symmetric")
+        max_offsets = np.maximum(np.subtract(frame.shape[:2], side), 0)
+        top, left = (where * (max_offsets + 1)).astype(int)
+        patch = frame[top : top + side, left : left + side]
+        return np.pad(patch, [(0, side - patch.shape[0]), (0, side - patch.shape[1]), (0, 0)], "symmetric")
 
-    times = np.clip(times, 0, len(pair.sharp) - 1).tolist()
-    return Clip(*(np.stack([crop(read_frame(files[time])) for time in times]) for files in (pair.blurry, pair.sharp)))
+    def read_crops(files: Sequence[Path]) -> np.ndarray:
+        return np.stack([crop(read_frame(files[index])) for index in frame_indices])
+
+    return Clip(read_crops(pair.blurry), read_crops(pair.sharp))
 
 
 class TrainingClips:
-    """An entry is a frame where a clip of `length` can start, or a photograph."""
+    """The base of a training source of clips. An entry is a photograph, or a frame at which `length` frames can start.
+
+    The clips come from the pairs in `data.root` if it has any, and are otherwise synthesised.
+    """
 
     def __init__(self, data: ConfigDict, length: int):
-        self._data, self._pairs = data, list_pairs(data, "train")
+        self._data = data  # Subclasses read the keys of their own recipe from this.
+        self._sampling = settings_from(ClipSettings, data)
+        self._pairs = list_pairs(data, "train")
         self._reels = [] if self._pairs else list_reels(data, "train")
         if self._pairs:
-            lengths, needed = [(pair.name, len(pair.sharp)) for pair in self._pairs], length
+            frames_needed = length
+            lengths = [(pair.name, len(pair.sharp)) for pair in self._pairs]
         else:
-            needed = 1 if data.stills else (length - 1) * data.blur.stride + 1
-            lengths = [(reel.name, needed if reel.length == 1 else reel.length) for reel in self._reels]
-        usable, self._names = long_enough(lengths, needed), [name for name, _ in lengths]
-        self._starts = Starts([(frames - needed + 1) * fits for (_, frames), fits in zip(lengths, usable, strict=True)])
+            frames_needed = 1 if data.stills else (length - 1) * data.blur.stride + 1
+            # A photograph counts as a video that is just long enough for one clip.
+            lengths = [(reel.name, frames_needed if reel.length == 1 else reel.length) for reel in self._reels]
+        long_enough(lengths, frames_needed)
+        self._names = [name for name, _ in lengths]
+        self._starts = Starts([max(0, frames - frames_needed + 1) for _, frames in lengths])
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -71,12 +98,16 @@ class TrainingClips:
         return f"{self._names[video]} from frame {start}"
 
     def clip(self, entry: int, rng: np.random.Generator, times: Sequence[int]) -> Clip:
-        """The frames so long after the start, all with one crop, flip and direction of time."""
-        data, (video, start) = self._data, self._starts[entry]
-        times = times[::-1] if rng.random() < data.reverse else times
+        """Returns the frames at `times` after the entry's start, which share one random crop, flip and reversal."""
+        settings = self._sampling
+        video, start = self._starts[entry]
+        if rng.random() < settings.reverse:
+            times = times[::-1]
         if self._pairs:
-            clip = cropped(self._pairs[video], [start + time for time in times], data.crop, rng.random(2))
+            clip = cropped(self._pairs[video], [start + time for time in times], settings.crop, rng.random(2))
         else:
-            shot = random_shot(rng, data, self._reels, (video, start), (data.crop,) * 2, still=False)
-            clip = rendered(shot, times, rng, data.blur)
-        return Clip(*(frames[:, :, ::-1] for frames in clip)) if rng.random() < data.flip else clip
+            shot = random_shot(rng, settings, self._reels, (video, start), (settings.crop, settings.crop), still=False)
+            clip = rendered(shot, times, rng, settings.blur)
+        if rng.random() < settings.flip:
+            return Clip(clip.blurry[:, :, ::-1], clip.sharp[:, :, ::-1])
+        return clip

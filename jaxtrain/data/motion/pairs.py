@@ -1,4 +1,4 @@
-"""Folders of blurry frames beside their sharp ones, as DVD and GoPro lay them out."""
+"""Paired videos: a folder of blurry frames beside a folder of sharp ones, as in the DVD and GoPro data sets."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -12,76 +12,108 @@ from jaxtrain.data.images import File, list_folders, list_frames, require_one_si
 from jaxtrain.data.motion.reels import data_folder, share_of
 from jaxtrain.errors import NothingToScore, UsageError
 
-_FOLDERS = (("input", "gt"), ("blur_gamma", "sharp"), ("blur", "sharp"), ("blurry", "sharp"))
-_SPLIT_FOLDERS = {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}  # The first that exists.
+_FOLDER_NAMES = (("input", "gt"), ("blur_gamma", "sharp"), ("blur", "sharp"), ("blurry", "sharp"))
+_ORDINARY_NAMES = ("input", "sharp")  # Without a counterpart anywhere, folders of these names hold unpaired video.
+# A split is in the folders whose names have the first of these prefixes that occurs.
+_SPLIT_PREFIXES = {"train": ["train"], "val": ["val", "test"], "test": ["test", "val"]}
 
 
 class BlurPair(NamedTuple):
+    """The frames of one video, blurry and sharp."""
+
     name: str
     blurry: Sequence[Path]
     sharp: Sequence[Path]
 
 
 def require_paired(folders: Sequence[Path], first: Sequence[File], second: Sequence[File]) -> None:
-    """Both videos have frames, and those have the same names and one size."""
+    """Raises `UsageError` unless the two videos in `folders` have frames, with the same names and all of one size."""
     if not (first or second):
         raise UsageError(f"{folders[0]} has no frames.")
-    names = [{file.stem for file in files} for files in (first, second)]
-    for pair in zip_longest(first, second):
-        for file, other_names, other in zip(pair, names[::-1], folders[::-1], strict=True):
-            if file and file.stem not in other_names:
-                raise UsageError(f"{file} has no frame of that name in {other}. Paired videos need the same frames.")
+    first_stems = {file.stem for file in first}
+    second_stems = {file.stem for file in second}
+    for first_file, second_file in zip_longest(first, second):
+        if first_file and first_file.stem not in second_stems:
+            raise _unpaired_frame_error(first_file, folders[1])
+        if second_file and second_file.stem not in first_stems:
+            raise _unpaired_frame_error(second_file, folders[0])
     require_one_size([file for pair in zip(first, second, strict=True) for file in pair])
 
 
-def _videos(folder: Path, depth: int = 3) -> Iterator[tuple[Path, ...]]:
-    """Each one's blurry and sharp folder, or the one of them that it has."""
-    inner = {path.name.lower(): path for path in list_folders(folder)}
-    if found := [tuple(inner[name] for name in pair if name in inner) for pair in _FOLDERS if inner.keys() & pair]:
-        yield max(found, key=len)
-    elif depth:
-        for path in inner.values():
-            yield from _videos(path, depth - 1)
+def _unpaired_frame_error(file: File, other_folder: Path) -> UsageError:
+    return UsageError(f"{file} has no frame of that name in {other_folder}. Paired videos need the same frames.")
 
 
-def _whole_pairs(root: Path) -> list[tuple[Path, ...]]:
-    """Folders that are called `input` or `sharp`, with no pair anywhere, are ordinary footage."""
-    found = list(_videos(root))
-    if all(len(video) == 1 and video[0].name.lower() in ("input", "sharp") for video in found):
+def _walk_videos(folder: Path, max_depth: int = 3) -> Iterator[tuple[Path, ...]]:
+    """Yields each video's blurry and sharp folders, or only one of them if the other is missing."""
+    subfolders = {path.name.lower(): path for path in list_folders(folder)}
+    matches = [tuple(subfolders[name] for name in names if name in subfolders) for names in _FOLDER_NAMES]
+    if best_match := max(matches, key=len):
+        yield best_match
+    elif max_depth:
+        for subfolder in subfolders.values():
+            yield from _walk_videos(subfolder, max_depth - 1)
+
+
+def _find_folder_pairs(root: Path) -> list[tuple[Path, ...]]:
+    """Returns each video's blurry and sharp folders, or nothing if `root` holds no paired data."""
+    videos = list(_walk_videos(root))
+    unpaired = [folders[0] for folders in videos if len(folders) == 1]
+    if len(unpaired) == len(videos) and all(folder.name.lower() in _ORDINARY_NAMES for folder in unpaired):
         return []
-    if lone := [video[0] for video in found if len(video) == 1]:
-        names = ", ".join(" and ".join(pair) for pair in _FOLDERS)
-        raise UsageError(f"{lone[0]} has no counterpart beside it. The folders of a pair are: {names}.")
-    return found
+    if unpaired:
+        names = ", ".join(" and ".join(pair) for pair in _FOLDER_NAMES)
+        raise UsageError(f"{unpaired[0]} has no counterpart beside it. The folders of a pair are: {names}.")
+    return videos
 
 
 def split_folders(root: Path, names: Collection[str], split: str) -> list[str]:
-    """Those of a root's folders that hold the split. There are none if it has no splits of its own, or for `all`."""
-    starting = {
-        start: [name for name in names if re.match(f"{start}(ing|idation)?([_-]|$)", name.lower())]
-        for start in _SPLIT_FOLDERS
+    """Returns the folder names that hold a split. There are none for `all`, or if no name is that of a split."""
+    names_by_prefix = {
+        prefix: [name for name in names if re.match(f"{prefix}(ing|idation)?([_-]|$)", name.lower())]
+        for prefix in _SPLIT_PREFIXES
     }
-    if split == "all" or not any(starting.values()):
+    if split == "all" or not any(names_by_prefix.values()):
         return []
-    if not (chosen := next(filter(None, map(starting.get, _SPLIT_FOLDERS[split])), [])):
-        kind = UsageError if split == "train" else NothingToScore
-        raise kind(f"{root} has no pairs in a folder whose name starts with {' or '.join(_SPLIT_FOLDERS[split])}.")
-    return chosen
+    for prefix in _SPLIT_PREFIXES[split]:
+        if names_by_prefix[prefix]:
+            return names_by_prefix[prefix]
+    error = UsageError if split == "train" else NothingToScore
+    raise error(f"{root} has no pairs in a folder whose name starts with {' or '.join(_SPLIT_PREFIXES[split])}.")
 
 
 def list_pairs(data: ConfigDict, split: str) -> list[BlurPair]:
-    """Checked. There are none if `data.root` is not of pairs."""
-    if not data.root or not (found := _whole_pairs(root := data_folder(data))):
+    """Returns a split's paired videos, validated, or nothing if `data.root` holds no paired data."""
+    if not data.root:
         return []
-    tops = {video: top for video in found if (top := video[0].relative_to(root).parts[0]).endswith(data.suffix)}
-    if not tops:
-        raise UsageError(f"No folder of pairs in {root} has a name that ends with data.suffix={data.suffix}.")
-    above_videos = {top for video, top in tops.items() if root not in video[0].parents[:2]}
-    chosen, pairs = split_folders(root, above_videos, split), []
-    named = {video[0].parent.relative_to(root).as_posix(): video for video in tops}
-    for folders in [video for video, top in tops.items() if top in chosen] or share_of(named, data, split):
+    root = data_folder(data)
+    videos = _find_folder_pairs(root)
+    if not videos:
+        return []
+    pairs = []
+    for folders in _select_split(videos, root, data, split):
         blurry, sharp = map(list_frames, folders)
         require_paired(folders, blurry, sharp)
-        name = folders[0].parent.relative_to(root).as_posix()
+        name = _video_path(folders, root)
         pairs.append(BlurPair(root.resolve().name if name == "." else name, blurry, sharp))
     return pairs
+
+
+def _video_path(folders: tuple[Path, ...], root: Path) -> str:
+    return folders[0].parent.relative_to(root).as_posix()
+
+
+def _select_split(videos: list[tuple[Path, ...]], root: Path, data: ConfigDict, split: str) -> list[tuple[Path, ...]]:
+    """Selects videos by `data.suffix` and by their split folders or, if there are none, by `data.val_share`."""
+
+    def top_folder(folders: tuple[Path, ...]) -> str:
+        return folders[0].relative_to(root).parts[0]
+
+    videos = [folders for folders in videos if top_folder(folders).endswith(data.suffix)]
+    if not videos:
+        raise UsageError(f"No folder of pairs in {root} has a name that ends with data.suffix={data.suffix}.")
+    # A top folder that is itself a video is no split, even if it is called `train`.
+    candidates = {top_folder(folders) for folders in videos if root not in folders[0].parents[:2]}
+    if selected := split_folders(root, candidates, split):
+        return [folders for folders in videos if top_folder(folders) in selected]
+    return share_of({_video_path(folders, root): folders for folders in videos}, data, split)

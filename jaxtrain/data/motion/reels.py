@@ -25,26 +25,26 @@ from jaxtrain.data.images import (
     shrunk,
 )
 from jaxtrain.data.scenes import collage
-from jaxtrain.data.splits import held_out_names, in_split
+from jaxtrain.data.splits import held_out_names, split_indices
 from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
 from jaxtrain.errors import UsageError, some
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
-_cached = partial(ByteCache, max_bytes=GIB // 2, max_entries=128)
+_cache_frames = partial(ByteCache, max_bytes=GIB // 2, max_entries=128)
 
 
 class Reel(NamedTuple):
-    """A video or, with one frame, a photograph."""
+    """A video with random access to its frames. A photograph is a video of length 1."""
 
     name: str
     length: int
-    frame: Callable[[int], np.ndarray]  # RGB uint8 (H, W, 3).
+    frame: Callable[[int], np.ndarray]  # Returns the frame with that index, RGB uint8 (H, W, 3).
 
 
 @dataclass(frozen=True)
-class _Held:
-    """A frame of a video file, as a `File`."""
+class _InMemoryFrame:
+    """A `File` that holds one frame of a video file as a JPEG."""
 
     video: Path
     stem: str
@@ -58,113 +58,138 @@ class _Held:
 
 
 class FrameStore:
-    """Lists a folder's frames, or decodes a video file into JPEGs in memory, since seeking in one is slow."""
+    """A provider of a video's frames as files.
+
+    Seeking in a video file is slow, so its frames are decoded once and kept in memory as JPEGs, up to `data.cached_gb`.
+    """
 
     def __init__(self, data: ConfigDict, max_side: int):
-        self._room, self._limit, self._max_side = data.cached_gb * 2**30, data.cached_gb, max_side
+        self._limit_gb = data.cached_gb
+        self._bytes_left = data.cached_gb * GIB
+        self._max_side = max_side
 
     def frames_of(self, path: Path) -> Sequence[File]:
+        """Returns the frames of a video file or of a folder of images."""
         if path.is_dir():
             return list_frames(path)
-        return [self._held(path, time, frame) for time, frame in enumerate(VideoFile(path))]
+        return [self._store(path, time, frame) for time, frame in enumerate(VideoFile(path))]
 
-    def _held(self, path: Path, time: int, frame: np.ndarray) -> _Held:
-        content = BytesIO()
-        Image.fromarray(shrunk(frame, self._max_side)).save(content, "JPEG", quality=95, subsampling=0)
-        self._room -= content.tell()
-        if self._room < 0:
+    def _store(self, path: Path, time: int, frame: np.ndarray) -> _InMemoryFrame:
+        jpeg = BytesIO()
+        Image.fromarray(shrunk(frame, self._max_side)).save(jpeg, "JPEG", quality=95, subsampling=0)
+        self._bytes_left -= jpeg.tell()
+        if self._bytes_left < 0:
             raise UsageError(
-                f"With {path}, the video files fill data.cached_gb={self._limit}. "
+                f"With {path}, the video files fill data.cached_gb={self._limit_gb}. "
                 "Raise it, or save each video as a folder of frames."
             )
-        return _Held(path, f"{time:05d}", content.getvalue())
+        return _InMemoryFrame(path, f"{time:05d}", jpeg.getvalue())
 
 
-@_cached
-def _decoded(file: File, max_side: int) -> np.ndarray:
+@_cache_frames
+def _decode_frame(file: File, max_side: int) -> np.ndarray:
     return shrunk(read_frame(file, side=PHOTO_SIDE), max_side)
 
 
-def reel_of(name: str, frames: Sequence[File], max_side: int) -> Reel:
-    return Reel(name, len(frames), lambda time: _decoded(frames[time], max_side))
-
-
-@_cached
-def _generated(seed: tuple[int, ...], side: int, time: int) -> np.ndarray:
+@_cache_frames
+def _generate_frame(seed: tuple[int, ...], side: int, time: int) -> np.ndarray:
     return collage(np.random.default_rng(seed), side)
 
 
+def reel_of(name: str, frames: Sequence[File], max_side: int) -> Reel:
+    """Returns a video that decodes its frames on demand, scaled down to `max_side`."""
+    return Reel(name, len(frames), lambda time: _decode_frame(frames[time], max_side))
+
+
 def data_folder(data: ConfigDict) -> Path:
-    if not (root := Path(data.root).expanduser()).exists():
+    """Returns `data.root` as a path, which must exist."""
+    root = Path(data.root).expanduser()
+    if not root.exists():
         raise UsageError(f"data.root={data.root} does not exist.")
     return root
 
 
 def share_of(items: Mapping[str, Item], data: ConfigDict, split: str) -> list[Item]:
-    """Returns those of the named items that are in a split, with `data.val_share` held out."""
+    """Returns the items in a split, where `data.val_share` of them is held out by name."""
     names = list(items)
-    return [items[names[index]] for index in in_split(names, held_out_names(names, data), data, split)]
+    indices = split_indices(names, held_out_names(names, data), data, split)
+    return [items[names[index]] for index in indices]
 
 
 def by_name(paths: Iterable[Path], root: Path) -> dict[str, Path]:
+    """Returns the paths keyed by their path relative to `root`."""
     return {path.relative_to(root).as_posix(): path for path in paths}
 
 
-def _sources(path: Path, top: bool = True) -> Iterator[Path]:
-    """Photographs, video files and folders of frames. Below the top, a folder of pictures of one size is a video."""
+def _walk_sources(path: Path, is_root: bool = True) -> Iterator[Path]:
+    """Yields photographs, video files and folders of frames. A subfolder whose images have one size is a video."""
     if not path.is_dir():
         yield path
         return
-    pictures = list_files(path, PICTURE_SUFFIXES)
-    size = partial(image_size, side=PHOTO_SIDE)
-    first = size(pictures[0]) if pictures and not top else None
-    yield from [path] if first and all(size(other) == first for other in pictures[1:]) else pictures
+    images = list_files(path, PICTURE_SUFFIXES)
+    if images and not is_root and _have_one_size(images):
+        yield path
+    else:
+        yield from images
     yield from list_files(path, VIDEO_SUFFIXES)
     for folder in list_folders(path):
-        yield from _sources(folder, top=False)
+        yield from _walk_sources(folder, is_root=False)
+
+
+def _have_one_size(images: Sequence[Path]) -> bool:
+    first_size = image_size(images[0], PHOTO_SIDE)
+    return all(image_size(image, PHOTO_SIDE) == first_size for image in images[1:])
 
 
 def list_reels(data: ConfigDict, split: str) -> list[Reel]:
-    """Of `data.root`, or generated. A whole photograph or video is in one split."""
+    """Returns a split's photographs and videos, or synthetic ones if `data.root` is empty. No video is cut in two."""
     if not data.root:
-        seeds = ((index, *split.encode()) for index in range(data.generated.count))
-        return [Reel(f"scene{seed[0]:03d}", 1, partial(_generated, seed, data.generated.size)) for seed in seeds]
-    root, store, reels = data_folder(data), FrameStore(data, data.max_side), []
-    if not (sources := list(_sources(root))):
+        return [
+            Reel(f"scene{index:03d}", 1, partial(_generate_frame, (index, *split.encode()), data.generated.size))
+            for index in range(data.generated.count)
+        ]
+    root = data_folder(data)
+    sources = list(_walk_sources(root))
+    if not sources:
         raise UsageError(f"data.root={root} holds no photographs ({some(PICTURE_SUFFIXES, 3)}) and no videos.")
+    store = FrameStore(data, data.max_side)
+    reels = []
     for path in share_of(by_name(sources, root), data, split):
-        frames = [path] if path.suffix.lower() in PICTURE_SUFFIXES and path.is_file() else store.frames_of(path)
+        is_photograph = path.suffix.lower() in PICTURE_SUFFIXES and path.is_file()
+        frames = [path] if is_photograph else store.frames_of(path)
         name = path.stem if path == root else path.relative_to(root).as_posix()
-        reels += [reel_of(name, frames, data.max_side)] if frames else []
-    for reel in reels * (split != "train"):
-        reel.frame(0)  # Training passes over a file that it cannot read, but an evaluation would end the run.
-    videos = sum(reel.length > 1 for reel in reels)
-    log.info("The %s split has %d photographs and %d videos.", split, len(reels) - videos, videos)
+        if frames:
+            reels.append(reel_of(name, frames, data.max_side))
+    if split != "train":
+        # Training skips an unreadable file, but one in an evaluation would end the run, so it must show up now.
+        for reel in reels:
+            reel.frame(0)
+    video_count = sum(reel.length > 1 for reel in reels)
+    log.info("The %s split has %d photographs and %d videos.", split, len(reels) - video_count, video_count)
     return reels
 
 
-def long_enough(lengths: Sequence[tuple[str, int]], needed: int) -> list[bool]:
-    """For each named video. The others are reported, and it is an error if they are all."""
-    short = [f"{name} ({length})" for name, length in lengths if length < needed]
-    if len(short) == len(lengths):
-        raise UsageError(f"No video has the {needed} frames of a training clip: {some(short)}.")
-    if short:
+def long_enough(lengths: Sequence[tuple[str, int]], needed: int) -> None:
+    """Logs the videos, as (name, length), that have fewer than `needed` frames. Raises `UsageError` if all do."""
+    too_short = [f"{name} ({length})" for name, length in lengths if length < needed]
+    if len(too_short) == len(lengths):
+        raise UsageError(f"No video has the {needed} frames of a training clip: {some(too_short)}.")
+    if too_short:
         log.warning(
-            "These videos have fewer than the %d frames of a clip, and are passed over: %s.", needed, some(short)
+            "These videos have fewer than the %d frames of a clip, and are passed over: %s.", needed, some(too_short)
         )
-    return [length >= needed for _, length in lengths]
 
 
 class Starts:
-    """Numbers every place where a clip can start, over several videos."""
+    """A flat index over the frames at which a clip can start, given how many of them each video has."""
 
     def __init__(self, counts: Sequence[int]):
-        self._firsts = np.cumsum([0, *counts])
+        self._offsets = np.cumsum([0, *counts])
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._offsets[-1])
 
     def __getitem__(self, entry: int) -> tuple[int, int]:
-        """Which video, and which frame of it."""
-        video = int(np.searchsorted(self._firsts, entry, "right")) - 1
-        return video, entry - int(self._firsts[video])
+        """Returns the index of the video and the frame within it."""
+        video = int(np.searchsorted(self._offsets, entry, "right")) - 1
+        return video, entry - int(self._offsets[video])

@@ -1,5 +1,6 @@
-"""The `data` keys that the recipes on moving pictures share."""
+"""The `data` keys that the flow, deblurring and stabilisation recipes share."""
 
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxtrain.config.validation import require_ranges
 from jaxtrain.errors import require_choice
 
 SPLITS = ("train", "val", "test", "all")
-_BOUNDS = {
+_MOTION_BOUNDS = {
     "data.val_share": (0, 0.99),
     "data.max_side": (16, 4096),
     "data.cached_gb": (0, inf),
@@ -32,44 +33,85 @@ _BLUR_BOUNDS = {
 }
 
 
+@dataclass(frozen=True)
+class MotionSettings:
+    """The config's `data.motion` section. Each field is a range."""
+
+    speed: tuple[float, float]
+    period: tuple[float, float]
+    objects: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class BlurSettings:
+    """The config's `data.blur` section."""
+
+    exposure: tuple[float, float]
+    shake: tuple[float, float]
+    sub_frames: tuple[int, int]
+    noise: tuple[float, float]
+    stride: int
+
+
+@dataclass(frozen=True)
+class ClipSettings:
+    """The keys of the config's `data` section that say how a training clip is synthesised and augmented."""
+
+    crop: int
+    flip: float
+    reverse: float
+    stills: bool
+    scale: tuple[float, float]
+    motion: MotionSettings
+    blur: BlurSettings
+
+
 def motion_settings() -> dict[str, Any]:
+    """Returns the defaults of the `data` keys for synthetic motion."""
     return dict(
-        val_share=0.15,  # Of the photographs and videos, where the layout has no split of its own.
-        max_side=1280,  # Motion is made from pictures no larger than this.
-        cached_gb=8.0,  # Video files are held in memory, frame by frame.
-        generated=dict(count=100, size=256),  # Pictures, used while `root` is empty.
-        # Of the camera and of each cut-out. Pairs of numbers are the ends of a range, here and below.
+        val_share=0.15,  # The fraction of the photographs and videos that is held out if the data has no splits.
+        max_side=1280,  # Photographs and frames are scaled down to this longer side before motion is synthesised.
+        cached_gb=8.0,  # The memory limit in GiB on the frames of video files, which are decoded once and kept as JPEG.
+        generated=dict(
+            count=100,  # The number of synthetic photographs in each split, which are used if `data.root` is empty.
+            size=256,  # The side of a synthetic photograph, in pixels.
+        ),
         motion=dict(
-            speed=[0.5, 10.0],  # At the fastest point of the path, in pixels a frame.
-            period=[12.0, 40.0],  # Frames until it swings back.
-            objects=[1, 3],
+            speed=[0.5, 10.0],  # The range of the peak speed of the camera and of each object, in pixels per frame.
+            period=[12.0, 40.0],  # The range of the period, in frames, with which the camera and the objects oscillate.
+            objects=[1, 3],  # The range of the number of cut-out objects that move in front of the background.
         ),
     )
 
 
 def blur_settings() -> dict[str, Any]:
+    """Returns the defaults of the `data` keys for blurry and sharp clips, including those for synthetic motion."""
     return motion_settings() | dict(
-        crop=256,  # The side of a training example.
-        flip=0.5,  # The chance that a clip is mirrored,
-        reverse=0.5,  # and that it runs backwards.
-        suffix="",  # Of the split folders to use, such as DVD in train_DVD; empty: all.
-        stills=False,  # Take every frame as a photograph.
-        scale=[0.5, 1.0],  # Of the pictures that motion is made from.
+        crop=256,  # The side of a square training crop, in pixels.
+        flip=0.5,  # The probability that a training clip is flipped horizontally.
+        reverse=0.5,  # The probability that a training clip is reversed in time.
+        suffix="",  # Only the top folders of pairs whose names end in this are used, such as DVD for train_DVD.
+        stills=False,  # Whether synthetic clips treat each frame of a video as a photograph, instead of playing it.
+        scale=[0.5, 1.0],  # The range of the factor by which the background is scaled before motion is synthesised.
         blur=dict(
-            exposure=[0.2, 1.0],  # As a share of the time between two frames.
-            shake=[0.0, 12.0],  # Pixels by which the camera jolts during an exposure, besides its smooth motion.
-            sub_frames=[7, 15],  # That are averaged into a blurry frame.
-            noise=[0.0, 0.005],  # Its standard deviation, as a share of white.
-            stride=1,  # Frames of the footage for each one made: 8 turns 240 a second into 30, with their real blur.
+            exposure=[0.2, 1.0],  # The range of the exposure time, as a fraction of the time between two frames.
+            shake=[0.0, 12.0],  # The range of the camera shake in one exposure, in pixels, on top of the smooth motion.
+            sub_frames=[7, 15],  # The range of the number of sub-frames that are averaged into one blurry frame.
+            noise=[0.0, 0.005],  # The range of the standard deviation of the added Gaussian noise, where white is 1.
+            # The number of video frames that one synthetic frame advances by. For example, 8 turns 240 frames per
+            # second into 30, with real motion blur.
+            stride=1,
         ),
     )
 
 
 def check_motion(config: ConfigDict) -> None:
+    """Raises `UsageError` if a key of `motion_settings` has an invalid value."""
     require_choice("data.split", config.data.split, SPLITS)
-    require_ranges(config, _BOUNDS)
+    require_ranges(config, _MOTION_BOUNDS)
 
 
 def check_blur(config: ConfigDict) -> None:
+    """Raises `UsageError` if a key of `blur_settings` has an invalid value."""
     check_motion(config)
     require_ranges(config, _BLUR_BOUNDS)

@@ -1,4 +1,7 @@
-"""A camera that moves over a picture while cut-outs move in front of it. Its flow is exact, and time is continuous."""
+"""Synthetic motion with exact optical flow: a camera moves over a background while cut-outs move in front of it.
+
+Time is continuous, so that motion blur can be rendered as the mean of sub-frames.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,23 +12,32 @@ import cv2
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import scaled
+from jaxtrain.data.images import rescale
 from jaxtrain.data.motion.reels import Reel
-from jaxtrain.data.scenes import blob
+from jaxtrain.data.motion.settings import BlurSettings, MotionSettings
+from jaxtrain.data.scenes import blob_mask
 
 _GAMMA = 2.2
-_LINEAR = (np.arange(256, dtype=np.float32) / 255) ** _GAMMA
-_SHARES = np.array([1, 1, 0.25, 0.15, 0.04, 0.04])  # Of the speed, for each number of a `homography`.
-_UNMOVED = np.eye(3)
+_TO_LINEAR_LIGHT = (np.arange(256, dtype=np.float32) / 255) ** _GAMMA
+_RELATIVE_SPEEDS = np.array([1, 1, 0.25, 0.15, 0.04, 0.04])  # There is one for each parameter of `homography`.
+_IDENTITY = np.eye(3)
+
+Trajectory = Callable[[float], np.ndarray]  # It maps a time to the homography from the frame to a layer's image.
 
 
 def homography(moves: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """(3, 3) on x, y, 1. The six moves (x, y, turn, zoom and two tilts) are the pixels by which each moves a corner."""
-    turn, zoom, *tilts = moves[2:] / (radius := math.hypot(*size) / 2)
-    cos, sin = np.exp(zoom) * np.cos(turn), np.exp(zoom) * np.sin(turn)
-    middle = (np.array(size[::-1]) - 1) / 2
-    centred = np.array([[cos, -sin, moves[0]], [sin, cos, moves[1]], [*np.divide(tilts, radius), 1]])
-    return _translation(middle) @ centred @ _translation(-middle)
+    """Returns a homography (3, 3) on (x, y, 1), about the centre of a frame of that height and width.
+
+    `moves` (6,) holds the shifts in x and y, the rotation, the zoom and two perspective tilts. Each is measured in the
+    pixels by which it moves a corner of the frame.
+    """
+    radius = math.hypot(*size) / 2
+    rotation, log_zoom, *tilts = moves[2:] / radius
+    cos = np.exp(log_zoom) * np.cos(rotation)
+    sin = np.exp(log_zoom) * np.sin(rotation)
+    about_origin = np.array([[cos, -sin, moves[0]], [sin, cos, moves[1]], [*np.divide(tilts, radius), 1]])
+    centre = (np.array(size[::-1]) - 1) / 2
+    return _translation(centre) @ about_origin @ _translation(-centre)
 
 
 def _translation(offset: np.ndarray) -> np.ndarray:
@@ -33,33 +45,48 @@ def _translation(offset: np.ndarray) -> np.ndarray:
 
 
 def transformed(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """(..., 2) as x, y."""
+    """Applies a homography (3, 3) to points (..., 2), which are (x, y)."""
     return cv2.perspectiveTransform(points.reshape(1, -1, 2).astype(np.float32), matrix).reshape(points.shape)
 
 
 class _Layer(NamedTuple):
-    picture: Callable[[float], np.ndarray]  # By time. A cut-out has an alpha channel.
-    pose: Callable[[float], np.ndarray]  # By time, the homography from the frame into the picture.
+    image: Callable[[float], np.ndarray]  # It maps a time to RGB for the background, and to RGBA for a cut-out.
+    pose: Trajectory
 
 
-def _swinging(
-    rng: np.random.Generator, motion: ConfigDict, size: Sequence[int], offset: np.ndarray
-) -> Callable[[float], np.ndarray]:
-    """A smooth path round the place where the frame's corner lies at `offset` in the picture."""
-    frequencies, phases = 2 * np.pi / rng.uniform(motion.period[0], motion.period[1], 6), rng.uniform(0, 2 * np.pi, 6)
-    reach = np.minimum(rng.uniform(*motion.speed) * _SHARES / frequencies, _SHARES * math.hypot(*size))
-    return lambda time: _translation(offset) @ homography(reach * np.sin(frequencies * time + phases), size)
+def _random_trajectory(
+    rng: np.random.Generator, motion: MotionSettings | ConfigDict, size: Sequence[int], offset: np.ndarray
+) -> Trajectory:
+    """Returns a sinusoidal oscillation about the pose in which the frame's top left corner lies at `offset`."""
+    frequencies = 2 * np.pi / rng.uniform(motion.period[0], motion.period[1], 6)
+    phases = rng.uniform(0, 2 * np.pi, 6)
+    peak_speeds = rng.uniform(*motion.speed) * _RELATIVE_SPEEDS
+    amplitudes = np.minimum(peak_speeds / frequencies, _RELATIVE_SPEEDS * math.hypot(*size))
+    return lambda time: _translation(offset) @ homography(amplitudes * np.sin(frequencies * time + phases), size)
 
 
-def _cut_out(rng: np.random.Generator, picture: np.ndarray, radius: float) -> np.ndarray:
-    inside = blob(rng, max(radius, 2))
-    picture = scaled(picture, max(1, (len(inside) + 1) / min(picture.shape[:2])))
-    top, left = rng.integers(np.subtract(picture.shape[:2], len(inside)) + 1)
-    return np.dstack([picture[top : top + len(inside), left : left + len(inside)], inside])
+def _random_cut_out(rng: np.random.Generator, image: np.ndarray, radius: float) -> np.ndarray:
+    """Returns a blob-shaped piece of an image, as a square RGBA sprite."""
+    alpha = blob_mask(rng, max(radius, 2))
+    side = len(alpha)
+    image = rescale(image, max(1, (side + 1) / min(image.shape[:2])))
+    top, left = rng.integers(np.subtract(image.shape[:2], side) + 1)
+    return np.dstack([image[top : top + side, left : left + side], alpha])
+
+
+def _random_object(
+    rng: np.random.Generator, reels: Sequence[Reel], motion: MotionSettings | ConfigDict, size: Sequence[int]
+) -> _Layer:
+    """Returns a cut-out from a random frame of the `reels`, which moves about a random point of the view."""
+    reel = reels[int(rng.integers(len(reels)))]
+    image = reel.frame(int(rng.integers(reel.length)))
+    sprite = _random_cut_out(rng, image, radius=rng.uniform(0.1, 0.3) * min(size))
+    centre = rng.random(2) * np.array(size[::-1])
+    return _Layer(lambda time: sprite, _random_trajectory(rng, motion, size, len(sprite) / 2 - centre))
 
 
 class Shot:
-    """Frames are RGB uint8 (H, W, 3)."""
+    """A synthetic video of layers that move by random homographies. Frames are RGB uint8 (H, W, 3)."""
 
     def __init__(
         self,
@@ -67,56 +94,65 @@ class Shot:
         backdrop: Callable[[int], np.ndarray],
         others: Sequence[Reel],
         size: Sequence[int],
-        motion: ConfigDict,
+        motion: MotionSettings | ConfigDict,
         stride: int = 0,
     ):
-        """The backdrop advances by `stride` of its frames in each of the shot's. Cut-outs come from the `others`."""
-        self._size, extent, backdrop = tuple(size), np.array(size[::-1]), cache(backdrop)
-        offset = rng.random(2) * (backdrop(0).shape[1::-1] - extent)
-        self._layers = [_Layer(lambda time: backdrop(round(time * stride)), _swinging(rng, motion, size, offset))]
-        for _ in range(rng.integers(motion.objects[0], motion.objects[1] + 1)):
-            reel = others[int(rng.integers(len(others)))]
-            piece = _cut_out(rng, reel.frame(int(rng.integers(reel.length))), rng.uniform(0.1, 0.3) * min(size))
-            pose = _swinging(rng, motion, size, len(piece) / 2 - rng.random(2) * extent)
-            self._layers.append(_Layer(lambda time, piece=piece: piece, pose))  # type: ignore[misc]
+        """Draws the motion. The `backdrop` video advances by `stride` frames per frame, and `others` give cut-outs."""
+        self._size = tuple(size)
+        backdrop = cache(backdrop)
+        offset = rng.random(2) * np.subtract(backdrop(0).shape[1::-1], size[::-1])
+        camera = _random_trajectory(rng, motion, size, offset)
+        self._background = _Layer(lambda time: backdrop(round(time * stride)), camera)
+        object_count = rng.integers(motion.objects[0], motion.objects[1] + 1)
+        self._objects = [_random_object(rng, others, motion, size) for _ in range(object_count)]
 
-    def sharp(self, time: float, view: np.ndarray = _UNMOVED) -> np.ndarray:
-        """`view` leads from the pixels of a camera that is held otherwise to those of this one."""
-        frame = self._drawn(self._layers[0], time, view, cv2.BORDER_REFLECT_101)
-        for layer in self._layers[1:]:
-            drawn = self._drawn(layer, time, view)
-            alpha = drawn[..., 3] / np.float32(255)
-            frame = cv2.blendLinear(cv2.cvtColor(drawn, cv2.COLOR_RGBA2RGB), frame, alpha, 1 - alpha)
+    def sharp(self, time: float, view: np.ndarray = _IDENTITY) -> np.ndarray:
+        """Returns the frame at `time`. The homography `view` maps a shaken camera's pixels to the steady one's."""
+        frame = self._warp(self._background, time, view, cv2.BORDER_REFLECT_101)
+        for layer in self._objects:
+            rgba = self._warp(layer, time, view)
+            alpha = rgba[..., 3] / np.float32(255)
+            frame = cv2.blendLinear(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), frame, alpha, 1 - alpha)
         return frame
 
-    def blurry(self, time: int, rng: np.random.Generator, blur: ConfigDict) -> np.ndarray:
-        """The mean, in linear light, of sub-frames of which the middle one is the sharp frame."""
-        half = int(rng.integers(blur.sub_frames[0], blur.sub_frames[1] + 1)) // 2
-        shares = np.arange(-half, half + 1) / (2 * half + 1)
-        heading = rng.uniform(0, 2 * np.pi) + rng.normal(0, 1) * shares  # The hand's jolt is a slightly bent stroke.
-        jolts = rng.uniform(*blur.shake) * shares[:, None] * np.stack([np.cos(heading), np.sin(heading)], 1)
-        frames = map(self.sharp, time + shares * rng.uniform(*blur.exposure), map(_translation, jolts))
-        light = sum(cv2.LUT(frame, _LINEAR) for frame in frames) / len(shares)
+    def blurry(self, time: int, rng: np.random.Generator, blur: BlurSettings | ConfigDict) -> np.ndarray:
+        """Returns the mean, in linear light, of sub-frames that are centred on the sharp frame, with added noise."""
+        per_side = int(rng.integers(blur.sub_frames[0], blur.sub_frames[1] + 1)) // 2
+        fractions = np.arange(-per_side, per_side + 1) / (2 * per_side + 1)
+        # Camera shake follows a slightly curved stroke.
+        headings = rng.uniform(0, 2 * np.pi) + rng.normal(0, 1) * fractions
+        shakes = rng.uniform(*blur.shake) * fractions[:, None] * np.stack([np.cos(headings), np.sin(headings)], 1)
+        times = time + fractions * rng.uniform(*blur.exposure)
+        sub_frames = (self.sharp(sub_time, _translation(shake)) for sub_time, shake in zip(times, shakes, strict=True))
+        light = sum(cv2.LUT(frame, _TO_LINEAR_LIGHT) for frame in sub_frames) / len(fractions)
         noise = rng.uniform(*blur.noise) * rng.standard_normal((*self._size, 3), np.float32)
         return (255 * (light ** (1 / _GAMMA) + noise).clip(0, 1)).round().astype(np.uint8)
 
     def flow(self, time: int, other: int) -> np.ndarray:
-        """(H, W, 2): where each pixel of one frame is in another, but for what moves within the backdrop."""
+        """Returns the flow (H, W, 2) from frame `time` to frame `other`, without motion within the background video."""
         pixels = np.moveaxis(np.indices(self._size, np.float32)[::-1], 0, -1)
-        flow = np.zeros_like(pixels)
-        for depth, layer in enumerate(self._layers):
-            shown = self._drawn(layer, time)[..., 3:] > 127 if depth else True
-            moved = transformed(pixels, np.linalg.inv(layer.pose(other)) @ layer.pose(time))
-            np.copyto(flow, moved - pixels, where=shown)
+
+        def layer_flow(layer: _Layer) -> np.ndarray:
+            return transformed(pixels, np.linalg.inv(layer.pose(other)) @ layer.pose(time)) - pixels
+
+        flow = layer_flow(self._background)
+        for layer in self._objects:
+            covered = self._warp(layer, time)[..., 3:] > 127
+            np.copyto(flow, layer_flow(layer), where=covered)
         return flow
 
-    def _drawn(
-        self, layer: _Layer, time: float, view: np.ndarray = _UNMOVED, border: int = cv2.BORDER_CONSTANT
+    def _warp(
+        self, layer: _Layer, time: float, view: np.ndarray = _IDENTITY, border: int = cv2.BORDER_CONSTANT
     ) -> np.ndarray:
         flags = cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR
-        return cv2.warpPerspective(layer.picture(time), layer.pose(time) @ view, self._size[::-1], None, flags, border)
+        return cv2.warpPerspective(layer.image(time), layer.pose(time) @ view, self._size[::-1], None, flags, border)
 
 
 def backdrop_of(reel: Reel, start: int, factor: float) -> Callable[[int], np.ndarray]:
-    """The frames from `start` on, scaled. Beyond the reel's ends they stand still."""
-    return lambda time: scaled(reel.frame(min(max(start + time, 0), reel.length - 1)), factor)
+    """Returns a function from a time after `start`, clamped to the video, to that frame scaled by `factor`."""
+
+    def frame_at(time: int) -> np.ndarray:
+        index = min(max(start + time, 0), reel.length - 1)
+        return rescale(reel.frame(index), factor)
+
+    return frame_at
