@@ -1,6 +1,7 @@
-"""Activations that keep as little as they can for the backward pass.
+"""Activation functions that save as little as possible for the backward pass.
 
-The rectifiers' derivatives read their output, which the next layer keeps anyway. The smooth ones keep only their input.
+The derivatives of the ReLU variants read only their output, which the next layer saves anyway. The smooth activations
+save only their input, and recompute the rest.
 """
 
 from functools import partial
@@ -13,14 +14,18 @@ from jaxtrain.nn.fusion import computed_once
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _rectified(ceiling: float | None, x: Array) -> Array:
+def _clipped_relu(ceiling: float | None, x: Array) -> Array:
     return jnp.clip(x, 0, ceiling)
 
 
-@_rectified.defjvp
-def _rectified_derivative(ceiling: float | None, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y = computed_once(_rectified(ceiling, *inputs))
-    return y, jnp.where(y > 0 if ceiling is None else (y > 0) & (y < ceiling), *tangents, 0)
+@_clipped_relu.defjvp
+def _clipped_relu_jvp(ceiling: float | None, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    y = computed_once(_clipped_relu(ceiling, x))
+    is_linear = y > 0
+    if ceiling is not None:
+        is_linear &= y < ceiling
+    return y, jnp.where(is_linear, dx, 0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -29,11 +34,17 @@ def leaky_relu(x: Array, slope: float) -> Array:
 
 
 @leaky_relu.defjvp
-def _leaky_derivative(slope: float, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y = computed_once(leaky_relu(*inputs, slope))
-    return y, jnp.where(y > 0, *tangents, slope * tangents[0])
+def _leaky_relu_jvp(slope: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    y = computed_once(leaky_relu(x, slope))
+    return y, jnp.where(y > 0, dx, slope * dx)
 
 
-relu, relu6 = partial(_rectified, None), partial(_rectified, 6)
+def _exact_gelu(x: Array) -> Array:
+    return x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5))
+
+
+relu = partial(_clipped_relu, None)
+relu6 = partial(_clipped_relu, 6)
 silu = jax.checkpoint(jax.nn.silu, prevent_cse=False)
-gelu = jax.checkpoint(lambda x: x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5)), prevent_cse=False)
+gelu = jax.checkpoint(_exact_gelu, prevent_cse=False)

@@ -1,4 +1,4 @@
-"""Global attention as plain matrix products, with float32 scores and softmax."""
+"""Multi-head global attention, with the scores and the softmax in float32."""
 
 import math
 from collections.abc import Callable
@@ -7,94 +7,110 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-EXCLUDED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
-_MAX_SCORES = 2**22  # Per example and head, at one time.
-Drop = Callable[[Array], Array]
+EXCLUDED = -1e30  # The score of a masked key. It is finite, so that a fully masked row gives no NaN.
+_MAX_SCORES = 2**22  # At most this many scores are in memory at once, for each example and head.
+DropoutFunction = Callable[[Array], Array]
 
 
 def split_heads(x: Array, heads: int) -> Array:
-    """(B, ..., C) -> (B, heads, positions, C / heads)."""
+    """Reshapes (B, ..., C) to (B, heads, positions, C / heads)."""
     return x.reshape(x.shape[0], -1, heads, x.shape[-1] // heads).swapaxes(1, 2)
 
 
-def _joined(x: Array, query: Array) -> Array:
-    """(B, heads, positions, d) -> the query's (B, ..., heads * d)."""
+def _merge_heads(x: Array, query: Array) -> Array:
+    """Reshapes (B, heads, positions, d) to (B, ..., heads * d), with the query's spatial axes."""
     return x.swapaxes(1, 2).reshape(*query.shape[:-1], -1)
 
 
 def attention_scores(query: Array, key: Array, heads: int) -> Array:
-    """(B, heads, queries, keys)."""
-    scaled = split_heads(query, heads) * (query.shape[-1] // heads) ** -0.5
-    return jnp.einsum("bhqd,bhkd->bhqk", scaled, split_heads(key, heads), preferred_element_type=jnp.float32)
+    """Returns the scaled dot products of query and key, both (B, ..., D), as float32 (B, heads, queries, keys)."""
+    scaled_query = split_heads(query, heads) * (query.shape[-1] // heads) ** -0.5
+    return jnp.einsum("bhqd,bhkd->bhqk", scaled_query, split_heads(key, heads), preferred_element_type=jnp.float32)
 
 
-def _in_chunks(attend: Callable[[Array], Array], query: Array, keys: int) -> Array:
-    """Takes so few queries at a time that memory stays linear in the size of a frame, in the backward pass too."""
-    flat = lax.collapse(query, 1, -1)
-    count = math.ceil(flat.shape[1] * keys / _MAX_SCORES)
-    if count == 1:
+def _attend_in_chunks(attend: Callable[[Array], Array], query: Array, key_count: int) -> Array:
+    """Applies `attend` to chunks of the queries, so that memory is linear in their number, in the backward pass too."""
+    flat_query = lax.collapse(query, 1, -1)
+    batch, query_count, channels = flat_query.shape
+    chunk_count = math.ceil(query_count * key_count / _MAX_SCORES)
+    if chunk_count == 1:
         return attend(query)
-    chunks = jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % count), (0, 0))).reshape(len(flat), count, -1, flat.shape[2])
-    results = lax.map(jax.checkpoint(attend, prevent_cse=False), chunks.swapaxes(0, 1)).swapaxes(0, 1)
-    return lax.collapse(results, 1, 3)[:, : flat.shape[1]].reshape(*query.shape[:-1], -1)
+    padded = jnp.pad(flat_query, ((0, 0), (0, -query_count % chunk_count), (0, 0)))
+    chunks = padded.reshape(batch, chunk_count, -1, channels).swapaxes(0, 1)
+    outputs = lax.map(jax.checkpoint(attend, prevent_cse=False), chunks).swapaxes(0, 1)
+    return lax.collapse(outputs, 1, 3)[:, :query_count].reshape(*query.shape[:-1], -1)
 
 
 def global_attention(
-    query: Array, key: Array, value: Array, heads: int, bias: Array | None = None, drop: Drop | None = None
+    query: Array, key: Array, value: Array, heads: int, bias: Array | None = None, drop: DropoutFunction | None = None
 ) -> Array:
-    """Every query attends to every key.
+    """Returns the attention of every query (B, ..., D) to every key (B, ..., D), over values (B, ..., C).
 
-    query: (B, ..., D); key: (B, ..., D); value: (B, ..., C). Returns the query's (B, ..., C).
-    bias is added to the scores (B, heads, queries, keys), and `drop` is applied to their softmax. With `drop` or a
-    bias that differs among the queries, the whole matrix is held.
+    The result is (B, ..., C), with the query's spatial axes. `bias` is added to the scores (B, heads, queries, keys),
+    and `drop` is applied to their softmax. With `drop`, or a bias of more than one axis, all scores are held at once.
     """
 
     def attend(query: Array) -> Array:
         scores = attention_scores(query, key, heads)
-        weights = jax.nn.softmax(scores if bias is None else scores + bias)
-        return _joined((drop(weights) if drop else weights).astype(value.dtype) @ split_heads(value, heads), query)
+        if bias is not None:
+            scores += bias
+        weights = jax.nn.softmax(scores)
+        if drop:
+            weights = drop(weights)
+        return _merge_heads(weights.astype(value.dtype) @ split_heads(value, heads), query)
 
-    whole = drop or (bias is not None and bias.ndim > 1)
-    return attend(query) if whole else _in_chunks(attend, query, math.prod(key.shape[1:-1]))
+    if drop or (bias is not None and bias.ndim > 1):
+        return attend(query)
+    return _attend_in_chunks(attend, query, key_count=math.prod(key.shape[1:-1]))
 
 
 def cudnn_attention(query: Array, key: Array, value: Array, heads: int, filled: Array | None = None) -> Array:
-    """Global attention in cuDNN's fused kernel, which needs 16-bit floats and values as wide as the keys.
+    """Returns global attention from cuDNN's fused kernel, which needs 16-bit floats and values as wide as the keys.
 
-    With `filled`, only so many slots of key and value (B, slots, ..., D) count.
+    With `filled`, key and value are (B, slots, ..., D), and only the first `filled` slots are attended to.
     """
-    lengths = None if filled is None else jnp.full(len(query), filled * math.prod(key.shape[2:-1]), jnp.int32)
-    parts = [x.reshape(len(x), -1, heads, x.shape[-1] // heads) for x in (query, key, value)]
-    return jax.nn.dot_product_attention(*parts, key_value_seq_lengths=lengths, implementation="cudnn").reshape(
-        query.shape
-    )
+    key_lengths = None
+    if filled is not None:
+        key_lengths = jnp.full(len(query), filled * math.prod(key.shape[2:-1]), jnp.int32)
+    inputs = [x.reshape(len(x), -1, heads, x.shape[-1] // heads) for x in (query, key, value)]
+    output = jax.nn.dot_product_attention(*inputs, key_value_seq_lengths=key_lengths, implementation="cudnn")
+    return output.reshape(query.shape)
 
 
 def masked_slot_attention(
-    query: Array, key: Array, value: Array, heads: int, filled: Array, drop: Drop | None
+    query: Array, key: Array, value: Array, heads: int, filled: Array, drop: DropoutFunction | None
 ) -> Array:
-    """Global attention to the first `filled` slots of key (B, slots, ..., D) and value (B, slots, ..., C)."""
-    bias = jnp.repeat(jnp.where(jnp.arange(key.shape[1]) < filled, 0, EXCLUDED), math.prod(key.shape[2:-1]))
-    return global_attention(query, key, value, heads, bias if key.shape[1] > 1 else None, drop)
+    """Returns global attention to the first `filled` slots of key (B, slots, ..., D) and value (B, slots, ..., C)."""
+    slots = key.shape[1]
+    slot_bias = jnp.where(jnp.arange(slots) < filled, 0, EXCLUDED)
+    bias = jnp.repeat(slot_bias, math.prod(key.shape[2:-1]))
+    return global_attention(query, key, value, heads, bias if slots > 1 else None, drop)
 
 
-def running_slot_attention(query: Array, key: Array, value: Array, heads: int, filled: Array) -> Array:
-    """The same, without a derivative: slot by slot with a running softmax, so that an empty slot costs nothing."""
+def online_slot_attention(query: Array, key: Array, value: Array, heads: int, filled: Array) -> Array:
+    """Returns the same as `masked_slot_attention`, by an online softmax over the slots, so empty ones cost nothing.
+
+    It is for inference: the loop's length is traced, which rules out reverse-mode differentiation.
+    """
     if key.shape[1] == 1:
         return global_attention(query, key, value, heads)
 
     def attend(query: Array) -> Array:
-        def add(slot: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            peak, total, result = sums
+        def add_slot(slot: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            max_score, denominator, numerator = carry
             scores = attention_scores(query, key[:, slot], heads)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            new_max_score = jnp.maximum(max_score, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - new_max_score)
+            rescaling = jnp.exp(max_score - new_max_score)
             values = split_heads(value[:, slot], heads)
-            part = jnp.matmul(weights.astype(value.dtype), values, preferred_element_type=jnp.float32)
-            return new_peak, total * fade + weights.sum(-1, keepdims=True), result * fade + part
+            weighted_values = jnp.matmul(weights.astype(value.dtype), values, preferred_element_type=jnp.float32)
+            denominator = denominator * rescaling + weights.sum(-1, keepdims=True)
+            numerator = numerator * rescaling + weighted_values
+            return new_max_score, denominator, numerator
 
         zeros = jnp.zeros((len(query), heads, math.prod(query.shape[1:-1]), value.shape[-1] // heads))
-        _, total, result = lax.fori_loop(0, filled, add, (zeros[..., :1] + EXCLUDED, zeros[..., :1], zeros))
-        return _joined((result / total).astype(value.dtype), query)
+        initial = zeros[..., :1] + EXCLUDED, zeros[..., :1], zeros
+        _, denominator, numerator = lax.fori_loop(0, filled, add_slot, initial)
+        return _merge_heads((numerator / denominator).astype(value.dtype), query)
 
-    return _in_chunks(attend, query, math.prod(key.shape[2:-1]))
+    return _attend_in_chunks(attend, query, key_count=math.prod(key.shape[2:-1]))

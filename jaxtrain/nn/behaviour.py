@@ -1,4 +1,4 @@
-"""Changing how layers behave from outside a network, for whatever is traced inside a `with` block."""
+"""Context managers that switch the mode of Dropout and BatchNorm in any network that is traced inside them."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -12,10 +12,11 @@ from jaxtrain.patterns import matches
 
 
 def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:
-    """Modules under the patterns drop nothing and normalise by their running statistics."""
+    """Returns a context in which the modules whose paths match have no dropout and use their running statistics."""
 
     def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         module = context.module
+        # The trailing dot lets a pattern for parameters, such as "encoder.bn1.*", match the module that owns them.
         if context.method_name == "__call__" and matches(".".join([*module.path, ""]), patterns):
             if isinstance(module, Dropout):
                 return args[0]
@@ -27,7 +28,7 @@ def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:
 
 
 def normalising_by(statistics: Statistics) -> AbstractContextManager:
-    """Every BatchNorm that is not frozen uses these statistics, and leaves its running ones as they are."""
+    """Returns a context in which each unfrozen BatchNorm uses these statistics and does not update its running ones."""
 
     def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         if context.method_name == "__call__" and isinstance(context.module, BatchNorm):

@@ -26,19 +26,22 @@ HEAD = "fc"
 
 
 class Classifier(nn.Module):
-    """A backbone, the mean of its last map, and a linear layer."""
+    """A backbone, followed by global average pooling and a linear head."""
 
-    backbone: str  # One of `BACKBONES`, or `file.py:function` that builds the like.
+    backbone: str  # A key of `BACKBONES`, or a `file.py:function` that takes `norm` and returns such a module.
     outputs: int
     dtype: DTypeLike = jnp.float32
     dropout: float = 0.0
-    axis: str | None = None  # The devices that BatchNorm takes its statistics over.
+    axis: str | None = None  # The device axis over which BatchNorm is synchronised.
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> tuple[Array, Array]:
-        """Normalised images (B, H, W, 3) -> logits (B, outputs) and the last hidden layer (B, C), in float32."""
-        backbone = load_function("model.name", self.backbone, BACKBONES)(norm=partial(BatchNorm, False, self.axis))
-        nn.share_scope(self, backbone)
-        hidden = backbone(images.astype(self.dtype), keys)[-1].mean((1, 2), jnp.float32)
-        head = Linear(self.outputs, uniform(hidden.shape[-1] ** -0.5), name=HEAD)
-        return head(Dropout(self.dropout, name="dropout")(hidden, keys)), hidden
+        """Returns float32 logits (B, outputs) and pooled features (B, C), from normalised images (B, H, W, 3)."""
+        make_backbone = load_function("model.name", self.backbone, BACKBONES)
+        backbone = make_backbone(norm=partial(BatchNorm, False, self.axis))
+        nn.share_scope(self, backbone)  # The backbone's tensors have no prefix in timm and torchvision.
+        feature_maps = backbone(images.astype(self.dtype), keys)
+        features = feature_maps[-1].mean((1, 2), jnp.float32)
+        head = Linear(self.outputs, uniform(features.shape[-1] ** -0.5), name=HEAD)
+        logits = head(Dropout(self.dropout, name="dropout")(features, keys))
+        return logits, features

@@ -1,7 +1,9 @@
 """A 2D convolution that is fast on every platform.
 
-XLA's CPU backend has no fast depthwise convolution, and its convolution gradients lose their fast path inside
-`scan`. Both cost a factor of 10 to 50, so on a CPU they are spelled out here. GPUs and TPUs get the plain operation.
+XLA's CPU backend has no fast depthwise convolution, and its convolution gradients lose their fast path inside `scan`.
+Both cost a factor of 10 to 50, so on a CPU they are written out here. GPUs and TPUs get XLA's own convolution.
+
+A "tap" is one position of the kernel, numbered in row-major order.
 """
 
 import math
@@ -16,8 +18,8 @@ from jax import Array, lax
 from jaxtrain.nn.fusion import computed_once
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
-_NARROW = 64  # With fewer input channels, one matrix product per kernel position is too thin to be fast.
-_IN_CACHE = 4  # Examples at a time. All of a large batch at once takes twice as long.
+_MIN_CHANNELS_PER_TAP = 64  # With fewer input channels, one matrix product for each tap is too thin to be fast.
+_EXAMPLES_PER_GROUP = 4  # This many examples fit in the CPU's cache. A large batch at once takes twice as long.
 
 
 class _Geometry(NamedTuple):
@@ -29,11 +31,13 @@ class _Geometry(NamedTuple):
 
     @property
     def span(self) -> int:
+        """The side of the dilated kernel."""
         return self.dilation * (self.size - 1) + 1
 
 
 def matmul(x: Array, kernel: Array) -> Array:
-    """(..., C) @ (C, O). Flattened first, or the kernel's gradient begins with a slow transposing copy on a CPU."""
+    """Multiplies x (..., C) by a kernel (C, O)."""
+    # Without the flattening, the kernel's gradient would begin with a slow transposing copy on a CPU.
     return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 
@@ -42,22 +46,24 @@ def conv2d(
 ) -> Array:
     """Convolves x (B, H, W, C) with a kernel (k, k, C, O), or (k, k, 1, C) if depthwise.
 
-    Both sides get `padding` zeros, by default dilation * (k - 1) / 2 whatever the stride, as in PyTorch.
+    Each edge gets `padding` zeros, by default dilation * (k - 1) / 2 whatever the stride, as in PyTorch.
     Reverse-mode derivatives of any order work; forward mode (`jax.jvp`) does not.
     """
     size = kernel.shape[0]
-    padding = dilation * (size - 1) // 2 if padding is None else padding
+    if padding is None:
+        padding = dilation * (size - 1) // 2
     if size == 1 and padding == 0 and not depthwise:
-        return _pointwise(x, kernel, stride)
+        return _pointwise_conv(x, kernel, stride)
     return _conv(x, kernel, _Geometry(size, stride, dilation, padding, depthwise))
 
 
-@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)  # A `scan` then keeps x, and not a flat copy besides.
-def _pointwise(x: Array, kernel: Array, stride: int) -> Array:
+# Without the rematerialisation, a `scan` would save a flattened copy of x as well as x itself.
+@partial(jax.checkpoint, prevent_cse=False, static_argnums=2)
+def _pointwise_conv(x: Array, kernel: Array, stride: int) -> Array:
     return matmul(x[:, ::stride, ::stride], kernel[0, 0])
 
 
-def _plain(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+def _xla_conv(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -73,109 +79,168 @@ def _pad(x: Array, padding: int) -> Array:
     return jnp.pad(x, ((0, 0), (padding, padding), (padding, padding), (0, 0)))
 
 
-def _tap(padded: Array, index: int | Array, geometry: _Geometry) -> Array:
-    """What kernel position `index` (row-major) sees of the padded input: (B, out H, out W, C)."""
+def _tap_input(padded: Array, tap: int | Array, geometry: _Geometry) -> Array:
+    """Returns the values (B, out H, out W, C) of the padded input that one tap is multiplied with."""
     batch, height, width, channels = padded.shape
-    row, column = (geometry.dilation * position for position in divmod(index, geometry.size))
+    row, column = (geometry.dilation * position for position in divmod(tap, geometry.size))
     shape = (batch, height - geometry.span + 1, width - geometry.span + 1, channels)
     window = lax.dynamic_slice(padded, (0, row, column, 0), shape, allow_negative_indices=False)
     return lax.slice(window, (0, 0, 0, 0), shape, (1, geometry.stride, geometry.stride, 1))
 
 
-def _shifted_sum(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
+def _cpu_depthwise_conv(padded: Array, kernel: Array, geometry: _Geometry) -> Array:
+    """Returns a depthwise convolution as a float32 sum of shifted slices."""
     weights = kernel.astype(jnp.float32).reshape(geometry.size**2, -1)
-    wide = padded.astype(jnp.float32)
-    taps = [_tap(wide, index, geometry) * weights[index] for index in range(len(weights))]
-    total = sum(taps[1:], taps[0]).astype(padded.dtype)
-    return computed_once(total) if geometry.size > 3 else total  # Nine taps are cheap enough to fuse and repeat.
+    padded_f32 = padded.astype(jnp.float32)
+    terms = [_tap_input(padded_f32, tap, geometry) * weights[tap] for tap in range(len(weights))]
+    output = sum(terms[1:], terms[0]).astype(padded.dtype)
+    # The nine taps of a 3x3 kernel are cheap enough to be fused into each consumer.
+    return computed_once(output) if geometry.size > 3 else output
 
 
-def _cpu_input_gradient(sides: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array) -> Array:
-    before = geometry.span - 1 - geometry.padding
-    spread = [(out - 1) * geometry.stride + 1 for out in cotangent.shape[1:3]]
-    pads = [(before, side + geometry.padding - used) for side, used in zip(sides, spread, strict=True)]
+def _cpu_input_gradient(input_size: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array) -> Array:
+    """Returns the input's gradient: the cotangent, dilated by the stride, convolved with the flipped kernel."""
+    padding = []
+    for input_side, output_side in zip(input_size, cotangent.shape[1:3], strict=True):
+        dilated_side = (output_side - 1) * geometry.stride + 1
+        padding.append((geometry.span - 1 - geometry.padding, input_side + geometry.padding - dilated_side))
     flipped = kernel[::-1, ::-1]
     if geometry.depthwise:
-        gaps = [(0, 0, 0), *((*pad, geometry.stride - 1) for pad in pads), (0, 0, 0)]
-        padded = lax.pad(cotangent, jnp.zeros((), cotangent.dtype), gaps)
-        return _shifted_sum(padded, flipped, geometry._replace(stride=1))
+        with_interior = [(before, after, geometry.stride - 1) for before, after in padding]
+        padded = lax.pad(cotangent, jnp.zeros((), cotangent.dtype), [(0, 0, 0), *with_interior, (0, 0, 0)])
+        return _cpu_depthwise_conv(padded, flipped, geometry._replace(stride=1))
     return lax.conv_general_dilated(
-        cotangent, flipped.swapaxes(2, 3), (1, 1), pads, (geometry.stride,) * 2, (geometry.dilation,) * 2, _LAYOUT
+        cotangent,
+        flipped.swapaxes(2, 3),
+        window_strides=(1, 1),
+        padding=padding,
+        lhs_dilation=(geometry.stride,) * 2,
+        rhs_dilation=(geometry.dilation,) * 2,
+        dimension_numbers=_LAYOUT,
     )
-
-
-def _correlation(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    """The kernel's gradient as a convolution whose channels are the examples."""
-    left, right = lax.optimization_barrier((padded.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3)))
-    strides, dilation = (geometry.dilation,) * 2, (geometry.stride,) * 2
-    taps = lax.conv_general_dilated(left, right, strides, "VALID", None, dilation, _LAYOUT)
-    return taps[:, : geometry.size, : geometry.size].transpose(1, 2, 0, 3)
 
 
 def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    """The barriers keep XLA from folding the transposes into an operation, which takes it off its fast path."""
-    size, channels, positions = geometry.size, x.shape[3], jnp.arange(geometry.size**2)
-    padded, cotangent = _pad(x, geometry.padding).astype(jnp.float32), cotangent.astype(jnp.float32)
+    """Returns the kernel's gradient, computed in float32 in whichever way is fastest for this shape.
+
+    The optimisation barriers in these ways keep XLA from folding a transpose into a product, which has no fast path.
+    """
+    padded = _pad(x, geometry.padding).astype(jnp.float32)
+    cotangent = cotangent.astype(jnp.float32)
     if geometry.depthwise:
-        # A product with ones sums faster than a reduction does. A single row of them would be rewritten into one.
-        ones = jnp.ones((2, cotangent.size // channels))
-        taps = lax.map(lambda i: ones @ (_tap(padded, i, geometry) * cotangent).reshape(-1, channels), positions)[:, 0]
-    elif channels < _NARROW and geometry.stride != 2:
-        groups = jax.tree.map(lambda x: x.reshape(-1, math.gcd(len(x), _IN_CACHE), *x.shape[1:]), (padded, cotangent))
-        taps = lax.map(lambda group: _correlation(group[0], group[1], geometry), groups).sum(0)
+        gradient = _depthwise_kernel_gradient(padded, cotangent, geometry)
+    elif x.shape[3] < _MIN_CHANNELS_PER_TAP and geometry.stride != 2:
+        gradient = _kernel_gradient_by_conv(padded, cotangent, geometry)
     else:
-        rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
-        if channels < _NARROW:
-            patches = jnp.concatenate([_tap(padded, index, geometry) for index in range(size**2)], axis=-1)
-            taps = rows @ patches.reshape(-1, size**2 * channels)
-        else:
-            taps = lax.map(lambda index: rows @ _tap(padded, index, geometry).reshape(-1, channels), positions)
-        taps = lax.optimization_barrier(taps).swapaxes(-1, -2)
-    return taps.reshape(kernel.shape).astype(kernel.dtype)
+        gradient = _kernel_gradient_by_matmul(padded, cotangent, geometry)
+    return gradient.reshape(kernel.shape).astype(kernel.dtype)
 
 
-def _of_input_gradient(
-    sides: tuple[int, ...], geometry: _Geometry, inputs: tuple[Array, Array], x: Array
+def _depthwise_kernel_gradient(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    channels = padded.shape[3]
+    # A product with ones is faster than a reduction. It has two rows, because XLA would rewrite one into a reduction.
+    ones = jnp.ones((2, cotangent.size // channels))
+
+    def tap_gradient(tap: Array) -> Array:
+        return ones @ (_tap_input(padded, tap, geometry) * cotangent).reshape(-1, channels)
+
+    return lax.map(tap_gradient, jnp.arange(geometry.size**2))[:, 0]
+
+
+def _kernel_gradient_by_conv(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    """Convolves the input with the cotangent, with a few examples at a time in the role of the channels."""
+
+    def group_gradient(group: tuple[Array, Array]) -> Array:
+        inputs, cotangents = group
+        lhs, rhs = lax.optimization_barrier((inputs.transpose(3, 1, 2, 0), cotangents.transpose(1, 2, 0, 3)))
+        gradient = lax.conv_general_dilated(
+            lhs,
+            rhs,
+            window_strides=(geometry.dilation,) * 2,
+            padding="VALID",
+            rhs_dilation=(geometry.stride,) * 2,
+            dimension_numbers=_LAYOUT,
+        )
+        return gradient[:, : geometry.size, : geometry.size].transpose(1, 2, 0, 3)
+
+    group_size = math.gcd(len(padded), _EXAMPLES_PER_GROUP)
+    groups = jax.tree.map(lambda x: x.reshape(-1, group_size, *x.shape[1:]), (padded, cotangent))
+    return lax.map(group_gradient, groups).sum(0)
+
+
+def _kernel_gradient_by_matmul(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    """Multiplies the cotangent with each tap's input or, for few channels, with all of them side by side (im2col)."""
+    channels = padded.shape[3]
+    tap_count = geometry.size**2
+    cotangent_rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
+
+    def tap_gradient(tap: Array) -> Array:
+        return cotangent_rows @ _tap_input(padded, tap, geometry).reshape(-1, channels)
+
+    if channels < _MIN_CHANNELS_PER_TAP:
+        patches = jnp.concatenate([_tap_input(padded, tap, geometry) for tap in range(tap_count)], axis=-1)
+        transposed = cotangent_rows @ patches.reshape(-1, tap_count * channels)
+    else:
+        transposed = lax.map(tap_gradient, jnp.arange(tap_count))
+    return lax.optimization_barrier(transposed).swapaxes(-1, -2)
+
+
+def _input_gradient_forward(
+    input_size: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    return _cpu_input_gradient(input_size, geometry, kernel, cotangent), (kernel, cotangent)
+
+
+def _input_gradient_backward(
+    input_size: tuple[int, ...], geometry: _Geometry, residuals: tuple[Array, Array], outer_cotangent: Array
 ) -> tuple[Array, Array]:
-    return _cpu_kernel_gradient(x, *inputs, geometry), _conv(x, inputs[0], geometry)
+    kernel, cotangent = residuals
+    return _cpu_kernel_gradient(outer_cotangent, kernel, cotangent, geometry), _conv(outer_cotangent, kernel, geometry)
 
 
-# A gradient penalty differentiates the input's gradient, and XLA's own way to do that is as slow as for the first.
-_dense_input_gradient = jax.custom_vjp(_cpu_input_gradient, nondiff_argnums=(0, 1))
-_dense_input_gradient.defvjp(lambda *given: (_cpu_input_gradient(*given), given[2:]), _of_input_gradient)
+# A gradient penalty differentiates the input's gradient, and XLA's own second derivative is as slow as its first.
+_cpu_dense_input_gradient = jax.custom_vjp(_cpu_input_gradient, nondiff_argnums=(0, 1))
+_cpu_dense_input_gradient.defvjp(_input_gradient_forward, _input_gradient_backward)
 
 
-# Jitted so that layers of one shape are traced once.
+# This and the backward pass are jitted so that all layers of one shape share a single trace.
 @partial(jax.jit, static_argnums=2, inline=True)
-def _forward(x: Array, kernel: Array, geometry: _Geometry) -> Array:
+def _conv_primal(x: Array, kernel: Array, geometry: _Geometry) -> Array:
     if not geometry.depthwise:
-        return _plain(x, kernel, geometry)
+        return _xla_conv(x, kernel, geometry)
     return lax.platform_dependent(
-        cpu=lambda: _shifted_sum(_pad(x, geometry.padding), kernel, geometry),
-        default=lambda: _plain(x, kernel, geometry),
-    )
-
-
-@partial(jax.jit, static_argnums=0, inline=True)
-def _backward(geometry: _Geometry, inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    input_gradient: Callable = _cpu_input_gradient if geometry.depthwise else _dense_input_gradient
-    return lax.platform_dependent(
-        cpu=lambda: (
-            input_gradient(inputs[0].shape[1:3], geometry, inputs[1], cotangent),
-            _cpu_kernel_gradient(*inputs, cotangent, geometry),
-        ),
-        default=lambda: jax.vjp(partial(_plain, geometry=geometry), *inputs)[1](cotangent),
+        cpu=lambda: _cpu_depthwise_conv(_pad(x, geometry.padding), kernel, geometry),
+        default=lambda: _xla_conv(x, kernel, geometry),
     )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _conv(x: Array, kernel: Array, geometry: _Geometry) -> Array:
-    return _forward(x, kernel, geometry)
+    return _conv_primal(x, kernel, geometry)
 
 
-def _with_inputs(x: Array, kernel: Array, geometry: _Geometry) -> tuple[Array, tuple[Array, Array]]:
-    # For a second derivative inside `scan`, JAX mixes up the kept inputs of a depthwise `_conv`.
-    return (_forward if geometry.depthwise else _conv)(x, kernel, geometry), (x, kernel)
+def _conv_forward(x: Array, kernel: Array, geometry: _Geometry) -> tuple[Array, tuple[Array, Array]]:
+    # In a second derivative inside `scan`, JAX mixes up the residuals of a depthwise `_conv`, so that is bypassed.
+    conv: Callable = _conv_primal if geometry.depthwise else _conv
+    return conv(x, kernel, geometry), (x, kernel)
 
 
-_conv.defvjp(_with_inputs, _backward)
+@partial(jax.jit, static_argnums=0, inline=True)
+def _conv_backward(geometry: _Geometry, residuals: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, kernel = residuals
+
+    def cpu_gradients() -> tuple[Array, Array]:
+        input_gradient: Callable = _cpu_input_gradient if geometry.depthwise else _cpu_dense_input_gradient
+        return (
+            input_gradient(x.shape[1:3], geometry, kernel, cotangent),
+            _cpu_kernel_gradient(x, kernel, cotangent, geometry),
+        )
+
+    def xla_gradients() -> tuple[Array, Array]:
+        _, pull_back = jax.vjp(partial(_xla_conv, geometry=geometry), x, kernel)
+        return pull_back(cotangent)
+
+    return lax.platform_dependent(cpu=cpu_gradients, default=xla_gradients)
+
+
+_conv.defvjp(_conv_forward, _conv_backward)

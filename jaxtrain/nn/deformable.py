@@ -9,44 +9,52 @@ from jax import Array, lax
 
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import TORCH_DEFAULT
-from jaxtrain.nn.warp import blended, corners
+from jaxtrain.nn.warp import bilinear_corners, blend_corners
+
+_TAPS = 3 * 3
 
 
 @jax.jit
 def deformable_conv(x: Array, offsets: Array, mask: Array, kernel: Array) -> Array:
-    """x: (B, H, W, C); offsets: (B, H, W, k * k, 2) as y, x; mask: (B, H, W, k * k); kernel: (k, k, C, O).
+    """Convolves x (B, H, W, C) with a kernel (k, k, C, O) whose taps are shifted and scaled at each position.
 
-    It takes one kernel position at a time, and keeps none of their samples for the backward pass.
+    `offsets` is (B, H, W, k * k, 2), as y and x, and `mask` is (B, H, W, k * k). The result is (B, H, W, O). The taps
+    are computed one at a time, and none of their samples is saved for the backward pass.
     """
-    (batch, height, width, channels), size = x.shape, len(kernel)
-    places = jnp.stack(jnp.indices((height, width)), -1) - size // 2
-    flat = x.reshape(-1, channels)
+    batch, height, width, channels = x.shape
+    size = len(kernel)
+    window_corners = jnp.stack(jnp.indices((height, width)), -1) - size // 2
+    pixels = x.reshape(-1, channels)
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def add(total: Array, tap: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
-        place, offset, gain, weights = tap
-        rows, shares = corners(places + place + offset.astype(jnp.float32), height, width)
-        sample = blended(flat, rows, shares * gain).astype(x.dtype)
-        return total + jnp.matmul(sample, weights, preferred_element_type=jnp.float32), None
+    def add_tap(total: Array, tap: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
+        position, offset, modulation, tap_kernel = tap
+        indices, weights = bilinear_corners(window_corners + position + offset.astype(jnp.float32), height, width)
+        samples = blend_corners(pixels, indices, weights * modulation).astype(x.dtype)
+        return total + jnp.matmul(samples, tap_kernel, preferred_element_type=jnp.float32), None
 
     positions = jnp.stack(jnp.indices((size, size)), -1).reshape(-1, 2)
     taps = positions, jnp.moveaxis(offsets, 3, 0), jnp.moveaxis(mask, 3, 0), lax.collapse(kernel, 0, 2)
-    total, _ = lax.scan(add, jnp.zeros((len(flat), kernel.shape[-1])), taps)
+    total, _ = lax.scan(add_tap, jnp.zeros((len(pixels), kernel.shape[-1])), taps)
     return total.astype(x.dtype).reshape(batch, height, width, -1)
 
 
 class DeformableConv(nn.Module):
-    """3x3, (B, H, W, C) -> (B, H, W, features). It starts as a plain convolution of half the input."""
+    """A 3x3 deformable convolution from (B, H, W, C) to (B, H, W, features), which predicts its own offsets and mask.
+
+    At initialisation the offsets are 0 and the mask is 1/2.
+    """
 
     features: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        def kernel_and_bias(prefix: str, init: nn.initializers.Initializer, features: int) -> tuple[Array, Array]:
+        def make_parameters(prefix: str, init: nn.initializers.Initializer, features: int) -> tuple[Array, Array]:
             kernel = self.param(f"{prefix}kernel", init, (3, 3, x.shape[-1], features))
             return kernel.astype(x.dtype), self.param(f"{prefix}bias", nn.initializers.zeros, (features,))
 
-        kernel, bias = kernel_and_bias("conv_offset_mask.", nn.initializers.zeros, 27)
-        offsets, gates = jnp.split(conv2d(x, kernel) + bias, [18], axis=-1)
-        kernel, bias = kernel_and_bias("", TORCH_DEFAULT, self.features)
-        return deformable_conv(x, offsets.reshape(*gates.shape, 2), nn.sigmoid(gates), kernel) + bias.astype(x.dtype)
+        offset_kernel, offset_bias = make_parameters("conv_offset_mask.", nn.initializers.zeros, 3 * _TAPS)
+        offsets, mask_logits = jnp.split(conv2d(x, offset_kernel) + offset_bias, [2 * _TAPS], axis=-1)
+        kernel, bias = make_parameters("", TORCH_DEFAULT, self.features)
+        offsets = offsets.reshape(*mask_logits.shape, 2)
+        return deformable_conv(x, offsets, nn.sigmoid(mask_logits), kernel) + bias.astype(x.dtype)

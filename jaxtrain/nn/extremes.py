@@ -1,7 +1,7 @@
-"""Maxima and minima whose gradients follow one choice.
+"""Maxima and minima whose whole gradient goes to exactly one input, the first in case of a tie.
 
-JAX's own find the winner again by comparing the inputs with the result. XLA may compute the inputs anew for that, with
-other rounding, and then nothing is equal: the gradient is lost or, for a reduction, NaN.
+The gradients of `jnp.maximum` and `jnp.max` find the selected input by comparing the inputs with the result. XLA may
+recompute the inputs for this with different rounding. Then none is equal, and the gradient is lost or, for `max`, NaN.
 """
 
 import jax
@@ -19,4 +19,6 @@ def smaller(a: Array, b: ArrayLike) -> Array:
 
 
 def largest(x: Array, axis: int) -> Array:
-    return jnp.where(jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=bool, axis=axis), x, 0).sum(axis)
+    """Returns the maximum along an axis."""
+    is_selected = jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=bool, axis=axis)
+    return jnp.where(is_selected, x, 0).sum(axis)

@@ -1,4 +1,4 @@
-"""Telling XLA what to keep in memory and what to compute again."""
+"""Control over XLA's fusion and over rematerialisation: what is kept in memory, and what is recomputed."""
 
 from collections.abc import Callable
 
@@ -10,19 +10,19 @@ from jaxtrain.trees import Tree
 
 
 def computed_once(arrays: Tree) -> Tree:
-    """The same values, which every later use reads from memory.
+    """Returns the same values, behind a fusion barrier on a CPU, so that every later use reads them from memory.
 
     XLA's CPU backend otherwise repeats an elementwise chain inside each of its consumers, and keeps the chain's inputs
-    alive for them. It drops a plain barrier before it fuses, but not a call that it may not inline.
+    alive for them. It removes a plain optimisation barrier before fusing, but not a call that it may not inline.
     """
 
-    def behind_a_call(x: Tree) -> Tree:
+    def opaque_identity(arrays: Tree) -> Tree:
         with set_xla_metadata(inlineable="false"):
-            return jax.jit(lax.optimization_barrier)(x)
+            return jax.jit(lax.optimization_barrier)(arrays)
 
-    return lax.platform_dependent(arrays, cpu=behind_a_call, default=lambda x: x)
+    return lax.platform_dependent(arrays, cpu=opaque_identity, default=lambda arrays: arrays)
 
 
-def keeping_only_products(function: Callable) -> Callable:
-    """For use in a `scan`: the backward pass redoes the elementwise work, which is cheaper than storing its results."""
+def remat_elementwise(function: Callable) -> Callable:
+    """Wraps a function inside a `scan` so that its backward pass saves only matrix products and recomputes the rest."""
     return jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)

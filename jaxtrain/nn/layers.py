@@ -1,4 +1,7 @@
-"""Linear and convolution layers with PyTorch's padding and initialisation, and per-example dropout."""
+"""Linear and convolution layers with PyTorch's padding and initialisation, and per-example dropout.
+
+Parameters are float32, and are cast to the dtype of the input for mixed precision.
+"""
 
 import math
 import zlib
@@ -16,16 +19,18 @@ TORCH_DEFAULT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 def uniform(bound: float) -> Initializer:
+    """Returns an initialiser that is uniform in ±`bound`."""
     return partial(jax.random.uniform, minval=-bound, maxval=bound)
 
 
 def fan_in_bias(module: nn.Module, kernel: Array, init: Initializer | None = None) -> Array:
-    """The `bias` parameter that goes with a kernel (..., O), by default uniform in ±1/sqrt(fan-in)."""
-    return module.param("bias", init or uniform(math.prod(kernel.shape[:-1]) ** -0.5), kernel.shape[-1:])
+    """Declares the module's `bias` (O,) for a kernel (..., O). By default it is uniform in ±1/sqrt(fan-in)."""
+    fan_in = math.prod(kernel.shape[:-1])
+    return module.param("bias", init or uniform(fan_in**-0.5), kernel.shape[-1:])
 
 
 class Linear(nn.Module):
-    """(..., C) -> (..., features)."""
+    """A fully connected layer from (..., C) to (..., features)."""
 
     features: int
     kernel_init: Initializer = nn.initializers.xavier_uniform()
@@ -38,7 +43,7 @@ class Linear(nn.Module):
 
 
 class Conv(nn.Module):
-    """(B, H, W, C) -> (B, ceil(H / stride), ceil(W / stride), features)."""
+    """A 2D convolution from (B, H, W, C) to, by default, (B, ceil(H / stride), ceil(W / stride), features)."""
 
     features: int
     size: int = 1
@@ -47,13 +52,13 @@ class Conv(nn.Module):
     depthwise: bool = False
     use_bias: bool = True
     kernel_init: Initializer = nn.initializers.xavier_uniform()
-    padding: int | None = None  # On each side, if not the amount that keeps the size.
+    padding: int | None = None  # The number of zeros on each edge. The default keeps the size at stride 1.
     bias_init: Initializer | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        inputs = 1 if self.depthwise else x.shape[-1]
-        kernel = self.param("kernel", self.kernel_init, (self.size, self.size, inputs, self.features))
+        in_features = 1 if self.depthwise else x.shape[-1]
+        kernel = self.param("kernel", self.kernel_init, (self.size, self.size, in_features, self.features))
         y = conv2d(
             x,
             kernel.astype(x.dtype),
@@ -62,33 +67,48 @@ class Conv(nn.Module):
             padding=self.padding,
             depthwise=self.depthwise,
         )
-        return y + fan_in_bias(self, kernel, self.bias_init).astype(x.dtype) if self.use_bias else y
+        if self.use_bias:
+            y += fan_in_bias(self, kernel, self.bias_init).astype(x.dtype)
+        return y
 
 
-def _unfolded(blocks: Array, size: int) -> Array:
-    """(B, H, W, size * size * C) -> (B, size * H, size * W, C)."""
+def _depth_to_space(blocks: Array, size: int) -> Array:
+    """Rearranges (B, H, W, size * size * C) into (B, size * H, size * W, C)."""
     batch, height, width, _ = blocks.shape
-    return blocks.reshape(batch, height, width, size, -1).swapaxes(2, 3).reshape(batch, size * height, size * width, -1)
+    rows = blocks.reshape(batch, height, width, size, -1).swapaxes(2, 3)
+    return rows.reshape(batch, size * height, size * width, -1)
+
+
+def _interleave_phases(blocks: Array) -> Array:
+    """Rearranges (B, H + 1, W + 1, 4 * C), the 2x2 outputs between each 2x2 inputs, into (B, 2H, 2W, C)."""
+    return _depth_to_space(blocks, 2)[:, 1:-1, 1:-1]
 
 
 class Expand(nn.Module):
-    """A transposed convolution whose stride is its size: (B, H, W, C) -> (B, size * H, size * W, features)."""
+    """A transposed convolution whose stride equals its size, from (B, H, W, C) to (B, size * H, size * W, features)."""
 
     features: int
     size: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        # Outputs before inputs, which gives PyTorch's layout on export, and its fan-in.
+        # The output axis precedes the input axis, which gives PyTorch's fan-in, and its layout on export.
         kernel = self.param("kernel", TORCH_DEFAULT, (self.size, self.size, self.features, x.shape[-1]))
         bias = self.param("bias", uniform(math.prod(kernel.shape[:-1]) ** -0.5), (self.features,))
-        return _unfolded(matmul(x, kernel.reshape(-1, x.shape[-1]).T.astype(x.dtype)), self.size) + bias.astype(x.dtype)
+        blocks = matmul(x, kernel.reshape(-1, x.shape[-1]).T.astype(x.dtype))
+        return _depth_to_space(blocks, self.size) + bias.astype(x.dtype)
+
+
+def _fold_upsampling_into_taps(taps: Array) -> Array:
+    """Converts the three taps (3, ...) on an upsampled axis to (2 inputs, 2 output phases, ...) on the original one."""
+    first, middle, last = taps
+    return jnp.stack([jnp.stack([first + middle, first]), jnp.stack([last, middle + last])])
 
 
 class DoublingConv(nn.Module):
-    """Nearest upsampling by two and a 3x3 `Conv`, with that one's parameters and four ninths of its work.
+    """Nearest-neighbour upsampling by 2 and a 3x3 `Conv`, with the same parameters and four ninths of the work.
 
-    Each output sees only 2x2 inputs, so one 2x2 convolution of the small map gives all four kinds of output pixel.
+    Each output depends on only 2x2 inputs, so one 2x2 convolution of the small map gives all four output phases.
     """
 
     features: int
@@ -97,26 +117,21 @@ class DoublingConv(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", self.kernel_init, (3, 3, x.shape[-1], self.features))
-
-        def by_parity(taps: Array) -> Array:
-            """(3, ...) -> (which input, whether the output is even, ...)."""
-            first, middle, last = taps
-            return jnp.stack([jnp.stack([first + middle, first]), jnp.stack([last, middle + last])])
-
-        folded = jnp.einsum("xbyaio->yxiabo", by_parity(jnp.moveaxis(by_parity(kernel), 2, 0)))
-        blocks = conv2d(x, folded.reshape(2, 2, x.shape[-1], -1).astype(x.dtype), padding=1)
-        return _unfolded(blocks, 2)[:, 1:-1, 1:-1] + fan_in_bias(self, kernel).astype(x.dtype)
+        rows_folded = _fold_upsampling_into_taps(kernel)
+        both_folded = _fold_upsampling_into_taps(jnp.moveaxis(rows_folded, 2, 0))
+        phase_kernel = jnp.einsum("xbyaio->yxiabo", both_folded).reshape(2, 2, x.shape[-1], -1)
+        blocks = conv2d(x, phase_kernel.astype(x.dtype), padding=1)
+        return _interleave_phases(blocks) + fan_in_bias(self, kernel).astype(x.dtype)
 
 
-def _by_parity(kernel: Array) -> Array:
-    """A transposed kernel (4, 4, O, C) as (2, 2, C, 4 * O): from 2x2 inputs to the 2x2 outputs between them."""
-    return jnp.einsum("yaxboi->yxiabo", kernel.reshape(2, 2, 2, 2, *kernel.shape[2:]))[::-1, ::-1].reshape(
-        2, 2, kernel.shape[3], -1
-    )
+def _phase_kernel(kernel: Array) -> Array:
+    """Converts a stride-2 transposed kernel (4, 4, O, C) to a kernel (2, 2, C, 4 * O) that gives all four phases."""
+    by_phase = jnp.einsum("yaxboi->yxiabo", kernel.reshape(2, 2, 2, 2, *kernel.shape[2:]))
+    return by_phase[::-1, ::-1].reshape(2, 2, kernel.shape[3], -1)
 
 
 class TransposedConv(nn.Module):
-    """PyTorch's of size 4, stride 2 and padding 1: (B, H, W, C) -> (B, 2H, 2W, features)."""
+    """PyTorch's `ConvTranspose2d` of size 4, stride 2 and padding 1, from (B, H, W, C) to (B, 2H, 2W, features)."""
 
     features: int
 
@@ -124,37 +139,42 @@ class TransposedConv(nn.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", nn.initializers.xavier_uniform(), (4, 4, self.features, x.shape[-1]))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        blocks = conv2d(x, _by_parity(kernel).astype(x.dtype), padding=1)
-        return _unfolded(blocks, 2)[:, 1:-1, 1:-1] + bias.astype(x.dtype)
+        blocks = conv2d(x, _phase_kernel(kernel).astype(x.dtype), padding=1)
+        return _interleave_phases(blocks) + bias.astype(x.dtype)
 
 
 class ChannelUpsampling(nn.Module):
-    """A `TransposedConv` of each channel on its own, with no bias. It starts as bilinear upsampling."""
+    """A depthwise `TransposedConv` without a bias, from (B, H, W, C) to (B, 2H, 2W, C), initialised to be bilinear."""
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        (_, height, width, channels), tent = x.shape, jnp.array([0.25, 0.75, 0.75, 0.25])
-        kernel = self.param("kernel", lambda _: jnp.tile(jnp.outer(tent, tent)[..., None, None], channels))
-        taps, padded = _by_parity(kernel).swapaxes(2, 3).astype(x.dtype), jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-        parts = [padded[:, i : i + height + 1, j : j + width + 1, None] * taps[i, j] for i in (0, 1) for j in (0, 1)]
-        return _unfolded(lax.collapse(sum(parts[1:], parts[0]), 3), 2)[:, 1:-1, 1:-1]
+        _, height, width, channels = x.shape
+        bilinear = jnp.array([0.25, 0.75, 0.75, 0.25])
+        kernel = self.param("kernel", lambda _: jnp.tile(jnp.outer(bilinear, bilinear)[..., None, None], channels))
+        taps = _phase_kernel(kernel).swapaxes(2, 3).astype(x.dtype)
+        padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        terms = [padded[:, i : i + height + 1, j : j + width + 1, None] * taps[i, j] for i in (0, 1) for j in (0, 1)]
+        return _interleave_phases(lax.collapse(sum(terms[1:], terms[0]), 3))
 
 
 class Dropout(nn.Module):
-    """Dropout that draws from one key per example, so that it does not depend on how a batch is split.
+    """Dropout that draws from one key per example, so that it does not depend on how a batch is sharded.
 
-    One draw serves all positions along `shared_axes`: for (B, H, W, C), (1, 2) drops channels and (1, 2, 3) drops
-    the whole path. Each module derives its own stream from its name.
+    One draw serves all positions along `shared_axes`. For (B, H, W, C), (1, 2) drops whole channels, and (1, 2, 3) is
+    stochastic depth. Each module derives its random stream from its path, so renaming one changes a resumed run.
     """
 
     rate: float
     shared_axes: tuple[int, ...] = ()
 
     def __call__(self, x: Array, keys: Array | None) -> Array:
-        """x: (B, ...); keys: (B,), or None to keep everything."""
+        """Applies dropout to x (B, ...) with the random `keys` (B,). Without keys, it returns x."""
         if keys is None or self.rate == 0:
             return x
-        shape = [1 if axis in self.shared_axes else x.shape[axis] for axis in range(1, x.ndim)]
+        mask_shape = [1 if axis in self.shared_axes else x.shape[axis] for axis in range(1, x.ndim)]
         stream = jnp.uint32(zlib.crc32(".".join(self.path).encode()))
-        keep = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, stream), 1 - self.rate, shape))(keys)
-        return x * (keep / (1 - self.rate)).astype(x.dtype)
+
+        def draw_mask(key: Array) -> Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, stream), 1 - self.rate, mask_shape)
+
+        return x * (jax.vmap(draw_mask)(keys) / (1 - self.rate)).astype(x.dtype)

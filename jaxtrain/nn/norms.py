@@ -1,4 +1,4 @@
-"""Normalisation layers with PyTorch's numerics. Statistics are float32 under any precision."""
+"""Normalisation layers with PyTorch's numerics. Statistics are float32, also under mixed precision."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 EPSILON = 1e-5
-Norm = Callable[..., nn.Module]  # Makes a norm layer from its name.
+Norm = Callable[..., nn.Module]  # It takes `name` and returns a normalisation layer.
 Statistics = Literal["running", "batch"]
 
 
@@ -21,8 +21,9 @@ def _scale_and_bias(module: nn.Module, channels: int) -> tuple[Array, Array]:
     )
 
 
-@partial(jax.checkpoint, prevent_cse=False)  # Keeps only x and the statistics for the backward pass.
-def _normalised(x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: float = EPSILON) -> Array:
+# With these two functions rematerialised, the backward pass saves only x and the statistics.
+@partial(jax.checkpoint, prevent_cse=False)
+def _normalise(x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: float = EPSILON) -> Array:
     return ((x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias).astype(x.dtype)
 
 
@@ -32,13 +33,14 @@ def _squared_deviation(x: Array, mean: Array) -> Array:
 
 
 def instance_norm(x: Array) -> Array:
-    """Normalises each channel of each example of (B, H, W, C), with no parameters."""
+    """Normalises each channel of each example of (B, H, W, C), without learned parameters."""
     mean = x.mean((1, 2), jnp.float32, keepdims=True)
-    return _normalised(x, mean, _squared_deviation(x, mean).mean((1, 2), keepdims=True), 1.0, 0.0)
+    variance = _squared_deviation(x, mean).mean((1, 2), keepdims=True)
+    return _normalise(x, mean, variance, 1.0, 0.0)
 
 
 class LayerNorm(nn.Module):
-    """Normalises the last axis of (..., C)."""
+    """Layer normalisation over the last axis of (..., C)."""
 
     epsilon: float = EPSILON
 
@@ -46,11 +48,12 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Array) -> Array:
         scale, bias = _scale_and_bias(self, x.shape[-1])
         mean = x.mean(-1, jnp.float32, keepdims=True)
-        return _normalised(x, mean, _squared_deviation(x, mean).mean(-1, keepdims=True), scale, bias, self.epsilon)
+        variance = _squared_deviation(x, mean).mean(-1, keepdims=True)
+        return _normalise(x, mean, variance, scale, bias, self.epsilon)
 
 
 class GroupNorm(nn.Module):
-    """Normalises each example of (B, H, W, C) over all positions and a contiguous group of channels."""
+    """Group normalisation of (B, H, W, C), over all positions and each contiguous group of channels."""
 
     groups: int
 
@@ -60,52 +63,68 @@ class GroupNorm(nn.Module):
         scale, bias = _scale_and_bias(self, channels)
 
         def group_mean(values: Array) -> Array:
-            # Positions first: a reduction that keeps the channel axis vectorises.
+            # The positions are reduced first, because a reduction that keeps the channel axis vectorises.
             means = values.mean((1, 2)).reshape(batch, self.groups, -1).mean(2)
             return jnp.repeat(means, channels // self.groups, axis=1)[:, None, None]
 
         mean = group_mean(x.astype(jnp.float32))
-        return _normalised(x, mean, group_mean(_squared_deviation(x, mean)), scale, bias)
+        variance = group_mean(_squared_deviation(x, mean))
+        return _normalise(x, mean, variance, scale, bias)
 
 
 class BatchNorm(nn.Module):
-    """Normalises each channel of (B, H, W, C).
+    """Batch normalisation of (B, H, W, C).
 
-    Frozen, its scale, bias and statistics are all in the `constants` collection. Otherwise it uses the batch's
-    statistics, over all devices of `axis`, wherever the `batch_stats` collection is mutable, unless it is told
-    which `statistics` to use. A `mask` (B, H, 1, 1) keeps padding out of the batch's.
+    A frozen layer keeps its scale, bias and statistics in the `constants` collection. Otherwise the layer is in
+    training mode wherever the `batch_stats` collection is mutable: it normalises by the batch's statistics and updates
+    its running ones.
     """
 
     frozen: bool = True
-    axis: str | None = None
+    axis: str | None = None  # The device axis over which the batch's statistics are synchronised.
     epsilon: float = EPSILON
-    momentum: float = 0.1  # PyTorch's: the share of the new value.
+    momentum: float = 0.1  # The weight of the new value in the running statistics, as in PyTorch.
 
     @nn.compact
     def __call__(self, x: Array, statistics: Statistics | None = None, mask: Array | None = None) -> Array:
-        def stored(name: str, value: float) -> nn.Variable:
-            collection = "constants" if self.frozen else "batch_stats"
-            return self.variable(collection, name, jnp.full, x.shape[-1:], value, jnp.float32)
+        """Normalises x.
 
-        wide, kept = x.astype(jnp.float32), (stored("mean", 0), stored("var", 1))
-        mean, var = (variable.value for variable in kept)
+        `statistics` chooses the statistics whatever the mode, and leaves the running ones unchanged. A `mask`
+        (B, H, 1, 1) keeps padding out of the batch's statistics.
+        """
+
+        def declare(name: str, initial_value: float) -> nn.Variable:
+            collection = "constants" if self.frozen else "batch_stats"
+            return self.variable(collection, name, jnp.full, x.shape[-1:], initial_value, jnp.float32)
+
+        x_f32 = x.astype(jnp.float32)
+        running_mean = declare("mean", 0)
+        running_variance = declare("var", 1)
+        mean, variance = running_mean.value, running_variance.value
         if self.frozen:
-            scale, bias = stored("scale", 1).value, stored("bias", 0).value
+            scale = declare("scale", 1).value
+            bias = declare("bias", 0).value
         else:
             scale, bias = _scale_and_bias(self, x.shape[-1])
-            learning = self.is_mutable_collection("batch_stats") and not (statistics or self.is_initializing())
-            if learning or statistics == "batch":
-                mean = self._batch_mean(wide, mask)
-                var = self._batch_mean((wide - mean) ** 2, mask)
-            if learning:
-                count: Any = x.size // x.shape[-1] * (lax.axis_size(self.axis) if self.axis else 1)
-                count = count if mask is None else count * self._batch_mean(mask.astype(jnp.float32))
-                for variable, value in zip(kept, (mean, var * count / jnp.maximum(count - 1, 1)), strict=True):
-                    variable.value += self.momentum * (value - variable.value)
-        gain = scale * lax.rsqrt(var + self.epsilon)
-        return (wide * gain + (bias - mean * gain)).astype(x.dtype)
+            training = statistics is None and self.is_mutable_collection("batch_stats") and not self.is_initializing()
+            if training or statistics == "batch":
+                mean = self._batch_mean(x_f32, mask)
+                variance = self._batch_mean((x_f32 - mean) ** 2, mask)
+            if training:
+                count = self._values_per_channel(x, mask)
+                unbiased_variance = variance * count / jnp.maximum(count - 1, 1)
+                running_mean.value += self.momentum * (mean - running_mean.value)
+                running_variance.value += self.momentum * (unbiased_variance - running_variance.value)
+        gain = scale * lax.rsqrt(variance + self.epsilon)
+        return (x_f32 * gain + (bias - mean * gain)).astype(x.dtype)
+
+    def _values_per_channel(self, x: Array, mask: Array | None) -> Any:
+        devices = lax.axis_size(self.axis) if self.axis else 1
+        count = x.size // x.shape[-1] * devices
+        return count if mask is None else count * self._batch_mean(mask.astype(jnp.float32))
 
     def _batch_mean(self, x: Array, mask: Array | None = None) -> Array:
         if mask is not None:
             return self._batch_mean(x * mask) / jnp.maximum(self._batch_mean(mask.astype(x.dtype)), 1e-12)
-        return lax.pmean(x.mean((0, 1, 2)), self.axis) if self.axis else x.mean((0, 1, 2))
+        local_mean = x.mean((0, 1, 2))
+        return lax.pmean(local_mean, self.axis) if self.axis else local_mean

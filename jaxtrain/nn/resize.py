@@ -1,4 +1,4 @@
-"""Resizing with PyTorch's sampling positions."""
+"""Resizing, padding and pooling, with the sampling positions of PyTorch."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +8,17 @@ from jaxtrain.nn.extremes import larger
 
 
 def interpolation_matrix(source: int, target: int, aligned: bool) -> np.ndarray:
-    """(target, source): row i holds the two weights that make output i."""
+    """Returns the matrix (target, source) that resizes one axis linearly. `aligned` is PyTorch's `align_corners`."""
     index = np.arange(target)
     position = index * (source - 1) / max(target - 1, 1) if aligned else (index + 0.5) * source / target - 0.5
-    return np.maximum(0, 1 - np.abs(position.clip(0, source - 1)[:, None] - np.arange(source)))
+    distance = np.abs(position.clip(0, source - 1)[:, None] - np.arange(source))
+    return np.maximum(0, 1 - distance)
 
 
 def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int, int] = (1, 2)) -> Array:
     """Resizes two axes of x to `size` without antialiasing; `aligned` is PyTorch's `align_corners`.
 
-    Written as matrix products, whose gradients are matrix products too; a gather's gradient is a slow scatter.
+    It uses matrix products, whose gradients are matrix products too. The gradient of a gather would be a slow scatter.
     """
     for axis, target in zip(axes, size, strict=True):
         if x.shape[axis] != target:
@@ -27,29 +28,32 @@ def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int,
 
 
 def padded_to_multiple(x: Array, multiple: int) -> Array:
-    """(B, H, W, C), with its last row and column repeated until both sides divide."""
-    return jnp.pad(x, ((0, 0), *((0, -side % multiple) for side in x.shape[1:3]), (0, 0)), "edge")
+    """Pads (B, H, W, C) by repeating its last row and column, until H and W are divisible by `multiple`."""
+    _, height, width, _ = x.shape
+    return jnp.pad(x, ((0, 0), (0, -height % multiple), (0, -width % multiple), (0, 0)), "edge")
 
 
 def doubled(x: Array) -> Array:
-    """(B, H, W, C) -> (B, 2H, 2W, C), by repeating pixels."""
+    """Upsamples (B, H, W, C) to (B, 2H, 2W, C) by repeating pixels."""
     return x.repeat(2, 1).repeat(2, 2)
 
 
 def max_halved(x: Array) -> Array:
-    """A 2x2 max pool of (B, H, W, C), whose gradient is no scatter."""
+    """Returns the 2x2 max pooling (B, H // 2, W // 2, C) of (B, H, W, C), in a form whose gradient needs no scatter."""
     height, width = x.shape[1] // 2, x.shape[2] // 2
     cells = x[:, : 2 * height, : 2 * width].reshape(len(x), height, 2, width, 2, -1)
-    rows = larger(*jnp.unstack(cells, axis=4))
-    return larger(*jnp.unstack(rows, axis=2))
+    row_maxima = larger(*jnp.unstack(cells, axis=4))
+    return larger(*jnp.unstack(row_maxima, axis=2))
 
 
 def nearest_indices(source: int, target: int) -> np.ndarray:
-    """(target,): the source index floor(i * source / target), in float32 like PyTorch's `nearest`."""
+    """Returns the source indices floor(i * source / target), (target,), computed in float32 as in PyTorch."""
     position = np.arange(target, dtype=np.float32) * (np.float32(source) / np.float32(target))
     return np.minimum(position.astype(np.int32), source - 1)
 
 
 def nearest(x: Array, size: tuple[int, ...]) -> Array:
-    """(B, H, W, ...) -> (B, *size, ...)."""
-    return x[:, nearest_indices(x.shape[1], size[0])][:, :, nearest_indices(x.shape[2], size[1])]
+    """Resizes (B, H, W, ...) to (B, *size, ...) by nearest-neighbour sampling."""
+    rows = nearest_indices(x.shape[1], size[0])
+    columns = nearest_indices(x.shape[2], size[1])
+    return x[:, rows][:, :, columns]

@@ -1,54 +1,65 @@
-"""Reading images between their pixels. Pixel centres lie on whole numbers, and all outside an image is zero."""
+"""Bilinear sampling and warping. Pixel centres lie on integer coordinates, and everything outside an image is zero."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 
-def corners(positions: Array, height: int, width: int) -> tuple[Array, Array]:
-    """For (..., B, H, W, 2) as y, x: the rows of the flattened maps round each, and their shares, (..., 4, B, H, W).
+def bilinear_corners(positions: Array, height: int, width: int) -> tuple[Array, Array]:
+    """Returns the indices and the bilinear weights of the four pixels around each position, both (..., 4, B, h, w).
 
-    The shares come from the floor, because those from distances have no gradient at whole numbers, where offsets start.
+    `positions` is (..., B, h, w, 2), as y and x. The indices are into images that are flattened to (B * H * W, C).
     """
-    low = jnp.floor(positions)
+    # The weights come from the fractional part. Those from `abs` of a distance would have no gradient at integer
+    # positions, which is where learned offsets start.
+    top_left = jnp.floor(positions)
     steps = jnp.array([[0, 0], [0, 1], [1, 0], [1, 1]])[:, None, None, None]
-    cells, past = jnp.expand_dims(low, -5) + steps, jnp.expand_dims(positions - low, -5)
-    last = jnp.array([height - 1, width - 1])
-    shares = jnp.where(steps, past, 1 - past) * ((cells >= 0) & (cells <= last))
-    y, x = jnp.unstack(cells.astype(jnp.int32).clip(0, last), axis=-1)
-    first = jnp.arange(positions.shape[-4])[:, None, None] * height
-    return (first + y) * width + x, shares[..., 0] * shares[..., 1]
+    corners = jnp.expand_dims(top_left, -5) + steps
+    fraction = jnp.expand_dims(positions - top_left, -5)
+    last_pixel = jnp.array([height - 1, width - 1])
+    axis_weights = jnp.where(steps, fraction, 1 - fraction) * ((corners >= 0) & (corners <= last_pixel))
+    y, x = jnp.unstack(corners.astype(jnp.int32).clip(0, last_pixel), axis=-1)
+    first_rows = jnp.arange(positions.shape[-4])[:, None, None] * height
+    return (first_rows + y) * width + x, axis_weights[..., 0] * axis_weights[..., 1]
 
 
-def blended(flat: Array, rows: Array, shares: Array) -> Array:
-    """(N, C): the sum of the four rows of `flat` that `corners` names for each of N positions."""
-    pairs = zip(rows.reshape(4, -1), shares.reshape(4, -1, 1), strict=True)
-    taps = [flat.at[row].get(mode="promise_in_bounds", wrap_negative_indices=False) * share for row, share in pairs]
-    return sum(taps[1:], taps[0])
+def blend_corners(pixels: Array, indices: Array, weights: Array) -> Array:
+    """Returns the samples (B * h * w, C) of `pixels` (B * H * W, C), given the results of `bilinear_corners`."""
+    terms = [
+        pixels.at[corner_indices].get(mode="promise_in_bounds", wrap_negative_indices=False) * corner_weights
+        for corner_indices, corner_weights in zip(indices.reshape(4, -1), weights.reshape(4, -1, 1), strict=True)
+    ]
+    return sum(terms[1:], terms[0])
 
 
 def sample(images: Array, positions: Array) -> tuple[Array, Array]:
-    """Images (B, H, W, C) at float32 positions (B, h, w, 2) as x, y; and the share (B, h, w, 1) that lay inside."""
-    rows, shares = corners(positions[..., ::-1], *images.shape[1:3])
-    values = blended(images.reshape(-1, images.shape[-1]), rows, shares)
-    return values.astype(images.dtype).reshape(*positions.shape[:3], -1), shares.sum(0)[..., None]
+    """Samples images (B, H, W, C) bilinearly at float32 positions (B, h, w, 2), which are x and y.
+
+    Returns the samples (B, h, w, C) and a validity mask (B, h, w, 1), which is the weight that fell inside the image.
+    """
+    indices, weights = bilinear_corners(positions[..., ::-1], *images.shape[1:3])
+    samples = blend_corners(images.reshape(-1, images.shape[-1]), indices, weights)
+    return samples.astype(images.dtype).reshape(*positions.shape[:3], -1), weights.sum(0)[..., None]
 
 
 def pixel_positions(height: int, width: int) -> Array:
-    """(H, W, 2) as x, y."""
+    """Returns the x and y of each pixel, float32 (H, W, 2)."""
     return jnp.stack(jnp.indices((height, width), jnp.float32)[::-1], -1)
 
 
 def warp(images: Array, flow: Array) -> tuple[Array, Array]:
-    """`sample` where a flow (B, H, W, 2), in pixels, points. The share is the validity mask."""
+    """Warps images (B, H, W, C) backwards by a flow (B, H, W, 2) in pixels. Also returns the validity (B, H, W, 1)."""
     return sample(images, pixel_positions(*flow.shape[1:3]) + flow.astype(jnp.float32))
 
 
-def shifts(x: Array, size: int, axis: int) -> list[Array]:
-    """What each place of a centred window along an axis sees."""
-    padded = jnp.pad(x, [(size // 2 * (own == axis),) * 2 for own in range(x.ndim)])
-    return [lax.slice_in_dim(padded, first, first + x.shape[axis], axis=axis) for first in range(size)]
+def shifted_copies(x: Array, size: int, axis: int) -> list[Array]:
+    """Returns x shifted along an axis by each offset of a centred window of `size`, with zero padding."""
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = (size // 2, size // 2)
+    padded = jnp.pad(x, padding)
+    return [lax.slice_in_dim(padded, start, start + x.shape[axis], axis=axis) for start in range(size)]
 
 
 def neighbourhoods(x: Array, size: int) -> Array:
-    """(B, H, W) -> (B, H, W, size * size), row by row."""
-    return jnp.concatenate(shifts(jnp.stack(shifts(x, size, 2), -1), size, 1), -1)
+    """Returns the zero-padded window around each pixel of (B, H, W), as (B, H, W, size * size) in row-major order."""
+    window_rows = jnp.stack(shifted_copies(x, size, axis=2), -1)
+    return jnp.concatenate(shifted_copies(window_rows, size, axis=1), -1)

@@ -1,4 +1,4 @@
-"""Convolution with kernels that are very wide, which a CPU computes with less arithmetic as a product of spectra."""
+"""Convolution with very wide kernels, which is faster on a CPU when it is computed by FFT."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,31 +9,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 from scipy.fft import next_fast_len
 
-_WIDE, _DEEP = 16, 32  # The saving grows with the columns, and the input channels share the transforms' cost.
+_MIN_KERNEL_WIDTH = 16  # The FFT saves more arithmetic the wider the kernel is.
+_MIN_INPUT_CHANNELS = 32  # With fewer channels, the transforms cost more than they save.
 
 
 def wide_conv(x: Array, kernel: Array, strides: Sequence[int], padding: Sequence[Any], **options: Any) -> Array:
-    """`lax.conv_general_dilated` of x (B, H, W, C) and a kernel (h, w, C, O), with no dilation and no groups."""
-    plain = partial(lax.conv_general_dilated, x, kernel, strides, padding, **options)
-    if x.dtype != jnp.float32 or kernel.shape[1] < _WIDE or kernel.shape[2] < _DEEP:
-        return plain()
+    """Returns `lax.conv_general_dilated` of x (B, H, W, C) and a kernel (h, w, C, O), without dilation or groups."""
+    xla_conv = partial(lax.conv_general_dilated, x, kernel, strides, padding, **options)
+    _, kernel_width, input_channels, _ = kernel.shape
+    if x.dtype != jnp.float32 or kernel_width < _MIN_KERNEL_WIDTH or input_channels < _MIN_INPUT_CHANNELS:
+        return xla_conv()
     return lax.platform_dependent(
-        cpu=lambda: _by_spectra(jnp.pad(x, ((0, 0), *padding, (0, 0))), kernel, tuple(strides)), default=plain
+        cpu=lambda: _fft_conv(jnp.pad(x, ((0, 0), *padding, (0, 0))), kernel, tuple(strides)), default=xla_conv
     )
 
 
 @partial(jax.checkpoint, static_argnums=2)
-def _by_spectra(x: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
-    """Only the rows are transformed, so an output still depends on no rows but its own."""
-    (batch, height, width, _), size = x.shape, next_fast_len(x.shape[2], real=True)
-    rows, taps = jnp.fft.rfft(x, size, axis=2).transpose(2, 1, 0, 3), jnp.fft.rfft(kernel, size, axis=1)
-    rows = lax.collapse(jnp.concatenate([rows.real, rows.imag], -1), 1, 3)  # (F, H * B, 2 * C)
-    count = (height - len(kernel) + 1) * batch
-    # Times the conjugate, as one real matrix product.
-    products = sum(
-        rows[:, first * batch :][:, :count] @ jnp.block([[tap.real, -tap.imag], [tap.imag, tap.real]])
-        for first, tap in enumerate(taps)
-    )
-    spectra = lax.complex(*jnp.split(products, 2, -1)).reshape(len(rows), -1, batch, kernel.shape[3])
-    y = jnp.fft.irfft(spectra.transpose(2, 1, 0, 3), size, axis=2)
-    return y[:, :: strides[0], : width - kernel.shape[1] + 1 : strides[1]]
+def _fft_conv(x: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
+    """Convolves without padding. Only the width is transformed, so an output depends on no rows outside its window."""
+    batch, height, width, _ = x.shape
+    kernel_height, kernel_width, _, features = kernel.shape
+    fft_size = next_fast_len(width, real=True)
+    spectra = jnp.fft.rfft(x, fft_size, axis=2).transpose(2, 1, 0, 3)
+    kernel_spectra = jnp.fft.rfft(kernel, fft_size, axis=1)
+    rows = lax.collapse(jnp.concatenate([spectra.real, spectra.imag], -1), 1, 3)  # (frequencies, H * B, 2 * C)
+    output_rows = (height - kernel_height + 1) * batch
+
+    def correlate_row(index: int, spectrum: Array) -> Array:
+        """Multiplies by the complex conjugate of one kernel row's spectrum, as a single real matrix product."""
+        shifted_rows = rows[:, index * batch :][:, :output_rows]
+        return shifted_rows @ jnp.block([[spectrum.real, -spectrum.imag], [spectrum.imag, spectrum.real]])
+
+    products = sum(correlate_row(index, spectrum) for index, spectrum in enumerate(kernel_spectra))
+    output_spectra = lax.complex(*jnp.split(products, 2, -1)).reshape(len(rows), -1, batch, features)
+    y = jnp.fft.irfft(output_spectra.transpose(2, 1, 0, 3), fft_size, axis=2)
+    return y[:, :: strides[0], : width - kernel_width + 1 : strides[1]]

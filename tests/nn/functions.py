@@ -1,4 +1,4 @@
-"""Comparing an operation with a plain spelling of it."""
+"""Comparing an optimised operation with a straightforward implementation of it."""
 
 import jax
 import numpy as np
@@ -8,12 +8,14 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def assert_same_function(ours, plain, *arguments):
-    """In values and in derivatives."""
+def assert_same_function(optimised, plain, *arguments):
+    """Asserts that the two functions have the same values and the same gradients."""
 
-    def both(function, *arguments):
+    def value_and_gradients(function, *arguments):
         result, pull_back = jax.vjp(function, *arguments)
         return result, pull_back(jax.tree.map(lambda x: normal(*x.shape), result))
 
-    found, expected = (jax.jit(both, static_argnums=0)(function, *arguments) for function in (ours, plain))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), found, expected)
+    compiled = jax.jit(value_and_gradients, static_argnums=0)
+    actual = compiled(optimised, *arguments)
+    expected = compiled(plain, *arguments)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, rtol=1e-4), actual, expected)

@@ -39,7 +39,7 @@ def test_attention_to_filled_slots_whole_and_in_chunks(monkeypatch, limit):
         return jax.nn.dot_product_attention(*parts).reshape(query.shape)
 
     assert_same_function(partial(attention.masked_slot_attention, heads=2, filled=2, drop=None), plain, *arguments)
-    running = jax.jit(partial(attention.running_slot_attention, heads=2))(*arguments, filled=2)
+    running = jax.jit(partial(attention.online_slot_attention, heads=2))(*arguments, filled=2)
     np.testing.assert_allclose(running, plain(*arguments), atol=1e-5)
 
 

@@ -38,35 +38,36 @@ def test_values_and_gradients_are_xlas(channels, depthwise, sides, size, stride,
         )
         return y, *back(jnp.cos(y))
 
-    for found, expected in zip(*jax.jit(lambda: (outcome(conv2d), outcome(xla_conv)))(), strict=True):
-        np.testing.assert_allclose(found, expected, atol=2e-4)
+    for actual, expected in zip(*jax.jit(lambda: (outcome(conv2d), outcome(xla_conv)))(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_a_gradient_penalty_differentiates(depthwise):
     rng = np.random.default_rng(0)
-    x, kernel = rng.standard_normal((1, 6, 6, 2), np.float32), rng.standard_normal((3, 3, 2 - depthwise, 2), np.float32)
+    x = rng.standard_normal((1, 6, 6, 2), np.float32)
+    kernel = rng.standard_normal((3, 3, 1 if depthwise else 2, 2), np.float32)
 
     def penalty(conv, kernel):
         return jnp.sum(jax.grad(lambda x: jnp.tanh(conv(x, kernel, stride=2, depthwise=depthwise)).sum())(x) ** 2)
 
-    found, expected = (jax.jit(jax.grad(partial(penalty, conv)))(kernel) for conv in (conv2d, xla_conv))
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    actual, expected = (jax.jit(jax.grad(partial(penalty, conv)))(kernel) for conv in (conv2d, xla_conv))
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
 def test_a_second_derivative_inside_a_scan(depthwise):
     rng = np.random.default_rng(0)
-    x, kernel = (
-        rng.standard_normal((2, 1, 6, 6, 2), np.float32),
-        rng.standard_normal((3, 3, 2 - depthwise, 2), np.float32),
-    )
+    x = rng.standard_normal((2, 1, 6, 6, 2), np.float32)
+    kernel = rng.standard_normal((3, 3, 1 if depthwise else 2, 2), np.float32)
 
     def curvature(conv, kernel):
         def loss(kernel):
-            return jax.lax.scan(lambda y, x: (jnp.tanh(conv(x + y, kernel / 4, depthwise=depthwise)), None), x[0], x)[
-                0
-            ].sum()
+            def step(state, frame):
+                return jnp.tanh(conv(frame + state, kernel / 4, depthwise=depthwise)), None
+
+            final_state, _ = jax.lax.scan(step, x[0], x)
+            return final_state.sum()
 
         return jax.vjp(jax.grad(loss), kernel)[1](kernel)
 
@@ -75,8 +76,8 @@ def test_a_second_derivative_inside_a_scan(depthwise):
 
 def test_a_doubling_conv_is_upsampling_and_a_conv():
     x = np.random.default_rng(0).standard_normal((2, 3, 5, 4), np.float32)
-    found, variables = jax.jit(DoublingConv(6).init_with_output)(jax.random.key(0), x)
-    np.testing.assert_allclose(found, Conv(6, 3).apply(variables, x.repeat(2, 1).repeat(2, 2)), atol=1e-5)
+    actual, variables = jax.jit(DoublingConv(6).init_with_output)(jax.random.key(0), x)
+    np.testing.assert_allclose(actual, Conv(6, 3).apply(variables, x.repeat(2, 1).repeat(2, 2)), atol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -55,14 +55,12 @@ def test_activations_are_jaxs(name):
 
 
 def test_group_norm_takes_float32_statistics_of_half_inputs():
-    x, variables = (
-        (normal(2, 5, 5, 8) * 300 + 1000).astype(np.float16),
-        {"params": {"scale": np.ones(8), "bias": np.zeros(8)}},
-    )
-    found = GroupNorm(2).apply(jax.device_put(variables), x)
-    assert found.dtype == jnp.float16
+    x = (normal(2, 5, 5, 8) * 300 + 1000).astype(np.float16)
+    variables = {"params": {"scale": np.ones(8), "bias": np.zeros(8)}}
+    actual = GroupNorm(2).apply(jax.device_put(variables), x)
+    assert actual.dtype == jnp.float16
     expected = nn.GroupNorm(2, epsilon=1e-5, use_fast_variance=False).apply(variables, x.astype(np.float32))
-    np.testing.assert_allclose(found, expected, atol=3e-3)
+    np.testing.assert_allclose(actual, expected, atol=3e-3)
 
 
 def test_dropout_follows_each_examples_key():

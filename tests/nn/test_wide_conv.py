@@ -15,11 +15,11 @@ def test_values_and_gradients_equal_the_plain_convolutions(strides, padding):
     options = dict(dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest")
 
     def results(conv, x, kernel):
-        y, pull = jax.vjp(lambda *own: conv(*own, strides, [(0, 0), (padding, padding)], **options), x, kernel)
+        y, pull = jax.vjp(lambda *inputs: conv(*inputs, strides, [(0, 0), (padding, padding)], **options), x, kernel)
         return y, *pull(y)
 
-    ours, plain = (jax.jit(partial(results, conv)) for conv in (wide_conv, lax.conv_general_dilated))
-    for found, expected in zip(ours(x, kernel), plain(x, kernel), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5 * abs(expected).max())
-    lowered = (ours.trace(x, kernel).lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda", "tpu"))
+    by_fft, plain = (jax.jit(partial(results, conv)) for conv in (wide_conv, lax.conv_general_dilated))
+    for actual, expected in zip(by_fft(x, kernel), plain(x, kernel), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max())
+    lowered = (by_fft.trace(x, kernel).lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda", "tpu"))
     assert ["stablehlo.fft" in text for text in lowered] == [True, False, False]

@@ -1,1 +1,1 @@
-"""Networks that recipes build on, under the tensor names of their PyTorch originals."""
+"""Backbones that recipes share. Their parameters have the names of the PyTorch originals, whose weights they load."""
