@@ -63,12 +63,12 @@ def test_frames_and_labels_stay_aligned_and_void_stays_void(rng, crop):
         assert set(clip.frames[0][inside].ravel()) <= ({VOID} if label == VOID else {60, 180})
 
 
-def test_the_window_is_a_crop_of_opencvs_resize():
+def test_a_resized_crop_equals_a_crop_of_opencvs_resize():
     frame = cv2.resize(np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8), (128, 96))
-    window = clips._Window(np.array([96 / 120, 128 / 160]), np.array([11, 30]), np.array([81, 81]))
+    crop = clips._ResizedCrop(np.array([96 / 120, 128 / 160]), np.array([11, 30]), np.array([81, 81]))
     resized = {how: cv2.resize(frame, (160, 120), interpolation=how)[11:92, 30:111] for how in (0, cv2.INTER_CUBIC)}
-    np.testing.assert_allclose(window.of_frame(frame).astype(int), resized[cv2.INTER_CUBIC], atol=2)
-    np.testing.assert_array_equal(window.of_mask(frame[..., 0]), resized[cv2.INTER_NEAREST][..., 0])
+    np.testing.assert_allclose(crop.apply_to_frame(frame).astype(int), resized[cv2.INTER_CUBIC], atol=2)
+    np.testing.assert_array_equal(crop.apply_to_mask(frame[..., 0]), resized[cv2.INTER_NEAREST][..., 0])
 
 
 def test_merging_pastes_objects_and_drops_those_it_hides():

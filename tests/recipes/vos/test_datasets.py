@@ -71,8 +71,8 @@ def test_youtube_frames_follow_meta_json(collection):
 
 def test_davis_2016_merges_objects_and_full_resolution_is_scored_at_480(tmp_path):
     write_davis(tmp_path, "Full-Resolution")
-    found = held_out_set(config(tmp_path, **{"davis.year": 2016, "davis.resolution": "Full-Resolution"}).data)
-    assert (object_ids(found.videos[0].mask(0)), found.output_height) == ([1], 480)
+    dataset = held_out_set(config(tmp_path, **{"davis.year": 2016, "davis.resolution": "Full-Resolution"}).data)
+    assert (object_ids(dataset.videos[0].mask(0)), dataset.output_height) == ([1], 480)
 
 
 def test_a_listed_name_cannot_leave_its_folder(tmp_path):
@@ -115,6 +115,6 @@ def test_a_video_with_one_mask_is_moved_like_a_static_image_also_when_packed(tmp
     ("name", "presets", "videos"), [("ECSSD", "pre", 25), ("DAVIS2016", "pre_dav", 3), ("late-objects", "aott", 1)]
 )
 def test_real_layouts(name, presets, videos):
-    [found] = training_sets(config(real_data(name), presets).data)
-    assert len(found.videos) == videos
-    assert all(object_ids(video.mask(video.labelled[0])) == [1] for video in found.videos)
+    [dataset] = training_sets(config(real_data(name), presets).data)
+    assert len(dataset.videos) == videos
+    assert all(object_ids(video.mask(video.labelled[0])) == [1] for video in dataset.videos)

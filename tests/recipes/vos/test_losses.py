@@ -13,7 +13,7 @@ CASE = reference("vos/losses.npz")
 @jax.jit
 def both(logits, step):
     logits = full_size_logits(jnp.moveaxis(logits, -1, 1), CASE["obj_nums"], logits.shape[1:3], aligned=True)
-    return losses.cross_entropy_and_jaccard(logits, CASE["labels"], losses.hard_pixel_share(step, 50_000, 0.15))
+    return losses.cross_entropy_and_jaccard(logits, CASE["labels"], losses.hard_pixel_fraction(step, 50_000, 0.15))
 
 
 def cross_entropy(logits, step):

@@ -61,8 +61,8 @@ def test_logits_are_the_originals(name):
         compiled, ("encode", "embed", "refer", "propagate", "entries", "decode")
     )
     features, identities = encode(frames[:1]), embed(labels[:1])
-    for key, found in zip(("enc_4x", "enc_8x", "enc_16x", "enc_proj", "id_emb"), (*features, identities), strict=True):
-        np.testing.assert_allclose(found[0, ..., ::16], expected[f"f0_{key}"], atol=5e-4, rtol=0, err_msg=key)
+    for key, actual in zip(("enc_4x", "enc_8x", "enc_16x", "enc_proj", "id_emb"), (*features, identities), strict=True):
+        np.testing.assert_allclose(actual[0, ..., ::16], expected[f"f0_{key}"], atol=5e-4, rtol=0, err_msg=key)
 
     x, first = refer(features.top, identities)
     logits, memories = [decode(x, features)], [Memory.of(entry, 1 + 4 // gap) for entry in first]
@@ -71,10 +71,10 @@ def test_logits_are_the_originals(name):
         x, kept = propagate(features.top, memories)
         logits.append(decode(x, features))
         for index, entry in enumerate(entries(kept, embed(labels[time : time + 1]))):
-            memory = memories[index]._replace(short=entry)
-            memories[index] = memory.stored(entry) if time % gap == 0 else memory
-    found = np.moveaxis(np.concatenate(logits), 1, -1)[..., :4]
-    np.testing.assert_allclose(found, expected["logits"], atol=5e-4, rtol=0)
+            memory = memories[index].with_short_term(entry)
+            memories[index] = memory.with_long_term(entry) if time % gap == 0 else memory
+    actual = np.moveaxis(np.concatenate(logits), 1, -1)[..., :4]
+    np.testing.assert_allclose(actual, expected["logits"], atol=5e-4, rtol=0)
 
 
 def test_position_embedding_is_the_originals():

@@ -14,7 +14,7 @@ from jaxtrain.recipes.vos.task import make_task
 
 pytestmark = pytest.mark.xdist_group("platforms")
 # The depthwise convolution, the sums per class, and the barriers of kernel gradients and of `computed_once`.
-CPU_WORKAROUNDS = ["_shifted_sum", "by_row", "optimization_barrier"]
+CPU_WORKAROUNDS = ["_cpu_depthwise_conv", "scatter_add_row", "optimization_barrier"]
 
 
 @pytest.fixture(scope="module")

@@ -22,15 +22,15 @@ def test_whole_videos_match_the_originals_evaluator(case):
     tracker = Tracker(config, original_variables(name), benchmark=True)
     given = dict(zip(expected["given_at"], expected["given"], strict=True))
 
-    found = []
+    actual = []
     for time, frame in enumerate(expected["frames"]):
-        found.append(tracker.track(frame, given.get(time)))
+        actual.append(tracker.track(frame, given.get(time)))
         if time:
             wanted = np.moveaxis(expected["probs"][time - 1], -1, 0)
             probabilities = np.asarray(tracker.probabilities)[: len(wanted), ::4, ::4]
             padded = np.pad(probabilities, ((0, len(wanted) - len(probabilities)), (0, 0), (0, 0)))
             np.testing.assert_allclose(padded, wanted, atol=2e-4 if time == 1 else 3e-2, rtol=0)
-    same = np.array(found) == expected["labels"]
+    same = np.array(actual) == expected["labels"]
     assert same[expected["margin"] >= 13].all()
     assert same.mean() >= 0.995
 

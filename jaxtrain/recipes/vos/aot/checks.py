@@ -1,4 +1,4 @@
-"""The settings that AOT and DeAOT refuse."""
+"""Validation of the config keys of AOT and DeAOT."""
 
 from math import inf
 
@@ -10,6 +10,7 @@ from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.aot.encoders import ENCODERS
 from jaxtrain.recipes.vos.aot.model import STRIDE
 
+_AMPERE = 8  # The major compute capability of NVIDIA's Ampere GPUs.
 _BOUNDS = {
     "model.blocks": (1, inf),
     "model.width": (16, inf),
@@ -40,24 +41,27 @@ _BOUNDS = {
 }
 
 
-def _has_fused_attention(precision: str) -> bool:
-    return nvidia_generation() >= 8 and resolve_precision(precision) != "fp32"
+def _supports_fused_attention(precision: str) -> bool:
+    return nvidia_generation() >= _AMPERE and resolve_precision(precision) != "fp32"
 
 
 def check_config(config: ConfigDict) -> None:
-    model, crop = config.model, config.data.crop
+    """Raises `UsageError` if a key is out of bounds or conflicts with another."""
+    model = config.model
     require_choice("model.encoder", model.encoder, ENCODERS)
     require_choice("data.augmentation", config.data.augmentation, ("v1", "v2"))
     require_bounds(config, _BOUNDS)
     if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
-    if model.fused_attention and (model.family != "aot" or not _has_fused_attention(config.precision)):
+    if model.fused_attention and (model.family != "aot" or not _supports_fused_attention(config.precision)):
         raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
     if model.encoder == "swin_base" and model.aligned:
         raise UsageError("model.encoder=swin_base needs model.aligned=false.")
     require_ranges(config, {"data.scale": (0.01, 100)})
     if model.width % 16 or model.width % model.heads:
         raise UsageError(f"model.width={model.width} must be a multiple of 16 and of model.heads={model.heads}.")
-    if (crop - model.aligned) % STRIDE:
-        lower = (crop - model.aligned) // STRIDE * STRIDE + model.aligned
+    crop = config.data.crop
+    excess = (crop - int(model.aligned)) % STRIDE  # With aligned corners, a side is a multiple of the stride plus 1.
+    if excess:
+        lower = crop - excess
         raise UsageError(f"data.crop={crop} does not fit this model's grid. Use {lower} or {lower + STRIDE}.")

@@ -1,4 +1,4 @@
-"""`Tracker` as two pure functions, for one mask on the first frame and up to `model.max_objects` objects."""
+"""Tracking as two pure functions for export, with one mask on the first frame and up to `model.max_objects` objects."""
 
 from typing import Any
 
@@ -17,64 +17,100 @@ from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.recipes.vos.aot.tracking import DEFAULT_MEMORY_FRAMES, NEVER, TrackingSettings
 from jaxtrain.trees import Variables
 
-# Plain dicts, lists and tuples, which any process can rebuild. `long` and `short` hold each view's list of blocks.
+# The state consists of plain dicts, lists and tuples, which a process without jaxtrain can rebuild:
+#   objects: the number of objects.
+#   time: the index of the latest frame.
+#   long: the long-term memory, as [view][block] -> (key, value).
+#   short: the entries of the last `test.short_term_skip` frames, oldest first, as [frame][view][block] -> (key, value).
 State = dict[str, Any]
+_ONLY_GROUP = 0
 
 
 def programs(
     model: Segmenter, test: TrackingSettings, size: tuple[int, ...], variables: Variables
 ) -> dict[str, Program]:
-    """`start(frame, mask) -> state` and `step(state, frame) -> state, labels`."""
+    """Returns `start(frame, mask) -> state` and `step(state, frame) -> state, labels`, for frames of that size."""
     model = model.clone(fused_attention=False)  # cuDNN's kernel cannot be exported.
-    views, limit = test.views(size, model.aligned), test.memory_frames
-    slots = 1 if test.memory_gap >= NEVER else limit if limit > 0 else DEFAULT_MEMORY_FRAMES
+    views = test.views(size, model.aligned)
+    slots = _long_term_slots(test)
 
     def start(frame: Array, mask: Array) -> State:
-        alone = ((mask == 0) | (mask == VOID)).all()  # As in mask files, 255 is then the object, and otherwise void.
-        mask = jnp.where(mask == VOID, alone, mask)
-        tops = (inference.encode(model, variables, _as_seen(frame, view)).top for view in views)
-        entries = [inference.refer(model, x, variables, top, mask, 0) for x, top in zip(views, tops, strict=True)]
+        # As in mask files, 255 is the object if there is no other, and otherwise void, which is taken as background.
+        white_is_object = ((mask == 0) | (mask == VOID)).all()
+        mask = jnp.where(mask == VOID, white_is_object, mask)
+        entries = []
+        for view in views:
+            features = inference.encode(model, variables, _network_input(frame, view))
+            entries.append(inference.refer(model, view, variables, features.top, mask, _ONLY_GROUP))
         return {
             "objects": mask.max().astype(jnp.int32),
             "time": jnp.int32(0),
-            "long": _plain([[Memory.of(entry, slots).long for entry in own] for own in entries]),
-            "short": [_plain(entries)] * test.short_term_skip,  # The oldest first.
+            "long": _as_tuples([[Memory.of(entry, slots).long for entry in view_entries] for view_entries in entries]),
+            "short": [_as_tuples(entries)] * test.short_term_skip,
         }
 
     def step(state: State, frame: Array) -> tuple[State, Array]:
-        time, filled = state["time"] + 1, jnp.minimum(1 + state["time"] // test.memory_gap, slots)
-        all_logits, entries = [], []
-        for view, long, short in zip(views, state["long"], state["short"][0], strict=True):
-            memories = [Memory(Entry(*x), filled, Entry(*y)) for x, y in zip(long, short, strict=True)]
-            features = inference.encode(model, variables, _as_seen(frame, view))
+        time = state["time"] + 1
+        object_count = state["objects"]
+        filled_slots = jnp.minimum(1 + state["time"] // test.memory_gap, slots)
+        logits_by_view, entries = [], []
+        for view, long_term, short_term in zip(views, state["long"], state["short"][0], strict=True):
+            memories = [
+                Memory(Entry(*long), filled_slots, Entry(*short))
+                for long, short in zip(long_term, short_term, strict=True)
+            ]
+            features = inference.encode(model, variables, _network_input(frame, view))
             logits, kept = inference.propagate(model, variables, features, memories)
-            all_logits.append([logits])
-            labels = remembered = inference.decide(model, (view,), size, [[logits]], state["objects"])
+            logits_by_view.append([logits])
+            labels = inference.decide(model, (view,), size, [[logits]], object_count)
+            memory_labels = labels
             if test.use_prev_prob:
-                remembered = inference.probabilities_to_remember(model, view, size, [logits], state["objects"])
-            entries.append(_plain(inference.remember(model, view, variables, kept, remembered, 0)))
+                memory_labels = inference.probabilities_to_remember(model, view, size, [logits], object_count)
+            entries.append(_as_tuples(inference.remember(model, view, variables, kept, memory_labels, _ONLY_GROUP)))
+
         state = state | {"time": time, "short": [*state["short"][1:], entries]}
         if slots > 1:
-            # The first slot keeps the given frame, and the others are a ring. A write past the end is dropped.
-            slot = jnp.where(time % test.memory_gap == 0, 1 + (time // test.memory_gap - 1) % (slots - 1), slots)
-            state["long"] = jax.tree.map(lambda x, new: x.at[:, slot].set(new, mode="drop"), state["long"], entries)
+            slot = _slot_to_write(time, test.memory_gap, slots)
+            state["long"] = jax.tree.map(lambda old, new: old.at[:, slot].set(new, mode="drop"), state["long"], entries)
         if len(views) > 1:
-            labels = inference.decide(model, tuple(views), size, all_logits, state["objects"])
+            labels = inference.decide(model, tuple(views), size, logits_by_view, object_count)
         return state, labels
 
-    frame, mask = pixels(*size, 3), pixels(*size)
-    return {"start": Program(start, (frame, mask)), "step": Program(step, (jax.eval_shape(start, frame, mask), frame))}
+    frame_shape = pixels(*size, 3)
+    mask_shape = pixels(*size)
+    state_shape = jax.eval_shape(start, frame_shape, mask_shape)
+    return {"start": Program(start, (frame_shape, mask_shape)), "step": Program(step, (state_shape, frame_shape))}
 
 
-def _plain(entries: Any) -> Any:
-    return jax.tree.map(tuple, entries, is_leaf=lambda x: isinstance(x, Entry))
+def _long_term_slots(test: TrackingSettings) -> int:
+    """Returns the size of the long-term memory, which cannot grow in an exported program."""
+    if test.memory_gap >= NEVER:
+        return 1
+    return test.memory_frames if test.memory_frames > 0 else DEFAULT_MEMORY_FRAMES
 
 
-def _as_seen(frame: Array, view: View) -> Array:
-    """OpenCV's cubic resizing, as the two matrices that it makes of an identity."""
-    rows, columns = (
-        cv2.resize(np.eye(old, dtype=np.float32), (old, new), interpolation=cv2.INTER_CUBIC)
-        for old, new in zip(frame.shape, view.size, strict=False)
-    )
-    columns = columns[::-1] if view.mirrored else columns
+def _slot_to_write(time: Array, memory_gap: int, slots: int) -> Array:
+    """Returns the long-term slot for a frame or, if it is not stored, an index past the end, whose write is dropped.
+
+    Slot 0 keeps the reference frame, and the others are a ring buffer.
+    """
+    is_stored = time % memory_gap == 0
+    return jnp.where(is_stored, 1 + (time // memory_gap - 1) % (slots - 1), slots)
+
+
+def _as_tuples(entries: Any) -> Any:
+    return jax.tree.map(tuple, entries, is_leaf=lambda node: isinstance(node, Entry))
+
+
+def _cubic_resize_matrix(source: int, target: int) -> np.ndarray:
+    """Returns OpenCV's cubic interpolation along one axis as a matrix (target, source), by resizing an identity."""
+    return cv2.resize(np.eye(source, dtype=np.float32), (source, target), interpolation=cv2.INTER_CUBIC)
+
+
+def _network_input(frame: Array, view: View) -> Array:
+    """Resizes and mirrors a frame (H, W, 3) for a view, as the tracker does with OpenCV."""
+    rows = _cubic_resize_matrix(frame.shape[0], view.size[0])
+    columns = _cubic_resize_matrix(frame.shape[1], view.size[1])
+    if view.mirrored:
+        columns = columns[::-1]
     return jnp.einsum("hH,HWc,wW->hwc", rows, frame.astype(jnp.float32), columns, precision="highest")

@@ -1,4 +1,4 @@
-"""The backbones that a segmenter can use, and their ImageNet weights."""
+"""The encoders that AOT and DeAOT can use, and the loading of their ImageNet-pretrained weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,9 +15,10 @@ from jaxtrain.weights.torch_layout import from_torch
 
 
 class Encoder(NamedTuple):
-    # From `norm` and `name`, a module that gives maps at strides 4, 8 and 16, and then perhaps another top map.
+    # It takes `norm` and `name`, and returns a backbone. The backbone's first three maps have strides 4, 8 and 16, and
+    # its last one, also at stride 16, is the input of the propagation blocks.
     build: Callable[..., nn.Module]
-    rename: Callable[[Tensors], Tensors] = dict
+    rename: Callable[[Tensors], Tensors] = dict  # It maps the names in a pretrained checkpoint to the backbone's.
 
 
 ENCODERS = {
@@ -31,12 +32,13 @@ ENCODERS = {
     "resnest101": Encoder(partial(ResNeSt, (3, 4, 23), stem_width=64)),
     "swin_base": Encoder(lambda norm, name: swin.Swin(name=name), swin.with_original_names),
 }
-_NOT_IN_CLASSIFIERS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX}
+# A Swin classifier's checkpoint may lack these tensors, which then get these values.
+_DEFAULT_TENSORS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX}
 
 
 def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
-    """The `encoder` part of a segmenter's variables, from an ImageNet classifier, whose other layers are dropped."""
-    part = {collection: tree["encoder"] for collection, tree in template.items() if "encoder" in tree}
+    """Returns the `encoder` subtree of a segmenter's variables, from the checkpoint of an ImageNet classifier."""
+    encoder_template = {collection: tree["encoder"] for collection, tree in template.items() if "encoder" in tree}
     tensors = ENCODERS[encoder].rename(read_pretrained(source))
-    loaded = from_torch(part, tensors, f"model.pretrained={source}", _NOT_IN_CLASSIFIERS)
+    loaded = from_torch(encoder_template, tensors, f"model.pretrained={source}", _DEFAULT_TENSORS)
     return {collection: {"encoder": tree} for collection, tree in loaded.items()}

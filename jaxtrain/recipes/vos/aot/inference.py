@@ -1,4 +1,7 @@
-"""The compiled pieces of tracking, for one frame at a time. Labels here are (H, W) and numbered from 1."""
+"""The compiled steps of tracking, each for a single frame. Labels are (H, W), with the objects numbered from 1.
+
+The network handles `model.max_objects` objects at a time, so more of them are tracked in groups, with a memory each.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,16 +17,16 @@ from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.resize import interpolation_matrix, nearest, nearest_indices
 from jaxtrain.recipes.vos.aot.blocks import Kept
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
-from jaxtrain.recipes.vos.aot.model import STRIDE, Features, Segmenter
+from jaxtrain.recipes.vos.aot.model import MASKED_LOGIT, STRIDE, Features, Segmenter
 from jaxtrain.recipes.vos.sizes import Size
 from jaxtrain.trees import Variables
 
-Logits = Sequence[Array]  # For each group of objects, (1, max_objects + 1, h, w).
+Logits = Sequence[Array]  # There is one array (1, max_objects + 1, h, w) for each group of objects.
 _VALUES_PER_BAND = 2**23
 
 
 class View(NamedTuple):
-    """How the network sees the video: at which size, and whether mirrored."""
+    """One test-time augmentation: the size at which the network sees the video, and whether it is mirrored."""
 
     size: Size
     mirrored: bool
@@ -32,83 +35,105 @@ class View(NamedTuple):
 def input_size(
     size: tuple[int, ...], aligned: bool, scale: float = 1, max_long: float = 0, max_short: float = 0
 ) -> Size:
-    """Shrinks `size` to the limits on its edges (0: none), scales it, and rounds it to what the model takes."""
+    """Shrinks `size` to the limits on its sides, unless they are 0, scales it, and rounds it to the model's grid."""
     height, width = map(float, size)
-    for edge, limit in ((min, max_short), (max, max_long)):
-        if limit and edge(height, width) > limit:
-            shrink = limit / edge(height, width)
-            height, width = height * shrink, width * shrink
-    rows, columns = (max(1, round((int(side * scale) - aligned) / STRIDE)) for side in (height, width))
-    return rows * STRIDE + aligned, columns * STRIDE + aligned
+    for pick_side, limit in ((min, max_short), (max, max_long)):
+        side = pick_side(height, width)
+        if limit and side > limit:
+            factor = limit / side
+            height, width = height * factor, width * factor
+    extra_pixel = int(aligned)
+
+    def round_to_grid(side: float) -> int:
+        cells = max(1, round((int(side * scale) - extra_pixel) / STRIDE))
+        return cells * STRIDE + extra_pixel
+
+    return round_to_grid(height), round_to_grid(width)
 
 
-def _identities(net: Segmenter, view: View, labels: Array, group: int) -> Array:
-    """The embedding of one group's objects, with all others as background. Takes probabilities (C, H, W) too."""
-    labels, first = labels[..., ::-1] if view.mirrored else labels, group * net.max_objects
+def _embed_group(network: Segmenter, view: View, labels: Array, group: int) -> Array:
+    """Returns the identity embedding of one group's objects, from labels (H, W) or probabilities (C, H, W).
+
+    The objects of other groups count as background.
+    """
+    if view.mirrored:
+        labels = labels[..., ::-1]
+    group_size = network.max_objects
+    objects_before = group * group_size
     if labels.ndim == 3:
-        objects = nearest(jax.lax.dynamic_slice_in_dim(labels, first + 1, net.max_objects), view.size)
-        return net.embed(jnp.concatenate([1 - objects.sum(0, keepdims=True), objects])[None])
-    numbers = nearest(labels[None], view.size).astype(jnp.int32) - first
-    return net.embed(jnp.where((numbers > 0) & (numbers <= net.max_objects), numbers, 0))
+        objects = nearest(jax.lax.dynamic_slice_in_dim(labels, objects_before + 1, group_size), view.size)
+        background = 1 - objects.sum(0, keepdims=True)
+        return network.embed(jnp.concatenate([background, objects])[None])
+    group_labels = nearest(labels[None], view.size).astype(jnp.int32) - objects_before
+    in_group = (group_labels > 0) & (group_labels <= group_size)
+    return network.embed(jnp.where(in_group, group_labels, 0))
 
 
 @partial(jax.jit, static_argnums=0)
 def encode(model: Segmenter, variables: Variables, image: Array) -> Features:
+    """Returns the features of an RGB image (H, W, 3) in 0..255, as a batch of one."""
     return model.bind(variables).encode(image[None])
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def refer(model: Segmenter, view: View, variables: Variables, top: Array, labels: Array, group: int) -> list[Entry]:
-    net = model.bind(variables)
-    return net.refer(top, _identities(net, view, labels, group))[1]
+    """Returns each block's memory entry for a reference frame, from its `Features.top` and its labels."""
+    network = model.bind(variables)
+    _, entries = network.refer(top, _embed_group(network, view, labels, group))
+    return entries
 
 
 @partial(jax.jit, static_argnums=0)
 def propagate(
     model: Segmenter, variables: Variables, features: Features, memories: list[Memory]
 ) -> tuple[Array, list[Kept]]:
-    """Logits (1, max_objects + 1, H / 4, W / 4), and what `remember` needs."""
-    net = model.bind(variables)
-    x, kept = net.propagate(features.top, memories)
-    return net.decode(x, features), kept
+    """Returns one group's logits (1, max_objects + 1, H / 4, W / 4), and the features for its memory entries."""
+    network = model.bind(variables)
+    decoder_input, kept = network.propagate(features.top, memories)
+    return network.decode(decoder_input, features), kept
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def remember(
     model: Segmenter, view: View, variables: Variables, kept: list[Kept], labels: Array, group: int
 ) -> list[Entry]:
-    net = model.bind(variables)
-    return net.entries(kept, _identities(net, view, labels, group))
+    """Returns each block's memory entry for a propagated frame, from its predicted labels or probabilities."""
+    network = model.bind(variables)
+    return network.entries(kept, _embed_group(network, view, labels, group))
 
 
 @partial(jax.jit, donate_argnums=0)
-def store(long: list[Entry], entries: list[Entry], slot: int) -> list[Entry]:
+def store(long_term: list[Entry], entries: list[Entry], slot: int) -> list[Entry]:
     """Writes each block's entry into a slot of its long-term memory, in place."""
-    return jax.tree.map(lambda slots, x: slots.at[:, slot].set(x), long, entries)
+    return jax.tree.map(lambda slots, x: slots.at[:, slot].set(x), long_term, entries)
 
 
-def _resizers(model: Segmenter, view: View, size: Size, logits: Logits) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the matrices (H, h) and (W, w) that bring a view's logits to `size`, unmirrored."""
-    rows, columns = (
-        interpolation_matrix(side, target, model.aligned).astype(np.float32)
-        for side, target in zip(logits[0].shape[2:], size, strict=True)
-    )
+def _resize_matrices(model: Segmenter, view: View, size: Size, logits: Logits) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the matrices (H, h) and (W, w) that resize a view's logits to `size` and undo its mirroring."""
+    height, width = logits[0].shape[2:]
+    rows = interpolation_matrix(height, size[0], model.aligned).astype(np.float32)
+    columns = interpolation_matrix(width, size[1], model.aligned).astype(np.float32)
     return rows, columns[::-1] if view.mirrored else columns
 
 
-def _merged(model: Segmenter, logits: Logits, objects: int, rows: Any, columns: Any) -> Array:
-    """Resizes each group's logits, and joins them into those of all objects, (1 + groups * max_objects, H, W)."""
+def _merge_groups(model: Segmenter, logits: Logits, object_count: int, rows: Any, columns: Any) -> Array:
+    """Resizes each group's logits, and merges them into (1 + groups * max_objects, H, W) by soft aggregation.
+
+    A pixel's probability of being background is the product of that in each group.
+    """
     resized = jnp.einsum("Hh,gchw->gcHw", rows, jnp.concatenate(logits), precision="highest")
     resized = jnp.einsum("gcHw,Ww->gcHW", resized, columns, precision="highest")
-    counts = objects - model.max_objects * jnp.arange(len(logits))
-    known = jnp.arange(model.max_objects + 1) <= counts[:, None]
-    resized = jnp.where(known[:, :, None, None], resized, -1e10)
+    objects_in_group = object_count - model.max_objects * jnp.arange(len(logits))
+    is_used = jnp.arange(model.max_objects + 1) <= objects_in_group[:, None]
+    resized = jnp.where(is_used[:, :, None, None], resized, MASKED_LOGIT)
     if len(logits) == 1:
         return resized[0]
-    groups = jax.nn.softmax(resized, axis=1)
-    joined = jnp.concatenate([groups[:, 0].prod(0)[None], jax.lax.collapse(groups[:, 1:], 0, 2)])
-    merged = jax.scipy.special.logit(joined.clip(1e-5, 1 - 1e-5))
-    return jnp.where((jnp.arange(len(joined)) <= objects)[:, None, None], merged, -1e10)
+    group_probabilities = jax.nn.softmax(resized, axis=1)
+    background = group_probabilities[:, 0].prod(0)[None]
+    objects = jax.lax.collapse(group_probabilities[:, 1:], 0, 2)
+    merged = jax.scipy.special.logit(jnp.concatenate([background, objects]).clip(1e-5, 1 - 1e-5))
+    is_used = jnp.arange(len(merged)) <= object_count
+    return jnp.where(is_used[:, None, None], merged, MASKED_LOGIT)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -117,31 +142,40 @@ def decide(model: Segmenter, views: tuple[View, ...], size: Size, logits: Sequen
 
     It works on bands of rows, so that memory does not grow with the number of objects times the area.
     """
-    rows, columns = zip(
-        *(_resizers(model, view, size, own) for view, own in zip(views, logits, strict=True)), strict=True
-    )
+    height, width = size
     channels = len(views) * len(logits[0]) * (model.max_objects + 1)
-    bands = math.ceil(channels * size[0] * size[1] / _VALUES_PER_BAND)
-    banded = [np.pad(x, ((0, -size[0] % bands), (0, 0))).reshape(bands, -1, x.shape[1]) for x in rows]
+    band_count = math.ceil(channels * height * width / _VALUES_PER_BAND)
+    banded_rows, columns_by_view = [], []
+    for view, view_logits in zip(views, logits, strict=True):
+        rows, columns = _resize_matrices(model, view, size, view_logits)
+        padded_rows = np.pad(rows, ((0, -height % band_count), (0, 0)))
+        banded_rows.append(padded_rows.reshape(band_count, -1, rows.shape[1]))
+        columns_by_view.append(columns)
 
-    def labels_of(band: Sequence[Array]) -> Array:
-        merged = [_merged(model, x, objects, *resizers) for x, *resizers in zip(logits, band, columns, strict=True)]
+    def label_band(rows_by_view: Sequence[Array]) -> Array:
+        merged = [
+            _merge_groups(model, view_logits, objects, rows, columns)
+            for view_logits, rows, columns in zip(logits, rows_by_view, columns_by_view, strict=True)
+        ]
         scores = merged[0] if len(merged) == 1 else jax.nn.softmax(jnp.stack(merged), axis=1).mean(0)
         return argmax(scores[None])[0]
 
-    return jax.lax.map(labels_of, banded).reshape(-1, size[1])[: size[0]]
+    return jax.lax.map(label_band, banded_rows).reshape(-1, width)[:height]
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def probabilities(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
-    """Returns (C, *size)."""
-    return jax.nn.softmax(_merged(model, logits, objects, *_resizers(model, view, size, logits)), axis=0)
+    """Returns one view's probabilities (1 + groups * max_objects, *size)."""
+    rows, columns = _resize_matrices(model, view, size, logits)
+    return jax.nn.softmax(_merge_groups(model, logits, objects, rows, columns), axis=0)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def probabilities_to_remember(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
-    """Returns (C, *view.size): only those pixels of `probabilities` that `remember` would sample."""
-    (rows, columns), flip = _resizers(model, view, size, logits), -1 if view.mirrored else 1
-    rows = rows[nearest_indices(size[0], view.size[0])]
-    columns = columns[::flip][nearest_indices(size[1], view.size[1])][::flip]
-    return jax.nn.softmax(_merged(model, logits, objects, rows, columns), axis=0)
+    """Returns (C, *view.size): only those pixels of `probabilities` that the identity embedding would sample."""
+    rows, columns = _resize_matrices(model, view, size, logits)
+    row_indices = nearest_indices(size[0], view.size[0])
+    column_indices = nearest_indices(size[1], view.size[1])
+    if view.mirrored:  # The embedding mirrors its input before it samples.
+        column_indices = size[1] - 1 - column_indices[::-1]
+    return jax.nn.softmax(_merge_groups(model, logits, objects, rows[row_indices], columns[column_indices]), axis=0)

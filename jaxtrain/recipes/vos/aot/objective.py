@@ -1,7 +1,8 @@
-"""The training loss of a batch of clips."""
+"""The training loss of AOT and DeAOT, which propagates the labels of reference frames through a batch of clips."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, Self, cast
 
 import jax
@@ -16,17 +17,20 @@ from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.channels import argmax
-from jaxtrain.nn.fusion import keeping_only_products
+from jaxtrain.nn.fusion import remat_elementwise
 from jaxtrain.recipes.vos.aot import losses
-from jaxtrain.recipes.vos.aot.memory import Memory
+from jaxtrain.recipes.vos.aot.blocks import Kept
+from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import Features, Segmenter, full_size_logits
 from jaxtrain.recipes.vos.data.clips import ClipSettings
 from jaxtrain.trees import Variables
 
 
 class Phase(NamedTuple):
-    predicted_labels: bool  # Whether the memory is written from them, rather than from the true ones.
-    auxiliary_loss: bool  # Whether it still has a weight.
+    """The static switches of the loss. Each combination compiles the training step once."""
+
+    predicted_labels: bool  # Whether the memory stores predicted labels instead of the true ones (teacher forcing).
+    auxiliary_loss: bool  # Whether the loss on the reference frames still has a weight above 0.
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class TrainingSettings:
     """The config's `train` and `loss` sections, and the few other settings that the loss depends on."""
 
     steps: int
-    reference_frames: int  # How many frames of a clip come with their labels.
+    reference_frames: int  # The number of frames at the start of a clip whose labels the network is given.
     rematerialise: bool
     frozen: tuple[str, ...]
     memory_gap: int
@@ -57,12 +61,14 @@ class TrainingSettings:
         )
 
     def phase_at(self, step: int) -> Phase:
-        predicted_labels = step >= int(self.steps * self.seq_start_ratio)
-        return Phase(predicted_labels, auxiliary_loss=self.aux_weight > 0 and step < self.aux_ratio * self.steps)
+        return Phase(
+            predicted_labels=step >= int(self.steps * self.seq_start_ratio),
+            auxiliary_loss=self.aux_weight > 0 and step < self.aux_ratio * self.steps,
+        )
 
 
-class Frames(NamedTuple):
-    """What became of each frame of each clip."""
+class FrameResults(NamedTuple):
+    """The results for each frame of each clip. For a single frame, they lack the axis T."""
 
     losses: Array  # (T, B)
     ious: Array  # (T, B)
@@ -70,18 +76,24 @@ class Frames(NamedTuple):
 
 
 def shuffled_identities(keys: Array, max_objects: int) -> Array:
-    """(B, max_objects + 1): the identity channel of each label. Background keeps channel 0."""
-    channels = jax.vmap(lambda key: jax.random.permutation(key, max_objects))(keys)
-    return jnp.pad(channels + 1, ((0, 0), (1, 0)))
+    """Returns a random identity channel (B, max_objects + 1) for each label. The background keeps channel 0."""
+    permutations = jax.vmap(lambda key: jax.random.permutation(key, max_objects))(keys)
+    return jnp.pad(permutations + 1, ((0, 0), (1, 0)))
 
 
-def _reordered(maps: Array, order: Array) -> Array:
+def _permute_channels(maps: Array, order: Array) -> Array:
+    """Reorders the channels of maps (B, C, H, W) by each example's `order` (B, C)."""
     return jax.vmap(lambda example, channels: example[channels])(maps, order)
+
+
+def _look_up_channels(channels: Array, labels: Array) -> Array:
+    """Replaces one example's labels (H, W) by their identity channels. Void is out of range, and stays void."""
+    return channels.at[labels].get(mode="fill", fill_value=VOID)
 
 
 @dataclass(frozen=True)
 class ClipPass:
-    """The network's way through a batch of `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,)."""
+    """The forward pass over a batch of `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,)."""
 
     model: Segmenter
     settings: TrainingSettings
@@ -90,108 +102,155 @@ class ClipPass:
     context: Context
     channels: Array  # (B, max_objects + 1): the identity channel of each label.
 
-    def run(self) -> tuple[Frames, dict[str, Any]]:
-        """Labels the later frames from the reference frames. Also returns new BatchNorm statistics, if any."""
-        labels, given = self.batch["labels"].swapaxes(0, 1), self.settings.reference_frames
+    def run(self) -> tuple[FrameResults, dict[str, Any]]:
+        """Returns the results of all frames, and the updated BatchNorm statistics, if there are any."""
+        labels = self.batch["labels"].swapaxes(0, 1)
+        reference_count = self.settings.reference_frames
         features, mutable = self._encode()
-        references = [
-            self._maybe_remat(self._refer)(time, jax.tree.map(lambda x, t=time: x[t], features), labels[time])
-            for time in range(given)
-        ]
 
-        slots = given + (len(labels) - given - 1) // self.settings.memory_gap  # Nothing reads the last frame.
-        memories = [Memory.of(entry, slots) for entry in references[0][0]]
-        for entries, _ in references[1:]:
-            memories = [m.stored(entry)._replace(short=entry) for m, entry in zip(memories, entries, strict=True)]
-        later = jax.tree.map(lambda x: x[given:], (jnp.arange(len(labels)), features, labels))
-        _, propagated = lax.scan(self._maybe_remat(self._propagate), memories, later)
-        first = jax.tree.map(lambda *x: jnp.stack(x), *(result for _, result in references))
-        return jax.tree.map(lambda *x: jnp.concatenate(x), first, propagated), mutable
+        reference_entries, reference_results = [], []
+        for time in range(reference_count):
+            frame_features = jax.tree.map(itemgetter(time), features)
+            entries, results = self._maybe_remat(self._reference_step)(time, frame_features, labels[time])
+            reference_entries.append(entries)
+            reference_results.append(results)
+
+        memories = self._initial_memories(reference_entries, clip_length=len(labels))
+        later_frames = jax.tree.map(lambda x: x[reference_count:], (jnp.arange(len(labels)), features, labels))
+        _, later_results = lax.scan(self._maybe_remat(self._propagation_step), memories, later_frames)
+        first_results = jax.tree.map(lambda *x: jnp.stack(x), *reference_results)
+        return jax.tree.map(lambda *x: jnp.concatenate(x), first_results, later_results), mutable
 
     @property
-    def _net(self) -> Segmenter:
-        return self.model.bind(self.variables)  # Bound at each use, because a bound module must not enter a scan.
+    def _network(self) -> Segmenter:
+        # The model is bound at each use, because a bound module must not cross into a JAX transformation.
+        return self.model.bind(self.variables)
 
     @property
     def _phase(self) -> Phase:
         return cast(Phase, self.context.phase)
 
     def _maybe_remat(self, function: Callable) -> Callable:
-        """With `model.rematerialise`, the backward pass computes the function again instead of keeping its insides."""
-        return jax.checkpoint(lambda *arguments: function(*arguments)) if self.settings.rematerialise else function
+        """Applies gradient checkpointing to the function if `model.rematerialise` is set."""
+        if not self.settings.rematerialise:
+            return function
+        return jax.checkpoint(lambda *arguments: function(*arguments))
 
-    def _keys(self, time: int | Array) -> Array:
+    def _dropout_keys(self, time: int | Array) -> Array:
         return jax.vmap(jax.random.fold_in, (0, None))(self.context.keys, time)
 
     def _encode(self) -> tuple[Features, Any]:
-        """All frames as one batch. The features are (T, B, h, w, C)."""
+        """Returns the features (T, B, h, w, C) of all frames, and the updated BatchNorm statistics."""
         images = self.batch["frames"].swapaxes(0, 1)
-        keys = jax.vmap(self._keys)(jnp.arange(len(images)))
-        if self.settings.rematerialise and self.model.frozen_bn:  # Live statistics need all frames at once.
-            return lax.map(self._maybe_remat(lambda frame: self._net.encode(*frame)), (images, keys)), {}
+        keys = jax.vmap(self._dropout_keys)(jnp.arange(len(images)))
+        # Encoding one frame at a time saves memory, but BatchNorm in training mode needs all frames in one batch.
+        if self.settings.rematerialise and self.model.frozen_bn:
+            encode_frame = self._maybe_remat(lambda frame: self._network.encode(*frame))
+            return lax.map(encode_frame, (images, keys)), {}
         features, mutable = self.model.clone(axis=self.context.axis).apply(
             self.variables, lax.collapse(images, 0, 2), keys.ravel(), method="encode", mutable=["batch_stats"]
         )
         return jax.tree.map(lambda x: x.reshape(*images.shape[:2], *x.shape[1:]), features), mutable
 
+    def _initial_memories(self, reference_entries: list[list[Entry]], clip_length: int) -> list[Memory]:
+        """Returns each block's memory of the reference frames, with a slot for each frame that will be stored later."""
+        reference_count = len(reference_entries)
+        # The last frame needs no slot, because no later one reads it.
+        slots = reference_count + (clip_length - reference_count - 1) // self.settings.memory_gap
+        memories = [Memory.of(entry, slots) for entry in reference_entries[0]]
+        for entries in reference_entries[1:]:
+            memories = [
+                memory.with_long_term(entry).with_short_term(entry)
+                for memory, entry in zip(memories, entries, strict=True)
+            ]
+        return memories
+
     def _embed(self, labels: Array, keys: Array) -> Array:
-        """Of labels (B, H, W), or of their probabilities (B, C, H, W)."""
+        """Returns the identity embedding of labels (B, H, W) or probabilities (B, C, H, W), in shuffled channels."""
         if labels.ndim == 4:
-            shuffled = _reordered(labels, jnp.argsort(self.channels))
+            shuffled = _permute_channels(labels, jnp.argsort(self.channels))
         else:
-            shuffled = jax.vmap(lambda table, x: table.at[x].get(mode="fill", fill_value=VOID))(self.channels, labels)
-        identities = self._net.embed(shuffled, keys)
+            shuffled = jax.vmap(_look_up_channels)(self.channels, labels)
+        identities = self._network.embed(shuffled, keys)
         return lax.stop_gradient(identities) if self._phase.predicted_labels else identities
 
-    def _frame_loss(self, x: Array, features: Features, labels: Array) -> tuple[Frames, Array]:
-        """One frame's result, and its logits (B, C, H, W)."""
-        settings, counts = self.settings, self.batch["object_count"]
-        logits = _reordered(self._net.decode(x, features), self.channels)
-        logits = full_size_logits(logits, counts, labels.shape[1:], self.model.aligned)
+    def _frame_loss(self, decoder_input: Array, features: Features, labels: Array) -> tuple[FrameResults, Array]:
+        """Returns one frame's results and its logits (B, C, H, W)."""
+        settings = self.settings
+        object_counts = self.batch["object_count"]
+        logits = _permute_channels(self._network.decode(decoder_input, features), self.channels)
+        logits = full_size_logits(logits, object_counts, labels.shape[1:], self.model.aligned)
         predicted = argmax(logits)
-        share = losses.hard_pixel_share(self.context.step, settings.hard_ramp * settings.steps, settings.hard_pixels)
-        loss = jnp.add(*losses.cross_entropy_and_jaccard(logits, labels, share)) / 2
-        return Frames(loss, losses.mean_iou(predicted, labels, counts, self.model.max_objects), predicted), logits
+        ramp_steps = settings.hard_ramp * settings.steps
+        hard_fraction = losses.hard_pixel_fraction(self.context.step, ramp_steps, settings.hard_pixels)
+        cross_entropy, jaccard = losses.cross_entropy_and_jaccard(logits, labels, hard_fraction)
+        loss = (cross_entropy + jaccard) / 2
+        iou = losses.mean_iou(predicted, labels, object_counts, self.model.max_objects)
+        return FrameResults(loss, iou, predicted), logits
 
-    def _refer(self, time: int, features: Features, labels: Array) -> tuple[list, Frames]:
-        keys = self._keys(time)
-        x, entries = self._net.refer(features.top, self._embed(labels, keys), keys)
-        result = self._frame_loss(x, features, labels)[0]
-        return entries, result if self._phase.auxiliary_loss else lax.stop_gradient(result)
+    def _reference_step(self, time: int, features: Features, labels: Array) -> tuple[list[Entry], FrameResults]:
+        keys = self._dropout_keys(time)
+        decoder_input, entries = self._network.refer(features.top, self._embed(labels, keys), keys)
+        results, _ = self._frame_loss(decoder_input, features, labels)
+        if not self._phase.auxiliary_loss:
+            results = lax.stop_gradient(results)  # Their weight is 0, so the backward pass can skip this decoder.
+        return entries, results
 
-    def _propagate(self, memories: list[Memory], frame: tuple[Array, Features, Array]) -> tuple[list[Memory], Frames]:
+    def _propagation_step(
+        self, memories: list[Memory], frame: tuple[Array, Features, Array]
+    ) -> tuple[list[Memory], FrameResults]:
+        """Predicts one frame from the memories, and adds it to them. This is the body of the scan over time."""
         time, features, labels = frame
-        keys, settings = self._keys(time), self.settings
-        x, kept = keeping_only_products(lambda *x: self._net.propagate(*x))(features.top, memories, keys)
-        result, logits = self._frame_loss(x, features, labels)
-        if self._phase.predicted_labels:
-            labels = jax.nn.softmax(logits, 1) if settings.use_prev_prob else result.predicted
-        entries = keeping_only_products(lambda kept, x: self._net.entries(kept, self._embed(x, keys)))(kept, labels)
-        memories = [memory._replace(short=entry) for memory, entry in zip(memories, entries, strict=True)]
-        given = self.settings.reference_frames
-        if memories[0].slots > given:
-            stored = [memory.stored(memory.short) for memory in memories]
-            memories = optax.tree.where((time - given + 1) % settings.memory_gap == 0, stored, memories)
-        return memories, result
+        keys = self._dropout_keys(time)
+
+        @remat_elementwise
+        def propagate(top: Array, memories: list[Memory], keys: Array) -> tuple[Array, list[Kept]]:
+            return self._network.propagate(top, memories, keys)
+
+        @remat_elementwise
+        def make_entries(kept: list[Kept], memory_labels: Array) -> list[Entry]:
+            return self._network.entries(kept, self._embed(memory_labels, keys))
+
+        decoder_input, kept = propagate(features.top, memories, keys)
+        results, logits = self._frame_loss(decoder_input, features, labels)
+        if not self._phase.predicted_labels:
+            memory_labels = labels
+        elif self.settings.use_prev_prob:
+            memory_labels = jax.nn.softmax(logits, 1)
+        else:
+            memory_labels = results.predicted
+        return self._update_memories(memories, make_entries(kept, memory_labels), time), results
+
+    def _update_memories(self, memories: list[Memory], entries: list[Entry], time: Array) -> list[Memory]:
+        """Makes a frame the short-term memory and, every `train.memory_gap` frames, adds it to the long-term one."""
+        memories = [memory.with_short_term(entry) for memory, entry in zip(memories, entries, strict=True)]
+        reference_count = self.settings.reference_frames
+        if memories[0].slots <= reference_count:
+            return memories
+        extended = [memory.with_long_term(memory.short) for memory in memories]
+        frames_since_reference = time - reference_count + 1
+        return optax.tree.where(frames_since_reference % self.settings.memory_gap == 0, extended, memories)
 
 
-def total_loss(settings: TrainingSettings, frames: Frames, step: Array) -> Array:
-    """The propagated frames' loss, plus the reference frames' under a weight that fades to zero."""
-    given, fade_steps = settings.reference_frames, settings.aux_ratio * settings.steps + 1e-5
-    aux_weight = settings.aux_weight * jnp.maximum(fade_steps - step, 0) / fade_steps
-    return aux_weight * frames.losses[:given].mean() + frames.losses[given:].mean()
+def total_loss(settings: TrainingSettings, results: FrameResults, step: Array) -> Array:
+    """Returns the propagated frames' loss plus the reference frames' auxiliary loss, whose weight decays to 0."""
+    reference_count = settings.reference_frames
+    decay_steps = settings.aux_ratio * settings.steps + 1e-5
+    aux_weight = settings.aux_weight * jnp.maximum(decay_steps - step, 0) / decay_steps
+    return aux_weight * results.losses[:reference_count].mean() + results.losses[reference_count:].mean()
 
 
 def clip_loss(
     model: Segmenter, settings: TrainingSettings, variables: Variables, batch: Batch, context: Context
 ) -> Loss:
+    """Returns the loss of a batch of clips, with the loss and the IoU of each frame as metrics."""
     channels = shuffled_identities(context.keys, model.max_objects)
     with evaluation_mode(settings.frozen):
-        frames, mutable = ClipPass(model, settings, variables, batch, context, channels).run()
+        results, mutable = ClipPass(model, settings, variables, batch, context, channels).run()
     has_objects = batch["object_count"] > 0
     metrics = {"objects": batch["object_count"].mean()}
-    metrics["iou"] = Average.from_model_output(frames.ious[settings.reference_frames :].mean(0), mask=has_objects)
-    for time, (loss, iou) in enumerate(zip(frames.losses, frames.ious, strict=True)):
+    metrics["iou"] = Average.from_model_output(results.ious[settings.reference_frames :].mean(0), mask=has_objects)
+    for time, (loss, iou) in enumerate(zip(results.losses, results.ious, strict=True)):
         metrics[f"loss_frame{time}"] = loss.mean()
         metrics[f"iou_frame{time}"] = Average.from_model_output(iou, mask=has_objects)
-    return Loss(total_loss(settings, frames, context.step), metrics, mutable)
+    return Loss(total_loss(settings, results, context.step), metrics, mutable)

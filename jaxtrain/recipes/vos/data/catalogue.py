@@ -1,4 +1,4 @@
-"""From `data.root` to the files of the data sets that a run uses, in folders or packed."""
+"""Resolving `data.root` to the files of the data sets that a run uses, in folders or packed by `--mode=pack`."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,142 +13,160 @@ from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.vos.data import layouts
 from jaxtrain.recipes.vos.data.videos import Listing
 
+_HELD_OUT = "held_out"  # A packed data set stores the evaluation split under this name.
+
 
 class Catalogue(NamedTuple):
-    """One split of one data set."""
+    """The files of one split of one data set. Packed data sets store these field names."""
 
-    kind: str
+    kind: str  # The layout is `davis`, `youtube` or `folders`.
     listings: list[Listing]
-    one_object: bool = False  # DAVIS 2016 merges all objects.
-    also_trained_on: bool = False  # The data has no splits, so this holds all of its videos.
+    one_object: bool = False  # Whether all objects of a mask are merged into one, as in DAVIS 2016.
+    also_trained_on: bool = False  # Whether the data has no splits, so that this holds all of its videos.
 
 
 def is_static(data: ConfigDict) -> bool:
+    """Returns whether this is the pre-training stage, which makes its clips from static images."""
     return "static" in data.sets
 
 
-def _root(data: ConfigDict) -> Path:
+def _data_root(data: ConfigDict) -> Path:
     root = Path(data.root).expanduser()
     if not root.is_dir():
         raise UsageError(f"data.root={data.root} is not a folder.")
     return root
 
 
-def _collection(root: Path) -> dict[str, Path]:
-    """The data sets by name, if the root holds several as the original lays them out."""
-    return {name: root / folder for name, folder in layouts.COLLECTION.items() if (root / folder).is_dir()}
+def _find_sets(root: Path) -> dict[str, Path]:
+    """Returns the folders of the data sets by name, if `root` is a collection in the layout of the original code."""
+    return {name: root / folder for name, folder in layouts.SET_FOLDERS.items() if (root / folder).is_dir()}
 
 
-def _member(root: Path, name: str) -> Path:
-    if name not in _collection(root):
-        raise UsageError(f"The {name} data set is needed, but {root} has no {layouts.COLLECTION[name]}/ folder.")
-    return _collection(root)[name]
+def _require_set(root: Path, name: str) -> Path:
+    sets = _find_sets(root)
+    if name not in sets:
+        raise UsageError(f"The {name} data set is needed, but {root} has no {layouts.SET_FOLDERS[name]}/ folder.")
+    return sets[name]
 
 
-def _catalogue(root: Path, data: ConfigDict, split: str, training: bool) -> Catalogue:
-    kind, listings = layouts.kind_of(root), layouts.list_videos(root, data, split, training)
-    one_object = kind == "davis" and layouts.is_davis_2016(root, data.davis)
-    return Catalogue(kind, listings, one_object, kind == "folders" and not layouts.split_folders(root, data))
+def _list_catalogue(root: Path, data: ConfigDict, split: str, training: bool) -> Catalogue:
+    kind = layouts.detect_layout(root)
+    return Catalogue(
+        kind,
+        layouts.list_videos(root, data, split, training),
+        one_object=kind == "davis" and layouts.is_davis_2016(root, data.davis),
+        also_trained_on=kind == "folders" and not layouts.split_folders(root, data),
+    )
 
 
 def training_catalogues(data: ConfigDict) -> list[Catalogue]:
-    root = _root(data)
+    """Returns the training split of each of `data.sets` or, if that is empty, of each video data set in `data.root`."""
+    root = _data_root(data)
     if is_tfds(root):
-        return _unpacked(root, data, training=True)
-    names = data.sets or [name for name in _collection(root) if name != "static"] or ["davis"]
-    roots = [_member(root, name) for name in names] if _collection(root) or len(names) > 1 else [root]
-    found = [_catalogue(path, data, data.train_split, training=True) for path in roots]
+        return _read_packed_catalogues(root, data, training=True)
+    available = _find_sets(root)
+    names = data.sets or [name for name in available if name != "static"] or ["davis"]
+    needs_collection = available or len(names) > 1
+    folders = [_require_set(root, name) for name in names] if needs_collection else [root]
+    catalogues = [_list_catalogue(folder, data, data.train_split, training=True) for folder in folders]
     if is_static(data):
-        return [_as_single_images(catalogue) for catalogue in found]
-    if data.sets and found[0].kind not in (*data.sets, "folders"):
-        raise UsageError(f"This stage trains on {data.sets[0]}, but {root} is laid out as {found[0].kind}.")
-    return found
+        return [_as_single_images(catalogue) for catalogue in catalogues]
+    if data.sets and catalogues[0].kind not in (*data.sets, "folders"):
+        raise UsageError(f"This stage trains on {data.sets[0]}, but {root} is laid out as {catalogues[0].kind}.")
+    return catalogues
 
 
 def _as_single_images(catalogue: Catalogue) -> Catalogue:
-    """Each labelled frame as a video of its own."""
+    """Returns the catalogue with each labelled frame as a video of length 1."""
     images = [
-        Listing(f"{video.name}/{mask.stem}", [video.frames[position]], {0: mask}, given=[0])
+        Listing(f"{video.name}/{mask.stem}", [video.frames[time]], {0: mask}, given=[0])
         for video in catalogue.listings
-        for position, mask in video.masks.items()
+        for time, mask in video.masks.items()
     ]
     return catalogue._replace(listings=images)
 
 
 def held_out_catalogue(data: ConfigDict) -> Catalogue:
-    root = _root(data)
+    """Returns `data.split` of `data.test_set` or, if that is empty, of the first video data set in `data.root`."""
+    root = _data_root(data)
     if is_tfds(root):
-        return _unpacked(root, data, training=False)[0]
-    if sets := _collection(root):
-        videos = [name for name in sets if name != "static"]
-        if not (videos or data.test_set):
+        return _read_packed_catalogues(root, data, training=False)[0]
+    if available := _find_sets(root):
+        video_sets = [name for name in available if name != "static"]
+        if not (video_sets or data.test_set):
             raise NothingToScore(f"{root} holds only static images.")
-        root = _member(root, data.test_set or videos[0])
-    found = _catalogue(root, data, data.split, training=False)
-    if found.also_trained_on and is_static(data):
+        root = _require_set(root, data.test_set or video_sets[0])
+    catalogue = _list_catalogue(root, data, data.split, training=False)
+    if catalogue.also_trained_on and is_static(data):
         raise NothingToScore(f"This stage takes {root} as static images. For videos, pass --config.data.sets=.")
-    return found
+    return catalogue
 
 
-def shares_videos(catalogue: Catalogue, data: ConfigDict) -> bool:
-    """Whether this config also trains on any of the catalogue's videos, as on DAVIS's `val` in its `trainval`."""
+def overlaps_training_data(catalogue: Catalogue, data: ConfigDict) -> bool:
+    """Returns whether this config trains on any of the catalogue's videos, as DAVIS's `trainval` does on `val`."""
     if data.split == data.train_split:
         return True
     if catalogue.kind != "davis":
         return False
     try:
-        trained = {
-            video.name for found in training_catalogues(data) for video in found.listings if found.kind == "davis"
-        }
+        trained_sets = training_catalogues(data)
     except UsageError:  # Data that is only evaluated needs no training split.
         return False
-    return any(video.name in trained for video in catalogue.listings)
+    trained_names = {video.name for trained in trained_sets if trained.kind == "davis" for video in trained.listings}
+    return any(video.name in trained_names for video in catalogue.listings)
 
 
-def _choices(data: ConfigDict, training: bool) -> dict[str, Any]:
-    """The settings that decide which files are listed. A packed data set is one answer to them."""
+def _listing_settings(data: ConfigDict, training: bool) -> dict[str, Any]:
+    """Returns the settings that decide which files are listed. A packed data set is valid only for these values."""
     keys = ("sets", "train_split") if training else ("test_set", "split", "youtube.all_frames")
     return {key: data[key] for key in (*keys, "davis.year", "davis.resolution", "youtube.year")}
 
 
 def pack(data: ConfigDict, folder: Path) -> None:
-    """Packs the files that this config trains and evaluates on."""
-    catalogues = {f"train_{number}": found for number, found in enumerate(training_catalogues(data))}
+    """Packs the files that this config trains and evaluates on. Each video is one group: its frames, then its masks."""
+    catalogues = {f"train_{index}": catalogue for index, catalogue in enumerate(training_catalogues(data))}
     with suppress(NothingToScore):
-        catalogues["held_out"] = held_out_catalogue(data)
-    files: dict[str, list[list[File]]] = {}
+        catalogues[_HELD_OUT] = held_out_catalogue(data)
+    groups_by_split: dict[str, list[list[File]]] = {}
     index = {}
     for split, catalogue in catalogues.items():
         groups = [[*video.frames, *video.masks.values()] for video in catalogue.listings]
-        stored = next((other for other in files if files[other] == groups), split)  # The same videos go in once.
-        files[stored] = groups
-        videos = [[x.name, list(x.masks), list(x.given), list(x.submitted)] for x in catalogue.listings]
+        # Splits that consist of the same files share one copy of them.
+        stored_as = next((other for other in groups_by_split if groups_by_split[other] == groups), split)
+        groups_by_split[stored_as] = groups
         index[split] = {
             **catalogue._asdict(),
-            "listings": videos,
-            "stored": stored,
-            "choices": _choices(data, split != "held_out"),
+            "listings": [_listing_to_json(video) for video in catalogue.listings],
+            "stored": stored_as,
+            "choices": _listing_settings(data, training=split != _HELD_OUT),
         }
-    write_packed(folder, files, index)
+    write_packed(folder, groups_by_split, index)
 
 
-def _unpacked(root: Path, data: ConfigDict, training: bool) -> list[Catalogue]:
-    files, index = read_packed(root)
+def _listing_to_json(video: Listing) -> list:
+    return [video.name, list(video.masks), list(video.given), list(video.submitted)]
+
+
+def _listing_from_json(record: list, files: list[File]) -> Listing:
+    name, labelled_times, given, submitted = record
+    frame_count = len(files) - len(labelled_times)
+    masks = dict(zip(labelled_times, files[frame_count:], strict=True))
+    return Listing(name, files[:frame_count], masks, given, submitted)
+
+
+def _read_packed_catalogues(root: Path, data: ConfigDict, training: bool) -> list[Catalogue]:
+    groups_by_split, index = read_packed(root)
     catalogues = []
-    for split in sorted(split for split in index if (split != "held_out") == training):
-        entry = dict(index[split])
-        for key, value in entry.pop("choices").items():
+    for split in sorted(index):
+        is_training_split = split != _HELD_OUT
+        if is_training_split != training:
+            continue
+        fields = dict(index[split])
+        for key, value in fields.pop("choices").items():
             if data[key] != value:
                 raise UsageError(f"{root} was packed with data.{key}={value}, not {data[key]}. Pack it again.")
-        listings = []
-        for (name, labelled, given, submitted), group in zip(
-            entry.pop("listings"), files[entry.pop("stored")], strict=True
-        ):
-            count = len(group) - len(labelled)
-            listings.append(
-                Listing(name, group[:count], dict(zip(labelled, group[count:], strict=True)), given, submitted)
-            )
-        catalogues.append(Catalogue(listings=listings, **entry))
+        videos = zip(fields.pop("listings"), groups_by_split[fields.pop("stored")], strict=True)
+        catalogues.append(Catalogue(listings=[_listing_from_json(record, files) for record, files in videos], **fields))
     if not catalogues:
         raise NothingToScore(f"{root} was packed without held-out videos.")
     return catalogues

@@ -1,4 +1,4 @@
-"""Training clips: which frames of a video, and their augmentation."""
+"""Sampling training clips from a video, and augmenting them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,11 @@ from jaxtrain.data.masks import VOID, object_ids
 from jaxtrain.recipes.vos.data.catalogue import is_static
 from jaxtrain.recipes.vos.data.videos import Video
 
-FILL = (124, 116, 104)  # The ImageNet mean.
-_START_PIXELS, _START_ATTEMPTS, _CLIP_ATTEMPTS, _CROP_ATTEMPTS = 200, 20, 5, 10
+PADDING_COLOUR = (124, 116, 104)  # The mean colour of ImageNet, which is 0 after normalisation.
+_MIN_REFERENCE_PIXELS = 200  # A reference frame should have more pixels than this that are not background.
+_REFERENCE_ATTEMPTS = 20
+_CLIP_ATTEMPTS = 5
+_CROP_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class ClipSettings:
     """The keys of the config's `data` section that say how training clips are sampled and augmented."""
 
     clip_length: int
-    reference_frames: int  # How many frames of a clip come with their labels.
+    reference_frames: int  # The number of frames at the start of a clip whose labels the network is given.
     max_gap: int
     youtube_max_gap: int
     short_edge: int
@@ -35,7 +38,7 @@ class ClipSettings:
     merge_clips: int
     merge_same_video: float
     repeats: int
-    is_static: bool  # Whether every labelled frame is an image of its own.
+    is_static: bool  # Whether every labelled frame is treated as a separate static image.
 
     @classmethod
     def from_config(cls, data: ConfigDict) -> Self:
@@ -48,130 +51,154 @@ class ClipSettings:
 
 class Clip(NamedTuple):
     frames: np.ndarray  # RGB uint8 (T, H, W, 3).
-    labels: np.ndarray  # uint8 (T, H, W): background, the objects 1..object_count, and void.
+    labels: np.ndarray  # uint8 (T, H, W), holding 0 for the background, 1..object_count, and void.
     object_count: int
 
 
 def reflect(positions: np.ndarray, length: int) -> np.ndarray:
-    """Folds positions past the end back into 0..length - 1, without repeating the end."""
+    """Reflects positions past the end back into 0..length - 1, without repeating the end."""
     last = length - 1
-    return last - np.abs(positions % (2 * last) - last) if last else np.zeros_like(positions)
+    if last == 0:
+        return np.zeros_like(positions)
+    return last - np.abs(positions % (2 * last) - last)
 
 
 def sample_times(
     video: Video, rng: np.random.Generator, length: int, max_gap: int, extra_reference: bool = False
 ) -> list[int]:
-    """Labelled frames at random gaps, forwards or backwards. Where possible the first shows all objects of the rest.
+    """Returns `length` labelled frames at random gaps, forwards or backwards in time.
 
-    With `extra_reference`, the `length` frames follow a first one from elsewhere in the video.
+    It tries a few times to find a clip whose first frame shows all of its objects. With `extra_reference`, a further
+    frame from elsewhere in the video is put first.
     """
-    order = video.labelled[::-1] if rng.random() < 0.5 else video.labelled
+    labelled = video.labelled[::-1] if rng.random() < 0.5 else video.labelled
 
     def draw_reference() -> int:
-        starts = rng.integers(len(order), size=_START_ATTEMPTS)
-        return next((i for i in starts if np.count_nonzero(video.mask(order[i])) > _START_PIXELS), 0)
+        for position in rng.integers(len(labelled), size=_REFERENCE_ATTEMPTS):
+            if np.count_nonzero(video.mask(labelled[position])) > _MIN_REFERENCE_PIXELS:
+                return position
+        return 0
 
     for _ in range(_CLIP_ATTEMPTS):
-        reference, offsets = draw_reference(), np.cumsum([0, *rng.integers(1, max_gap + 1, length - 1)])
-        positions = reference + offsets
+        reference = draw_reference()
+        offsets = np.cumsum([0, *rng.integers(1, max_gap + 1, length - 1)])
         if extra_reference:
-            positions = rng.integers(max(1, len(order) - offsets[-1])) + offsets
+            positions = rng.integers(max(1, len(labelled) - offsets[-1])) + offsets
             for _ in range(_CLIP_ATTEMPTS):
-                if positions[0] < reference <= positions[-1]:  # It would show what is to be predicted.
+                # A reference frame from within the clip would give away the labels that are to be predicted.
+                if positions[0] < reference <= positions[-1]:
                     reference = draw_reference()
             positions = np.array([reference, *positions])
-        times = [order[position] for position in reflect(positions, len(order))]
-        first, *later = (set(object_ids(video.mask(time))) for time in times)
-        if all(objects <= first for objects in later):
+        else:
+            positions = reference + offsets
+        times = [labelled[position] for position in reflect(positions, len(labelled))]
+        first_objects, *later_objects = (set(object_ids(video.mask(time))) for time in times)
+        if all(objects <= first_objects for objects in later_objects):
             break
     return times
 
 
-def keep_objects(
+def select_objects(
     frames: np.ndarray, labels: np.ndarray, rng: np.random.Generator, min_pixels: int, max_objects: int
 ) -> Clip:
-    """Numbers from 1 the objects that are large enough in the first frame. The others become background."""
-    kept = _large_objects(labels[0], min_pixels)
-    if len(kept) > max_objects:
-        kept = np.sort(rng.choice(kept, max_objects, replace=False))
-    table = np.zeros(256, np.uint8)
-    table[kept], table[VOID] = np.arange(1, len(kept) + 1), VOID
-    return Clip(frames, table[labels], len(kept))
+    """Keeps up to `max_objects` objects that are large enough in the first frame, and renumbers them from 1.
+
+    The other objects become background.
+    """
+    selected = _large_objects(labels[0], min_pixels)
+    if len(selected) > max_objects:
+        selected = np.sort(rng.choice(selected, max_objects, replace=False))
+    new_labels = np.zeros(256, np.uint8)
+    new_labels[selected] = np.arange(1, len(selected) + 1)
+    new_labels[VOID] = VOID
+    return Clip(frames, new_labels[labels], len(selected))
 
 
 def _large_objects(labels: np.ndarray, min_pixels: int) -> np.ndarray:
-    return np.flatnonzero(np.bincount(labels.ravel(), minlength=256)[1:VOID] > min_pixels) + 1
+    """Returns the ids of the objects that have more than `min_pixels` pixels."""
+    areas = np.bincount(labels.ravel(), minlength=256)
+    return np.flatnonzero(areas[1:VOID] > min_pixels) + 1
 
 
-class _Window(NamedTuple):
-    """A part of a rescaled image. Only that part is ever computed."""
+class _ResizedCrop(NamedTuple):
+    """A crop of a resized image, which is computed without resizing the rest. All fields are (y, x)."""
 
-    step: np.ndarray  # Source pixels per pixel, as (y, x), like the next two.
-    corner: np.ndarray
+    step: np.ndarray  # The number of source pixels for each resized pixel.
+    corner: np.ndarray  # The crop's top left corner in the resized image.
     size: np.ndarray
 
-    def of_frame(self, frame: np.ndarray) -> np.ndarray:
-        (step_y, step_x), (y, x) = self.step, (self.corner + 0.5) * self.step - 0.5
-        source = np.array([[step_x, 0, x], [0, step_y, y]])
+    def apply_to_frame(self, frame: np.ndarray) -> np.ndarray:
+        step_y, step_x = self.step
+        top, left = (self.corner + 0.5) * self.step - 0.5
+        to_source = np.array([[step_x, 0, left], [0, step_y, top]])
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(frame, source, self.size[::-1].tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        return cv2.warpAffine(frame, to_source, self.size[::-1].tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
 
-    def of_mask(self, mask: np.ndarray) -> np.ndarray:
-        rows, columns = (((first + np.arange(n)) * step).astype(int) for step, first, n in zip(*self, strict=True))
-        return mask[rows][:, columns]
+    def apply_to_mask(self, mask: np.ndarray) -> np.ndarray:
+        def source_indices(axis: int) -> np.ndarray:
+            return ((self.corner[axis] + np.arange(self.size[axis])) * self.step[axis]).astype(int)
+
+        return mask[source_indices(0)][:, source_indices(1)]
 
 
-def _draw_window(mask: np.ndarray, rng: np.random.Generator, settings: ClipSettings) -> _Window:
+def _draw_crop(mask: np.ndarray, rng: np.random.Generator, settings: ClipSettings) -> _ResizedCrop:
+    """Draws a scale, and then tries a few times to find a crop that holds a large enough object."""
     shape = np.array(mask.shape)
-    scaled = np.maximum(1, np.round(shape * rng.uniform(*settings.scale) * settings.short_edge / shape.min())).astype(
-        int
-    )
-    size = np.minimum(scaled, settings.crop)
+    resized_shape = np.round(shape * rng.uniform(*settings.scale) * settings.short_edge / shape.min())
+    resized_shape = np.maximum(1, resized_shape).astype(int)
+    size = np.minimum(resized_shape, settings.crop)
     for _ in range(_CROP_ATTEMPTS):
-        window = _Window(shape / scaled, rng.integers(scaled - size + 1), size)
-        if len(_large_objects(window.of_mask(mask), settings.min_object_pixels)):
+        crop = _ResizedCrop(step=shape / resized_shape, corner=rng.integers(resized_shape - size + 1), size=size)
+        if len(_large_objects(crop.apply_to_mask(mask), settings.min_object_pixels)):
             break
-    return window
+    return crop
 
 
-def strong_jitter(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The first colour step of augmentation v2."""
-    return (
-        colour.jitter(frame, rng, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
-        if rng.random() < 0.8
-        else frame
-    )
+def random_colour_jitter(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Applies the colour jitter of `data.augmentation=v2`."""
+    if rng.random() < 0.8:
+        return colour.jitter(frame, rng, brightness=0.4, contrast=0.4, saturation=0.2, hue=0.1)
+    return frame
 
 
-def wash_out(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The other two."""
-    frame = colour.greyscale(frame) if rng.random() < 0.2 else frame
-    return colour.blur(frame, rng.uniform(0.1, 2)) if rng.random() < 0.3 else frame
+def random_greyscale_and_blur(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Applies the two steps of `data.augmentation=v2` that follow its colour jitter."""
+    if rng.random() < 0.2:
+        frame = colour.greyscale(frame)
+    if rng.random() < 0.3:
+        frame = colour.blur(frame, sigma=rng.uniform(0.1, 2))
+    return frame
 
 
 def video_clip(
     video: Video, times: Sequence[int], rng: np.random.Generator, settings: ClipSettings, max_objects: int
 ) -> Clip:
-    """The given frames, augmented and `data.crop` pixels square. Geometry is drawn once, colour per frame."""
-    window = _draw_window(video.mask(times[0]), rng, settings)
-    mirrored, spare = rng.random() < 0.5, settings.crop - window.size
-    top, left = rng.integers(spare + 1)
+    """Returns the frames at `times`, augmented, and cropped or padded to a square of side `data.crop`.
 
-    def placed(image: np.ndarray, fill: Sequence[int]) -> np.ndarray:
-        margins = top, spare[0] - top, left, spare[1] - left
-        return cv2.copyMakeBorder(cv2.flip(image, 1) if mirrored else image, *margins, cv2.BORDER_CONSTANT, value=fill)
+    The scale, the crop and the flip are drawn once for the clip, and the colour augmentation for each frame.
+    """
+    crop = _draw_crop(video.mask(times[0]), rng, settings)
+    mirrored = rng.random() < 0.5
+    padding = settings.crop - crop.size
+    top, left = rng.integers(padding + 1)
+    bottom, right = padding - (top, left)
 
-    frames = [window.of_frame(video.frame(time)) for time in times]
-    frames = [wash_out(strong_jitter(frame, rng), rng) for frame in frames] if settings.augmentation == "v2" else frames
-    labels = np.stack([placed(window.of_mask(video.mask(time)), [0]) for time in times])
-    return keep_objects(
-        np.stack([placed(x, FILL) for x in frames]), labels, rng, settings.min_object_pixels, max_objects
-    )
+    def flip_and_pad(image: np.ndarray, fill: Sequence[int]) -> np.ndarray:
+        if mirrored:
+            image = cv2.flip(image, 1)
+        return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
+
+    frames = [crop.apply_to_frame(video.frame(time)) for time in times]
+    if settings.augmentation == "v2":
+        frames = [random_greyscale_and_blur(random_colour_jitter(frame, rng), rng) for frame in frames]
+    frames = [flip_and_pad(frame, PADDING_COLOUR) for frame in frames]
+    labels = [flip_and_pad(crop.apply_to_mask(video.mask(time)), [0]) for time in times]
+    return select_objects(np.stack(frames), np.stack(labels), rng, settings.min_object_pixels, max_objects)
 
 
 def merge(below: Clip, above: Clip, rng: np.random.Generator, min_pixels: int, max_objects: int) -> Clip:
-    """Pastes the objects of one clip over another, frame by frame."""
+    """Pastes the objects of one clip over another, frame by frame (copy-paste augmentation)."""
     pasted = (above.labels > 0) & (above.labels != VOID)
     frames = np.where(pasted[..., None], above.frames, below.frames)
     labels = np.where(pasted, above.labels + np.uint8(below.object_count), below.labels)
-    return keep_objects(frames, labels, rng, min_pixels, max_objects)
+    return select_objects(frames, labels, rng, min_pixels, max_objects)

@@ -1,14 +1,15 @@
-"""Opening data sets: from listed files to videos that have been checked."""
+"""Opening data sets: validating the listed files, and wrapping them as videos that are decoded on demand."""
 
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import File, image_size, read_frame
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
@@ -18,133 +19,163 @@ from jaxtrain.recipes.vos.data.catalogue import (
     Catalogue,
     held_out_catalogue,
     is_static,
-    shares_videos,
+    overlaps_training_data,
     training_catalogues,
 )
-from jaxtrain.recipes.vos.data.videos import DataSet, GeneratedVideos, Listing, Video
+from jaxtrain.recipes.vos.data.videos import DataSet, GeneratedVideos, Listing, SceneSettings, Video
 
 log = logging.getLogger(__name__)
-_TRAINING_SCENES = 100_000
-_DAVIS_HEIGHT = 480
-_REASONS_SHOWN = 10
-_FEWEST_TO_DIVIDE = 3
+_GENERATED_TRAINING_VIDEOS = 100_000
+_DAVIS_SCORING_HEIGHT = 480
+_MAX_ERRORS_SHOWN = 10
+_MIN_VIDEOS_TO_SPLIT = 3
+
+ReadMask = Callable[[File, tuple[int, int]], np.ndarray]  # It takes the frames' size, and returns the labels (H, W).
 
 
 def training_sets(data: ConfigDict) -> list[DataSet]:
+    """Opens the data sets to train on, or generated videos if `data.root` is empty."""
     if not data.root:
-        return [DataSet("generated", GeneratedVideos(data.generated, "train", _TRAINING_SCENES))]
-    sets = []
+        scenes = settings_from(SceneSettings, data.generated)
+        return [DataSet("generated", GeneratedVideos(scenes, "train", _GENERATED_TRAINING_VIDEOS))]
+    datasets = []
     for catalogue in training_catalogues(data):
-        opened = _opened(catalogue, data, "Training data", check=not is_static(data))
-        sets.append(_divided(opened, data, data.train_split) if catalogue.also_trained_on else opened)
-    return sets
+        dataset = _open_catalogue(catalogue, data, "Training data", validate=not is_static(data))
+        if catalogue.also_trained_on:
+            dataset = _select_split(dataset, data, data.train_split)
+        datasets.append(dataset)
+    return datasets
 
 
 def held_out_set(data: ConfigDict, whole: bool = False) -> DataSet:
     """Opens `data.split`. Data without splits is taken `whole` on request, or if the weights were not trained on it."""
     if not data.root:
-        videos = GeneratedVideos(data.generated, data.split, data.generated.test)
+        videos = GeneratedVideos(settings_from(SceneSettings, data.generated), data.split, data.generated.test)
         return DataSet("generated", videos, trained_on=data.split == "train")
     catalogue = held_out_catalogue(data)
-    full_resolution = catalogue.kind == "davis" and data.davis.resolution != "480p"
-    opened = _opened(catalogue, data, "Test data", check=True)._replace(output_height=_DAVIS_HEIGHT * full_resolution)
+    dataset = _open_catalogue(catalogue, data, "Test data", validate=True)
+    if catalogue.kind == "davis" and data.davis.resolution != "480p":
+        dataset = dataset._replace(output_height=_DAVIS_SCORING_HEIGHT)
     if whole or not data.trained_on:
-        return opened
+        return dataset
     if catalogue.also_trained_on:
-        return _divided(opened, data, data.split)
-    return opened._replace(trained_on=shares_videos(catalogue, data))
+        return _select_split(dataset, data, data.split)
+    return dataset._replace(trained_on=overlaps_training_data(catalogue, data))
 
 
-def _divided(found: DataSet, data: ConfigDict, split: str) -> DataSet:
-    """Returns one split of videos that have none, by `data.val_share`. Too few of them stay whole."""
-    scorable = [video.name for video in found.videos if video.scored_times]
-    if split == WHOLE or len(scorable) < _FEWEST_TO_DIVIDE or not data.val_share:
-        return found._replace(trained_on=True)
-    held_out, training = held_out_names(scorable, data), split == data.train_split
-    if training:
+def _select_split(dataset: DataSet, data: ConfigDict, split: str) -> DataSet:
+    """Returns the trained or the held-out part, by `data.val_share`, of data without splits. Few videos stay whole."""
+    scorable = [video.name for video in dataset.videos if video.scored_times]
+    if split == WHOLE or len(scorable) < _MIN_VIDEOS_TO_SPLIT or not data.val_share:
+        return dataset._replace(trained_on=True)
+    held_out = held_out_names(scorable, data)
+    if split == data.train_split:
         log.info("By data.val_share, these videos are held out: %s.", some(sorted(held_out)))
-    return found._replace(videos=[x for x in found.videos if (x.name in held_out) != training], trained_on=training)
+        videos = [video for video in dataset.videos if video.name not in held_out]
+        return dataset._replace(videos=videos, trained_on=True)
+    videos = [video for video in dataset.videos if video.name in held_out]
+    return dataset._replace(videos=videos, trained_on=False)
 
 
-def _opened(catalogue: Catalogue, data: ConfigDict, title: str, check: bool) -> DataSet:
-    """A user's own videos are read through here, so that what is wrong with them shows before training."""
-    read = ByteCache(operator.call, cache_budget(data.cached_gb, data.workers), data.cached_frames)
-    check &= catalogue.kind == "folders"
-    videos, reasons, objects = [], {}, 0
-    for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if check else True):
-        reader = _mask_reader(catalogue, data.masks)
+def _open_catalogue(catalogue: Catalogue, data: ConfigDict, title: str, validate: bool) -> DataSet:
+    """Opens a catalogue's videos, and leaves out the unusable ones.
+
+    With `validate`, a user's own videos are read through now, so that their faults show up before training. Those of
+    the benchmarks are trusted.
+    """
+    validate = validate and catalogue.kind == "folders"
+    cached_call = ByteCache(operator.call, cache_budget(data.cached_gb, data.workers), data.cached_frames)
+    videos = []
+    errors = {}
+    object_count = 0
+    for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if validate else True):
+        read_mask = _make_mask_reader(catalogue, data.masks)
         try:
-            if check:
-                listing, found = _surveyed(listing, reader)
-                objects += found
-            videos.append(_video(listing, reader, read))
+            if validate:
+                _validate_files(listing)
+                first_appearances = _first_appearances(listing, read_mask)
+                object_count += len(first_appearances)
+                listing = listing._replace(given=sorted(set(first_appearances.values())))
+            videos.append(_open_video(listing, read_mask, cached_call))
         except UsageError as error:
-            reasons[listing.name] = str(error)
+            errors[listing.name] = str(error)
 
-    unusable = "".join(f"\n  {name}: {reasons[name]}" for name in list(reasons)[:_REASONS_SHOWN])
     if not videos:
-        raise UsageError(f"data.root={data.root} holds no usable video.{unusable}")
-    counts = (
-        f"{sum(len(x.frame_names) for x in videos)} frames, {sum(len(x.labelled) for x in videos)} of them labelled"
-    )
-    log.info("%s: %d videos, %s%s.", title, len(videos), counts, f", {objects} objects" if check else "")
-    if reasons:
-        log.warning("%d videos are unusable and left out:%s", len(reasons), unusable)
-    return DataSet(catalogue.kind, videos, unusable=reasons)
+        raise UsageError(f"data.root={data.root} holds no usable video.{_format_errors(errors)}")
+    objects = f", {object_count} objects" if validate else ""
+    log.info("%s: %s%s.", title, _format_counts(videos), objects)
+    if errors:
+        log.warning("%d videos are unusable and left out:%s", len(errors), _format_errors(errors))
+    return DataSet(catalogue.kind, videos, unusable=errors)
 
 
-def _mask_reader(catalogue: Catalogue, masks: ConfigDict) -> Callable[..., np.ndarray]:
+def _format_counts(videos: Sequence[Video]) -> str:
+    frames = sum(len(video.frame_names) for video in videos)
+    labelled = sum(len(video.labelled) for video in videos)
+    return f"{len(videos)} videos, {frames} frames, {labelled} of them labelled"
+
+
+def _format_errors(errors: Mapping[str, str]) -> str:
+    return "".join(f"\n  {name}: {errors[name]}" for name in list(errors)[:_MAX_ERRORS_SHOWN])
+
+
+def _make_mask_reader(catalogue: Catalogue, masks: ConfigDict) -> ReadMask:
+    """Returns a reader for the masks of one video."""
     reader = MaskReader(masks.white, masks.threshold)
 
-    def merged(file: File, size: tuple[int, int]) -> np.ndarray:
+    def read_as_one_object(file: File, size: tuple[int, int]) -> np.ndarray:
         labels = reader(file, size)
         return np.where(labels == VOID, labels, labels > 0)
 
-    return merged if catalogue.one_object else reader
+    return read_as_one_object if catalogue.one_object else reader
 
 
-def _surveyed(listing: Listing, reader: Callable[..., np.ndarray]) -> tuple[Listing, int]:
-    """The listing with the masks where objects first appear as given, and the number of objects."""
+def _validate_files(listing: Listing) -> None:
+    """Raises `UsageError` unless the video has frames of one size, and a mask for at least one of them."""
+    if not listing.frames:
+        raise UsageError("it has no frames.")
     if not listing.masks:
-        lack = (
-            f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png" if listing.frames else ""
-        )
-        raise UsageError(f"{lack or 'it has no frames'}.")
-    if listing.strays:
-        log.warning("These masks are named after no frame and are left out: %s.", some(map(str, listing.strays)))
+        raise UsageError(f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png.")
+    if listing.unmatched_masks:
+        names = some(map(str, listing.unmatched_masks))
+        log.warning("These masks are named after no frame and are left out: %s.", names)
     size = image_size(listing.frames[0])
     for frame in listing.frames:
         if image_size(frame) != size:
             raise UsageError(f"{frame} is not the size of the first frame.")
-    seen: set[int] = set()
-    given = []
-    for position, mask in sorted(listing.masks.items()):
-        if new := set(object_ids(reader(mask, size))) - seen:
-            given.append(position)
-            seen |= new
-    if not seen:
+
+
+def _first_appearances(listing: Listing, read_mask: ReadMask) -> dict[int, int]:
+    """Reads all masks in order, and returns the first frame in which each object is labelled, by the object's id."""
+    size = image_size(listing.frames[0])
+    first_times: dict[int, int] = {}
+    for time, mask in sorted(listing.masks.items()):
+        for object_id in object_ids(read_mask(mask, size)):
+            first_times.setdefault(object_id, time)
+    if not first_times:
         raise UsageError("its masks show no object.")
-    return listing._replace(given=given), len(seen)
+    return first_times
 
 
-def _video(listing: Listing, reader: Callable[..., np.ndarray], read: Callable) -> Video:
+def _open_video(listing: Listing, read_mask: ReadMask, cached_call: Callable[..., np.ndarray]) -> Video:
+    """Returns a video that reads its files on demand. `cached_call(function, *arguments)` caches what they hold."""
     labelled = sorted(listing.masks)
 
     @cache
-    def size() -> tuple[int, int]:
-        """Also shows the reader the first mask before any other, whichever is asked for first."""
-        found = image_size(listing.frames[0])
-        read(reader, listing.masks[labelled[0]], found)
-        return found
+    def frame_size() -> tuple[int, int]:
+        size = image_size(listing.frames[0])
+        # The reader's first mask decides what 255 and the colours mean, so it must not depend on the order of access.
+        cached_call(read_mask, listing.masks[labelled[0]], size)
+        return size
 
     def frame(time: int) -> np.ndarray:
-        pixels = read(read_frame, listing.frames[time])
-        if pixels.shape[:2] != size():
+        pixels = cached_call(read_frame, listing.frames[time])
+        if pixels.shape[:2] != frame_size():
             raise UsageError(f"{listing.frames[time]} is not the size of its video's first frame.")
         return pixels
 
     def mask(time: int) -> np.ndarray:
-        return read(reader, listing.masks[time], size())
+        return cached_call(read_mask, listing.masks[time], frame_size())
 
-    names = [file.stem for file in listing.frames]
-    return Video(listing.name, names, labelled, frame, mask, listing.given, listing.submitted)
+    frame_names = [file.stem for file in listing.frames]
+    return Video(listing.name, frame_names, labelled, frame, mask, listing.given, listing.submitted)

@@ -1,4 +1,4 @@
-"""Which files make up the videos of DAVIS, of YouTube-VOS and of a user's own folders."""
+"""Listing the files of each video in the layouts of DAVIS, of YouTube-VOS and of a user's own folders."""
 
 from pathlib import Path, PurePath
 
@@ -8,118 +8,163 @@ from jaxtrain.data.images import list_folders, list_frames
 from jaxtrain.data.splits import HELD_OUT_SPLITS, stored_split
 from jaxtrain.data.text import read_json, read_text
 from jaxtrain.errors import NothingToScore, UsageError, some, unknown
-from jaxtrain.recipes.vos.data.videos import Listing, by_name
+from jaxtrain.recipes.vos.data.videos import Listing, pair_by_name
 
-# How the original names the data sets in one folder.
-COLLECTION = {"davis": "DAVIS", "youtube": "YTB", "static": "Static"}
-_FRAME_FOLDERS, _MASK_FOLDERS = ("jpegimages", "frames", "images"), ("annotations", "masks", "ground_truth_mask")
-_SPLIT_SPELLINGS = {"training": "train", "testing": "test"}
+# The original code keeps each data set in a folder of this name, side by side.
+SET_FOLDERS = {"davis": "DAVIS", "youtube": "YTB", "static": "Static"}
+_FRAME_FOLDERS = ("jpegimages", "frames", "images")
+_MASK_FOLDERS = ("annotations", "masks", "ground_truth_mask")
+_SPLIT_ALIASES = {"training": "train", "testing": "test"}
 
 
-def kind_of(root: Path) -> str:
+def detect_layout(root: Path) -> str:
+    """Returns `davis`, `youtube` or `folders`."""
     if (root / "ImageSets").is_dir():
         return "davis"
-    return "youtube" if any(root.glob("*/meta.json")) or any(root.glob("20??/*/meta.json")) else "folders"
+    if any(root.glob("*/meta.json")) or any(root.glob("20??/*/meta.json")):
+        return "youtube"
+    return "folders"
 
 
 def list_videos(root: Path, data: ConfigDict, split: str, training: bool) -> list[Listing]:
-    kind = kind_of(root)
-    if kind == "youtube":
-        return _youtube(root, data.youtube, split, training)
-    return _davis(root, data.davis, split) if kind == "davis" else _folders(root, data, split)
+    layout = detect_layout(root)
+    if layout == "davis":
+        return _list_davis(root, data.davis, split)
+    if layout == "youtube":
+        return _list_youtube(root, data.youtube, split, training)
+    return _list_user_folders(root, data, split)
 
 
-def _no_such_split(root: Path, split: str, found: list[str]) -> UsageError:
-    error = unknown(f"split of {root}", split, found)
+def _missing_split_error(root: Path, split: str, available: list[str]) -> UsageError:
+    """Returns the error for a split that the data lacks. Training can go on without the default one, `val`."""
+    error = unknown(f"split of {root}", split, available)
     return NothingToScore(*error.args) if split == "val" else error
 
 
-def _checked_name(name: str, origin: Path) -> str:
-    """A video's name becomes a folder of the output, so it must not lead out of it."""
+def _require_plain_name(name: str, origin: Path) -> None:
+    """Rejects a video's name that is a path, because it also names an output folder and could lead outside it."""
     if PurePath(name).name != name or name == "..":
         raise UsageError(f"{origin} lists {name!r}, which is not the name of a video's folder.")
-    return name
 
 
 def is_davis_2016(root: Path, davis: ConfigDict) -> bool:
     return davis.year == 2016 or not (root / "ImageSets" / str(davis.year)).is_dir()
 
 
-def _davis(root: Path, davis: ConfigDict, split: str) -> list[Listing]:
+def _list_davis(root: Path, davis: ConfigDict, split: str) -> list[Listing]:
+    frame_root = root / "JPEGImages"
     resolution = davis.resolution
-    if resolution != "480p" and not (root / "JPEGImages" / resolution).is_dir():
-        resolution = "1080p" if (root / "JPEGImages" / "1080p").is_dir() else resolution  # As 2016 names it.
-    # The 2016 release lists frames under the resolution's name; the 2017 one lists videos under the year's.
-    folders = (root / "ImageSets" / name for name in (str(davis.year), resolution))
-    lists = next(filter(None, ({path.stem: path for path in sorted(x.glob("*.txt"))} for x in folders)), {})
-    if not lists:
-        raise UsageError(f"{root} has no list of videos: expected ImageSets/{davis.year}/{split}.txt.")
-    if split not in lists:
-        raise _no_such_split(root, split, list(lists))
-    lines = [line.strip() for line in read_text(lists[split]).splitlines() if line.strip()]
-    names = dict.fromkeys(PurePath(x.split()[0]).parent.name if "JPEGImages/" in x else x for x in lines)
-    if not names:
-        raise UsageError(f"{lists[split]} lists no videos.")
+    if resolution != "480p" and not (frame_root / resolution).is_dir() and (frame_root / "1080p").is_dir():
+        resolution = "1080p"  # DAVIS 2016 has this name for the full resolution.
+    split_file = _find_davis_split_file(root, davis.year, resolution, split)
 
     listings = []
-    for name in names:
-        mask_folder = root / "Annotations" / resolution / _checked_name(name, lists[split])
-        frame_folder, masks = root / "JPEGImages" / resolution / name, list_frames(mask_folder)
-        frames = list_frames(frame_folder) if (root / "JPEGImages").is_dir() else masks  # Scoring needs no frames.
-        listing = by_name(name, frames, masks)
+    for name in _read_davis_video_names(split_file):
+        _require_plain_name(name, split_file)
+        mask_folder = root / "Annotations" / resolution / name
+        frame_folder = frame_root / resolution / name
+        masks = list_frames(mask_folder)
+        frames = list_frames(frame_folder) if frame_root.is_dir() else masks  # Scoring works without the frames.
+        listing = pair_by_name(name, frames, masks)
         if not listing.masks:
-            lack = f"{mask_folder} has no mask of its frames" if frames else f"{frame_folder} has no frames"
-            raise UsageError(f"{lists[split]} lists {name!r}, but {lack}.")
+            problem = f"{mask_folder} has no mask of its frames" if frames else f"{frame_folder} has no frames"
+            raise UsageError(f"{split_file} lists {name!r}, but {problem}.")
         listings.append(listing._replace(given=[min(listing.masks)]))
     return listings
 
 
-def _youtube(root: Path, youtube: ConfigDict, split: str, training: bool) -> list[Listing]:
-    root = root if any(root.glob("*/meta.json")) else root / str(youtube.year)
-    splits = {path.parent.name: path for path in sorted(root.glob("*/meta.json"))}
-    if not splits:
-        raise UsageError(f"There is no YouTube-VOS {youtube.year} in {root.parent}. Set data.youtube.year.")
-    if (meta := splits.get("valid" if split == "val" and split not in splits else split)) is None:
-        raise _no_such_split(root, split, list(splits))
-    try:
-        videos = {
-            _checked_name(name, meta): [sorted(entry["frames"]) for entry in video["objects"].values()]
-            for name, video in read_json(meta)["videos"].items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"{meta} does not map videos to objects to frames, as YouTube-VOS does ({error!r})."
-        ) from error
+def _find_davis_split_file(root: Path, year: int, resolution: str, split: str) -> Path:
+    # DAVIS 2017 keeps its split files in a folder named after the year, and DAVIS 2016 after the resolution.
+    for folder in (str(year), resolution):
+        split_files = {path.stem: path for path in sorted((root / "ImageSets" / folder).glob("*.txt"))}
+        if split in split_files:
+            return split_files[split]
+        if split_files:
+            raise _missing_split_error(root, split, list(split_files))
+    raise UsageError(f"{root} has no list of videos: expected ImageSets/{year}/{split}.txt.")
 
+
+def _read_davis_video_names(split_file: Path) -> list[str]:
+    """Returns the videos in a split file, whose lines are names (2017) or the paths of a frame and its mask (2016)."""
+    lines = [line.strip() for line in read_text(split_file).splitlines() if line.strip()]
+    if not lines:
+        raise UsageError(f"{split_file} lists no videos.")
+    names = [PurePath(line.split()[0]).parent.name if "JPEGImages/" in line else line for line in lines]
+    return list(dict.fromkeys(names))
+
+
+def _list_youtube(root: Path, youtube: ConfigDict, split: str, training: bool) -> list[Listing]:
+    if not any(root.glob("*/meta.json")):
+        root = root / str(youtube.year)
+    meta_files = {path.parent.name: path for path in sorted(root.glob("*/meta.json"))}
+    if not meta_files:
+        raise UsageError(f"There is no YouTube-VOS {youtube.year} in {root.parent}. Set data.youtube.year.")
+    folder_name = "valid" if split == "val" and split not in meta_files else split
+    if folder_name not in meta_files:
+        raise _missing_split_error(root, split, list(meta_files))
+    meta_file = meta_files[folder_name]
+
+    min_frames = 2 if training else 1  # Training on an object needs a reference frame and a frame to predict.
+    all_frames = youtube.all_frames and not training
     listings = []
-    for name, objects in videos.items():
-        objects = [frames for frames in objects if len(frames) > training]
-        if objects:
-            listings.append(_youtube_video(meta, name, objects, youtube.all_frames and not training))
+    for name, frames_by_object in _read_youtube_meta(meta_file).items():
+        if usable := [frames for frames in frames_by_object if len(frames) >= min_frames]:
+            listings.append(_list_youtube_video(meta_file, name, usable, all_frames))
     return listings
 
 
-def _youtube_video(meta: Path, name: str, objects: list[list[str]], all_frames: bool) -> Listing:
-    """`objects` holds each object's frames."""
-    listed = {frame for frames in objects for frame in frames}
-    folder = meta.parent.with_name(meta.parent.name + "_all_frames" * all_frames) / "JPEGImages" / name
-    frames = list_frames(folder)
+def _read_youtube_meta(meta_file: Path) -> dict[str, list[list[str]]]:
+    """Returns, for each video by name, the sorted names of the frames of each of its objects."""
+    videos = {}
+    try:
+        for name, video in read_json(meta_file)["videos"].items():
+            _require_plain_name(name, meta_file)
+            videos[name] = [sorted(entry["frames"]) for entry in video["objects"].values()]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"{meta_file} does not map videos to objects to frames, as YouTube-VOS does ({error!r})."
+        ) from error
+    return videos
+
+
+def _list_youtube_video(meta_file: Path, name: str, frames_by_object: list[list[str]], all_frames: bool) -> Listing:
+    """Lists the frames that meta.json names and, with `all_frames`, those between them, which are not submitted."""
+    split_folder = meta_file.parent
+    frame_root = split_folder.with_name(f"{split_folder.name}_all_frames") if all_frames else split_folder
+    frame_folder = frame_root / "JPEGImages" / name
+    frames = list_frames(frame_folder)
+    listed = {stem for stems in frames_by_object for stem in stems}
     if missing := listed - {frame.stem for frame in frames}:
-        raise UsageError(f"{meta} lists frame {min(missing)} of {name!r}, but it is not in {folder}.")
-    frames = [x for x in frames if x.stem in listed or (all_frames and min(listed) < x.stem < max(listed))]
+        raise UsageError(f"{meta_file} lists frame {min(missing)} of {name!r}, but it is not in {frame_folder}.")
+    if all_frames:
+        first, last = min(listed), max(listed)
+        frames = [frame for frame in frames if first <= frame.stem <= last]
+    else:
+        frames = [frame for frame in frames if frame.stem in listed]
 
-    listing = by_name(name, frames, list_frames(meta.parent / "Annotations" / name))
-    positions = {frame.stem: position for position, frame in enumerate(frames)}
-    given = sorted({positions[frames[0]] for frames in objects})
-    if unlabelled := [frames[position].stem for position in given if position not in listing.masks]:
-        raise UsageError(f"In {meta}, an object of {name!r} starts at frame {unlabelled[0]}, which has no mask.")
-    return listing._replace(given=given, submitted=sorted(map(positions.__getitem__, listed)) if all_frames else ())
+    listing = pair_by_name(name, frames, list_frames(split_folder / "Annotations" / name))
+    time_by_stem = {frame.stem: time for time, frame in enumerate(frames)}
+    given = sorted({time_by_stem[stems[0]] for stems in frames_by_object})
+    for time in given:
+        if time not in listing.masks:
+            raise UsageError(
+                f"In {meta_file}, an object of {name!r} starts at frame {frames[time].stem}, which has no mask."
+            )
+    submitted = sorted(time_by_stem[stem] for stem in listed) if all_frames else ()
+    return listing._replace(given=given, submitted=submitted)
 
 
-def _frames_and_masks(folder: Path) -> tuple[Path, Path] | None:
-    inside = {path.name.lower(): path for path in list_folders(folder)}
-    frames, masks = ([inside[name] for name in names if name in inside] for names in (_FRAME_FOLDERS, _MASK_FOLDERS))
-    return (frames[0], masks[0]) if frames and masks else None
+def _find_frames_and_masks(folder: Path) -> tuple[Path, Path] | None:
+    """Returns the subfolders of frames and of masks, if the folder has both under one of their usual names."""
+    subfolders = {path.name.lower(): path for path in list_folders(folder)}
+    frame_folders = [subfolders[name] for name in _FRAME_FOLDERS if name in subfolders]
+    mask_folders = [subfolders[name] for name in _MASK_FOLDERS if name in subfolders]
+    return (frame_folders[0], mask_folders[0]) if frame_folders and mask_folders else None
+
+
+def _is_single_video(folder: Path) -> bool:
+    frames_and_masks = _find_frames_and_masks(folder)
+    return bool(frames_and_masks and list_frames(frames_and_masks[0]))
 
 
 def split_folders(root: Path, data: ConfigDict) -> dict[str, Path]:
@@ -127,40 +172,55 @@ def split_folders(root: Path, data: ConfigDict) -> dict[str, Path]:
     folders = {path.name: path for path in list_folders(root)}
     if {"train", "val"} <= folders.keys():
         return folders
-    if data.split_version == 1:
+    if data.split_version == 1:  # Runs of that version knew no other names, and must keep their split when they resume.
         return {}
-    known = {_SPLIT_SPELLINGS.get(name.lower(), name.lower()): path for name, path in folders.items()}
-    if "train" not in known or known.keys().isdisjoint(HELD_OUT_SPLITS):
+    by_standard_name = {_SPLIT_ALIASES.get(name.lower(), name.lower()): path for name, path in folders.items()}
+    if "train" not in by_standard_name or by_standard_name.keys().isdisjoint(HELD_OUT_SPLITS):
         return {}
-    if others := [x.name for name, x in known.items() if name not in ("train", *HELD_OUT_SPLITS) and _is_video(x)]:
+    other_folders = [path for name, path in by_standard_name.items() if name not in ("train", *HELD_OUT_SPLITS)]
+    if loose_videos := [path.name for path in other_folders if _is_single_video(path)]:
         raise UsageError(
-            f"{root} has folders named like splits beside the videos {some(others)}. "
+            f"{root} has folders named like splits beside the videos {some(loose_videos)}. "
             "Move those videos into a split, or rename the folders that are single videos."
         )
-    return folders | known
+    return folders | by_standard_name
 
 
-def _is_video(folder: Path) -> bool:
-    return bool((pair := _frames_and_masks(folder)) and list_frames(pair[0]))
-
-
-def _folders(root: Path, data: ConfigDict, split: str) -> list[Listing]:
-    """`frames/<video>/` beside `masks/<video>/`, or `<video>/frames/` beside `<video>/masks/`, or just the two."""
-    if splits := split_folders(root, data):
-        if (name := stored_split(split, splits.get, data.train_split)) is None:
-            raise _no_such_split(root, split, list(splits))
-        root = splits[name]
-    elif list_folders(root) == [root / "train"] and not _is_video(root / "train"):
-        root = root / "train"
-    if pair := _frames_and_masks(root):
-        pair = (pair[0] / "480p", pair[1] / "480p") if (pair[0] / "480p").is_dir() else pair
-        videos = {path.name: (path, pair[1] / path.name) for path in list_folders(pair[0])}
-        videos = videos or {root.resolve().name: pair}
-    else:
-        videos = {path.name: found for path in list_folders(root) if (found := _frames_and_masks(path))}
+def _list_user_folders(root: Path, data: ConfigDict, split: str) -> list[Listing]:
+    folder = _find_split_folder(root, data, split)
+    videos = _find_video_folders(folder)
     if not videos:
         raise UsageError(
-            f"data.root={root} holds no videos. Expected frames/<video>/ beside masks/<video>/, or <video>/frames/ "
+            f"data.root={folder} holds no videos. Expected frames/<video>/ beside masks/<video>/, or <video>/frames/ "
             "beside <video>/masks/, or the layout of DAVIS or YouTube-VOS."
         )
-    return [by_name(name, list_frames(frames), list_frames(masks)) for name, (frames, masks) in videos.items()]
+    return [pair_by_name(name, list_frames(frames), list_frames(masks)) for name, (frames, masks) in videos.items()]
+
+
+def _find_split_folder(root: Path, data: ConfigDict, split: str) -> Path:
+    """Returns the folder that holds a split's videos or, if the data has no splits, all videos."""
+    if splits := split_folders(root, data):
+        name = stored_split(split, splits.get, data.train_split)
+        if name is None:
+            raise _missing_split_error(root, split, list(splits))
+        return splits[name]
+    train_folder = root / "train"
+    if list_folders(root) == [train_folder] and not _is_single_video(train_folder):
+        return train_folder
+    return root
+
+
+def _find_video_folders(root: Path) -> dict[str, tuple[Path, Path]]:
+    """Returns each video's folders of frames and of masks, by its name.
+
+    They are `<video>/frames/` and `<video>/masks/`, or `frames/<video>/` and `masks/<video>/`, or, for a single video,
+    just `frames/` and `masks/`.
+    """
+    shared_folders = _find_frames_and_masks(root)
+    if shared_folders is None:
+        return {path.name: folders for path in list_folders(root) if (folders := _find_frames_and_masks(path))}
+    frame_root, mask_root = shared_folders
+    if (frame_root / "480p").is_dir():
+        frame_root, mask_root = frame_root / "480p", mask_root / "480p"
+    videos = {path.name: (path, mask_root / path.name) for path in list_folders(frame_root)}
+    return videos or {root.resolve().name: (frame_root, mask_root)}

@@ -1,4 +1,4 @@
-"""Videos with masks, from files or generated."""
+"""Videos with masks, from files or generated. A frame is identified by its time, which is its index in the video."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,67 +6,90 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File
 from jaxtrain.data.scenes import Scene
 
 
 class Listing(NamedTuple):
-    """The files of one video. Frames are referred to by their position."""
+    """The files of one video."""
 
     name: str
     frames: Sequence[File]
-    masks: Mapping[int, File]
-    given: Sequence[int] = ()  # The masks that a tracker gets, where the layout says which.
-    submitted: Sequence[int] = ()  # The frames that the benchmark wants, if not all.
-    strays: Sequence[File] = ()  # Masks that are named after no frame.
+    masks: Mapping[int, File]  # The keys are times.
+    given: Sequence[int] = ()  # The times whose masks a tracker gets, if the layout prescribes them.
+    submitted: Sequence[int] = ()  # The times whose predictions the benchmark wants. If empty, it wants all.
+    unmatched_masks: Sequence[File] = ()  # These masks have no frame of the same name.
 
 
-def by_name(name: str, frames: Sequence[File], masks: Sequence[File]) -> Listing:
-    """Pairs frames and masks by their names."""
-    positions = {frame.stem: position for position, frame in enumerate(frames)}
-    paired = {positions[mask.stem]: mask for mask in masks if mask.stem in positions}
-    return Listing(name, frames, paired, strays=[mask for mask in masks if mask.stem not in positions])
+def pair_by_name(name: str, frames: Sequence[File], masks: Sequence[File]) -> Listing:
+    """Returns the listing of a video, in which each mask belongs to the frame with the same stem."""
+    time_by_stem = {frame.stem: time for time, frame in enumerate(frames)}
+    matched = {time_by_stem[mask.stem]: mask for mask in masks if mask.stem in time_by_stem}
+    unmatched = [mask for mask in masks if mask.stem not in time_by_stem]
+    return Listing(name, frames, matched, unmatched_masks=unmatched)
 
 
 @dataclass(frozen=True)
 class Video:
+    """A video whose frames and masks are read on demand."""
+
     name: str
     frame_names: Sequence[str]
-    labelled: Sequence[int]  # The frames that have a mask, in ascending order.
-    frame: Callable[[int], np.ndarray]  # RGB uint8 (H, W, 3).
-    mask: Callable[[int], np.ndarray]  # uint8 (H, W).
-    given: Sequence[int] = (0,)  # The labelled frames whose mask a tracker gets.
-    submitted: Sequence[int] = ()
+    labelled: Sequence[int]  # The times that have a mask, in ascending order.
+    frame: Callable[[int], np.ndarray]  # Returns the frame at a time, RGB uint8 (H, W, 3).
+    mask: Callable[[int], np.ndarray]  # Returns the labels at a labelled time, uint8 (H, W).
+    given: Sequence[int] = (0,)  # The times whose masks a tracker gets.
+    submitted: Sequence[int] = ()  # The times whose predictions the benchmark wants. If empty, it wants all.
 
     @property
     def scored_times(self) -> list[int]:
-        """As in DAVIS, neither a given frame nor the video's last one counts."""
-        times = (time for time in self.labelled if time not in self.given)
-        return [time for time in times if self.given and self.given[0] < time < len(self.frame_names) - 1]
+        """The labelled times after the first given one. As in DAVIS, given frames and the last frame do not count."""
+        if not self.given:
+            return []
+        last_time = len(self.frame_names) - 1
+        return [time for time in self.labelled if self.given[0] < time < last_time and time not in self.given]
 
 
 class DataSet(NamedTuple):
-    kind: str  # `davis`, `youtube`, `folders` or `generated`.
+    """One split of one data set."""
+
+    kind: str  # The layout is `davis`, `youtube`, `folders` or `generated`.
     videos: Sequence[Video]
-    output_height: int = 0  # What masks are written and scored at; 0 is the frames' own.
-    unusable: Mapping[str, str] = {}  # The videos left out, with the reasons.
+    output_height: int = 0  # The height at which masks are written and scored, or 0 for the frames' own.
+    unusable: Mapping[str, str] = {}  # The reason for each video, by name, that was left out.
     trained_on: bool = False  # Whether any of these videos is also in the training data.
 
 
-class GeneratedVideos(Sequence[Video]):
-    """Scenes made on demand. Those of different splits never coincide, and none depends on the run's seed."""
+@dataclass(frozen=True)
+class SceneSettings:
+    """The keys of the config's `data.generated` section that describe a video."""
 
-    def __init__(self, scenes: ConfigDict, split: str, count: int):
-        self._scenes, self._split, self._count = scenes, split, count
+    size: tuple[int, int]
+    frames: int
+    objects: tuple[int, int]
+
+
+class GeneratedVideos(Sequence[Video]):
+    """Synthetic videos that are rendered on demand. Each depends on its split and index, and not on the run's seed."""
+
+    def __init__(self, settings: SceneSettings, split: str, count: int):
+        self._settings = settings
+        self._split = split
+        self._count = count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Video:  # type: ignore[override]
-        index, scenes = range(self._count)[index], self._scenes
-        scene = Scene([index, *self._split.encode()], tuple(scenes.size), tuple(scenes.objects))
-        render, times = cache(scene.render), range(scenes.frames)
-        names = [f"{time:05d}" for time in times]
-        return Video(f"scene{index:03d}", names, times, lambda time: render(time)[0], lambda time: render(time)[1])
+        index = range(self._count)[index]  # This resolves a negative index, and raises IndexError to end an iteration.
+        scene = Scene([index, *self._split.encode()], self._settings.size, self._settings.objects)
+        render = cache(scene.render)
+        times = range(self._settings.frames)
+        return Video(
+            name=f"scene{index:03d}",
+            frame_names=[f"{time:05d}" for time in times],
+            labelled=times,
+            frame=lambda time: render(time)[0],
+            mask=lambda time: render(time)[1],
+        )
