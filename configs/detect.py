@@ -1,6 +1,6 @@
 """Object detection with FreeYOLO.
 
-Presets are a model, a recipe, or both: `configs/detect.py:nano,coco`. With none, this is the quick start.
+Presets choose a model, a training recipe or both, as in `configs/detect.py:nano,coco`. The default is the quick start.
 """
 
 from ml_collections import ConfigDict
@@ -11,59 +11,71 @@ from jaxtrain.data.boxes.classes import COCO_CLASSES, COCO_IDS, VOC_CLASSES
 
 
 def defaults() -> ConfigDict:
-    """The published recipe of nano and tiny."""
+    """Returns the published training recipe of the nano and tiny models."""
     config = base_config()
     config.update(task="jaxtrain.recipes.detect.task:make_task", batch_size=64, accumulate=4, history=True)
     config.update(epochs=301.0, eval_epochs=10.0, log_every=10)
     config.optimizer.update(name="sgd", lr=0.01, summed=True)
-    config.optimizer.weight_decay = 1.25e-4  # The original's is 5e-4 / accumulate.
+    config.optimizer.weight_decay = 1.25e-4  # The weight decay, which the original sets to 5e-4 / `accumulate`.
     config.schedule.update(name="whole_cosine", per_epoch=True, min_lr=5e-4, rest_ratio=15 / 301)
     config.schedule.update(warmup_ratio=1 / 301, warmup_start=0.00066667)
     config.ema.update(decay=0.9999, rule="ramp")
     config.model = dict(
-        name="tiny",  # pico, nano, tiny, large or huge.
-        pretrained="",  # A file with the backbone's weights.
-        shared_bn=False,  # BatchNorm takes its statistics over all devices.
+        name="tiny",  # The size of the network: pico, nano, tiny, large or huge.
+        pretrained="",  # A file with pretrained weights for the backbone. If empty, it starts from random weights.
+        shared_bn=False,  # Whether BatchNorm is synchronised, taking its statistics over all devices.
     )
-    config.loss = dict(weights=dict(obj=1.0, cls=1.0, box=5.0))  # Of objectness, class and box.
+    config.loss = dict(
+        weights=dict(
+            obj=1.0,  # The weight of the objectness loss.
+            cls=1.0,  # The weight of the classification loss.
+            box=5.0,  # The weight of the GIoU box loss.
+        ),
+    )
     config.data.update(
-        format="auto",  # Or coco, voc or yolo.
-        train_split="train",  # A+B joins two.
-        val_share=0.15,  # The share of the images that is held out if the data has only a training split.
-        classes=[],  # Their names; empty: those of the training split.
-        class_ids=[],  # What outputs call them.
-        size=640,  # The side of a training example.
-        min_box=8.0,  # A box's shorter side must exceed this after augmentation, to be trained on.
-        max_objects=300,  # In an example. More are left out and counted.
-        limit=0,  # Use only the first so many images of each split; 0: all.
+        format="auto",  # The format of the labels: coco, voc, yolo, or auto to recognise it.
+        train_split="train",  # The split to train on. `A+B` joins two splits.
+        val_share=0.15,  # The fraction of the images that is held out if the data has only a training split.
+        classes=[],  # The names of the classes. If empty, they are those of the training split.
+        class_ids=[],  # The `category_id` of each class in result files. If empty, the training split decides.
+        size=640,  # The side of a training example in pixels, a multiple of 32.
+        min_box=8.0,  # A box is trained on only if its short side exceeds this many pixels after augmentation.
+        max_objects=300,  # The most boxes in a training example. Any more are dropped at random and counted.
+        limit=0,  # Only this many images from the start of each split are used. 0 uses all.
         drop_last=True,
         threads=8,
-        generated=dict(train=1000, test=100, size=128),  # Used while `root` is empty.
+        # The synthetic data that is used while `data.root` is empty.
+        generated=dict(
+            train=1000,  # The number of generated training images.
+            test=100,  # The number of generated held-out images.
+            size=128,  # The side of a generated image in pixels.
+        ),
     )
     config.augment = dict(
-        mosaic=1.0,  # Chances, like the next two and `flip`.
-        nine_tiles=0.2,  # That a mosaic has nine images, not four.
-        mixup=0.05,  # That a second mosaic is blended in.
-        plain_ratio=14 / 301,  # The share of the run, at its end, without mosaics and mixup.
-        translate=0.1,  # At most, as a share of the side.
-        scale=0.5,  # At most, as a share of the size.
-        rotation=0.0,  # In degrees, like the shear.
-        shear=0.0,  # At most.
-        perspective=0.0,  # The largest entry of the homography's last row.
-        hsv=[0.015, 0.7, 0.4],  # The largest changes of hue, saturation and value, as shares.
-        flip=0.5,  # Left to right.
-        sizes=list(range(320, 641, 32)),  # Batches are resized to these, and each compiles once; empty: not at all.
-        size_every=10,  # Micro-batches between two draws.
+        mosaic=1.0,  # The probability that an example is a mosaic of several images.
+        nine_tiles=0.2,  # The probability that a mosaic has nine images instead of four.
+        mixup=0.05,  # The probability that a mosaic is blended with a second one.
+        plain_ratio=14 / 301,  # The fraction of the run, at its end, that has no mosaics and no mixup.
+        translate=0.1,  # The largest random translation, as a fraction of the image's side.
+        scale=0.5,  # Images are scaled by a random factor from 1 - `scale` to 1 + `scale`.
+        rotation=0.0,  # The largest random rotation, in degrees.
+        shear=0.0,  # The largest random shear, in degrees.
+        perspective=0.0,  # The largest random perspective coefficient, in the last row of the homography.
+        hsv=[0.015, 0.7, 0.4],  # The largest relative changes of hue, saturation and value.
+        flip=0.5,  # The probability of a horizontal flip.
+        # The sides that multi-scale training resizes batches to. Each compiles once. If empty, `data.size` is kept.
+        sizes=list(range(320, 641, 32)),
+        size_every=10,  # The number of micro-batches after which multi-scale training draws a new size.
     )
     config.test = dict(
-        metric="AP",  # Decides the best checkpoint; or AP50, AP75 or VOC_AP.
-        size=640,  # An image's long side in evaluation and prediction.
-        square=False,  # Pad every image to one shape, which compiles once and changes scores slightly.
-        batch_size=8,  # In evaluation and prediction.
-        per_level=1000,  # Candidates that each level keeps.
-        threshold=0.005,  # The lowest score that is kept.
-        nms=0.6,  # The overlap above which the weaker of two boxes goes.
-        shown_from=0.35,  # The lowest score in pictures.
+        metric="AP",  # The score that selects the best checkpoint: AP, AP50, AP75 or VOC_AP.
+        size=640,  # The long side that images are resized to in evaluation and prediction.
+        square=False,  # Whether every image is padded to a square, which compiles once and changes scores slightly.
+        batch_size=8,  # The batch size in evaluation and prediction.
+        per_level=1000,  # The number of candidates that each pyramid level keeps before NMS.
+        threshold=0.005,  # A detection is kept only if its score exceeds this.
+        nms=0.6,  # The IoU above which NMS removes the lower-scoring of two boxes of one class.
+        shown_from=0.35,  # The lowest score of a detection that is drawn in pictures and videos.
     )
     return config
 
@@ -80,7 +92,7 @@ MODELS: dict[str, dict] = {
     "nano": {},
     "tiny": {},
     "large": LARGE,
-    "huge": LARGE | {"accumulate": 8, "optimizer.weight_decay": 6.25e-5},
+    "huge": {**LARGE, "accumulate": 8, "optimizer.weight_decay": 6.25e-5},
 }
 FINE_TUNING = {
     "epochs": 101.0,
@@ -90,7 +102,7 @@ FINE_TUNING = {
     "schedule.rest_ratio": 15 / 101,
     "augment.plain_ratio": 14 / 101,
 }
-# Ours: a short run of AdamW on small images of one size.
+# The CPU presets are not the original's: they are short runs of AdamW on small images of one size.
 ON_A_CPU = {
     "model.name": "pico",
     "epochs": 0.0,
@@ -117,13 +129,32 @@ ON_A_CPU = {
     "test.size": 320,
     "test.square": True,
 }
-UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("mosaic", "translate", "scale", "flip")} | {"augment.hsv": [0.0] * 3}
+NO_AUGMENTATION = {
+    "augment.mosaic": 0.0,
+    "augment.translate": 0.0,
+    "augment.scale": 0.0,
+    "augment.flip": 0.0,
+    "augment.hsv": [0.0, 0.0, 0.0],
+}
 RECIPES: dict[str, dict] = {
-    "quick": ON_A_CPU
-    | {"steps": 500, "data.size": 128, "data.max_objects": 30, "test.size": 128, "test.metric": "AP50"},
-    "small": ON_A_CPU | {"steps": 2000, "eval_every": 500},
-    # Whether a model can learn 16 training images by heart, which checks the data and says nothing of accuracy.
-    "fit": ON_A_CPU | UNAUGMENTED | {"steps": 600, "data.limit": 16, "data.split": "train", "test.metric": "AP50"},
+    "quick": {
+        **ON_A_CPU,
+        "steps": 500,
+        "data.size": 128,
+        "data.max_objects": 30,
+        "test.size": 128,
+        "test.metric": "AP50",
+    },
+    "small": {**ON_A_CPU, "steps": 2000, "eval_every": 500},
+    # Overfitting 16 training images checks the data, and says nothing about accuracy.
+    "fit": {
+        **ON_A_CPU,
+        **NO_AUGMENTATION,
+        "steps": 600,
+        "data.limit": 16,
+        "data.split": "train",
+        "test.metric": "AP50",
+    },
     "published": {},
     "finetune": FINE_TUNING,
     "coco": {"data.classes": COCO_CLASSES, "data.class_ids": COCO_IDS},
@@ -133,16 +164,19 @@ RECIPES: dict[str, dict] = {
         "data.split": "VOC2007/test",
         "test.metric": "VOC_AP",
     },
-    "widerface": FINE_TUNING | {"augment.mosaic": 0.5, "augment.mixup": 0.0, "data.min_box": 1.0},
+    "widerface": {**FINE_TUNING, "augment.mosaic": 0.5, "augment.mixup": 0.0, "data.min_box": 1.0},
     "crowdhuman": FINE_TUNING,
-    # A check of seconds that everything runs.
-    "smoke": ON_A_CPU
-    | UNAUGMENTED
-    | {
+    # The smoke test checks in a few seconds that everything runs.
+    "smoke": {
+        **ON_A_CPU,
+        **NO_AUGMENTATION,
         "steps": 30,
         "model.shared_bn": True,
-        # Only the heads learn, which compiles quickly. Named by their tensors, the other BatchNorms stay live.
-        "optimizer.frozen": [f"{a}.*.{b}" for a in ("backbone", "neck", "fpn") for b in ("kernel", "scale", "bias")],
+        # Training only the heads compiles quickly. The patterns name tensors and not modules, so that the frozen
+        # BatchNorms still use and update the batch's statistics.
+        "optimizer.frozen": [
+            f"{part}.*.{tensor}" for part in ("backbone", "neck", "fpn") for tensor in ("kernel", "scale", "bias")
+        ],
         "optimizer.lr": 1e-2,
         "data.size": 64,
         "data.max_objects": 4,
@@ -157,10 +191,11 @@ PRESETS = (*MODELS, *RECIPES)
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
-    recipe = recipe or ("published" if model else "quick")
-    config.update_from_flattened_dict(
-        MODELS.get(model, {}) | RECIPES[recipe] | ({"model.name": model} if model else {})
-    )
+    if not recipe:
+        recipe = "published" if model else "quick"
+    config.update_from_flattened_dict(MODELS.get(model, {}) | RECIPES[recipe])
+    if model:
+        config.model.name = model
     if recipe in ("finetune", "widerface", "crowdhuman"):
         config.follows = f"detect:{config.model.name},coco"
     return config.lock()

@@ -1,4 +1,4 @@
-"""Anchors and the geometry of boxes (..., 4), which are x1, y1, x2, y2 in pixels."""
+"""Anchor points, box decoding and IoU. Boxes are (..., 4) as x1, y1, x2, y2 in pixels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,46 +10,58 @@ from jax import Array
 from jaxtrain.nn.extremes import larger, smaller
 
 STRIDES = (8, 16, 32)
-_LARGEST_LOG_SIZE = 20  # Areas stay finite, and so do the gradients of what is masked out.
+_MAX_LOG_SIZE = 20  # Keeps areas finite, and with them the gradients of anchors that the loss masks out.
 _EPSILON = np.finfo(np.float32).eps
 
 
 class Anchors(NamedTuple):
-    """By level, row and column."""
+    """The M anchor points of an image, ordered by pyramid level, row and column."""
 
     points: np.ndarray  # (M, 2) as x, y.
     strides: np.ndarray  # (M, 1).
 
 
-def anchors_of(size: Sequence[int]) -> Anchors:
-    """Of an image of that height and width."""
-    cells = [(np.indices((size[0] // s, size[1] // s))[::-1].reshape(2, -1).T + 0.5) * s for s in STRIDES]
-    strides = np.repeat(STRIDES, list(map(len, cells)))[:, None]
-    return Anchors(np.concatenate(cells).astype(np.float32), strides.astype(np.float32))
+def make_anchors(image_size: Sequence[int]) -> Anchors:
+    """Returns an anchor at the centre of each cell of each level, for an image of that height and width."""
+    height, width = image_size
+    points, strides = [], []
+    for stride in STRIDES:
+        rows, columns = np.indices((height // stride, width // stride))
+        cells = np.column_stack([columns.ravel(), rows.ravel()])
+        points.append((cells + 0.5) * stride)
+        strides.append(np.full((len(cells), 1), stride))
+    return Anchors(np.concatenate(points).astype(np.float32), np.concatenate(strides).astype(np.float32))
 
 
-def decoded(offsets: Array, anchors: Anchors) -> Array:
-    """(..., M, 4)."""
+def decode_boxes(offsets: Array, anchors: Anchors) -> Array:
+    """Converts the network's offsets (..., M, 4) to boxes (..., M, 4)."""
     centres = anchors.points + offsets[..., :2] * anchors.strides
-    halves = jnp.exp(smaller(offsets[..., 2:], _LARGEST_LOG_SIZE)) * anchors.strides / 2
-    return jnp.concatenate([centres - halves, centres + halves], axis=-1)
-
-
-def _shared_and_union(a: Array, b: Array) -> tuple[Array, Array]:
-    """Corner by corner, because a last axis of two does not vectorise."""
-    width, height = (smaller(a[..., i + 2], b[..., i + 2]) - larger(a[..., i], b[..., i]) for i in (0, 1))
-    shared = larger(width, 0) * larger(height, 0)
-    first, second = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
-    return shared, larger(first + second - shared, _EPSILON)
+    half_sizes = jnp.exp(smaller(offsets[..., 2:], _MAX_LOG_SIZE)) * anchors.strides / 2
+    return jnp.concatenate([centres - half_sizes, centres + half_sizes], axis=-1)
 
 
 def iou(a: Array, b: Array) -> Array:
-    return jnp.divide(*_shared_and_union(a, b))
+    """Returns the intersection over union of two arrays of boxes that broadcast together."""
+    intersection, union = _intersection_and_union(a, b)
+    return intersection / union
 
 
 def generalised_iou(a: Array, b: Array) -> Array:
-    """Rezatofighi et al. (2019)."""
-    shared, union = _shared_and_union(a, b)
-    width, height = (larger(a[..., i + 2], b[..., i + 2]) - smaller(a[..., i], b[..., i]) for i in (0, 1))
-    hull = larger(width * height, _EPSILON)
-    return shared / union - (hull - union) / hull
+    """Returns the GIoU (Rezatofighi et al., 2019) of two arrays of boxes that broadcast together."""
+    intersection, union = _intersection_and_union(a, b)
+    hull_width = larger(a[..., 2], b[..., 2]) - smaller(a[..., 0], b[..., 0])
+    hull_height = larger(a[..., 3], b[..., 3]) - smaller(a[..., 1], b[..., 1])
+    hull = larger(hull_width * hull_height, _EPSILON)
+    return intersection / union - (hull - union) / hull
+
+
+def _intersection_and_union(a: Array, b: Array) -> tuple[Array, Array]:
+    # Width and height are computed apart because a last axis of length two does not vectorise.
+    width = smaller(a[..., 2], b[..., 2]) - larger(a[..., 0], b[..., 0])
+    height = smaller(a[..., 3], b[..., 3]) - larger(a[..., 1], b[..., 1])
+    intersection = larger(width, 0) * larger(height, 0)
+    return intersection, larger(_area(a) + _area(b) - intersection, _EPSILON)
+
+
+def _area(boxes: Array) -> Array:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])

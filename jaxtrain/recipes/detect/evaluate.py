@@ -15,52 +15,72 @@ from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore
 from jaxtrain.recipes.detect import metrics
 from jaxtrain.recipes.detect.inference import Detections, Detector
-from jaxtrain.recipes.detect.pictures import SHOWN, contact_sheet
-from jaxtrain.recipes.detect.results import from_rows, read_results
+from jaxtrain.recipes.detect.pictures import MAX_PICTURES, draw_contact_sheet
+from jaxtrain.recipes.detect.results import read_results
 from jaxtrain.trees import Variables
 
 
 class Evaluator:
-    """The baseline finds the commonest class in every image, at that class's mean place."""
+    """Computes average precision on `data.split`."""
 
     def __init__(self, config: ConfigDict):
-        self._config, self._detector = config, Detector(config)
-        images = with_class_indices(list_split(config.data, config.data.split), config.data)
-        if all(box.ignored for image in images for box in image.boxes):
-            raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no boxes.")
-        self._images = [image.with_size() for image in images]
-        self._trained_on = config.data.trained_on and shares_images(config.data, images)
-        pycocotools("coco")  # A missing extra shows before training.
+        self._config = config
+        self._detector = Detector(config)
+        data = config.data
+        records = with_class_indices(list_split(data, data.split), data)
+        if all(box.ignored for record in records for box in record.boxes):
+            raise NothingToScore(f"The split {data.split!r} of {data.root} has no boxes.")
+        self._records = [record.with_size() for record in records]
+        self._on_training_data = data.trained_on and shares_images(data, records)
+        pycocotools("coco")  # Importing it now reports a missing extra before training starts.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        own = ((place, self._images[place].read()) for place in multihost.share(range(len(self._images))))
-        rows = [(place, np.column_stack(found).tolist()) for place, found in self._detector(variables, own)]
-        found = list(map(from_rows, multihost.gather_in_order(rows)))
-        result = self._rated(found)
-        result.pictures["detections"] = contact_sheet(self._config, [x.read() for x in self._images[:SHOWN]], found)
-        return result
+        local_indices = multihost.share(range(len(self._records)))
+        local_images = ((index, self._records[index].read()) for index in local_indices)
+        local_rows = [(index, detected.to_rows()) for index, detected in self._detector(variables, local_images)]
+        detections = [Detections.from_rows(rows) for rows in multihost.gather_in_order(local_rows)]
+
+        evaluation = self._evaluate(detections)
+        first_images = [record.read() for record in self._records[:MAX_PICTURES]]
+        evaluation.pictures["detections"] = draw_contact_sheet(self._config, first_images, detections)
+        return evaluation
 
     def score_file(self, path: Path) -> Evaluation:
-        return self._rated(read_results(self._config.data, path, self._images))
+        """Scores a file in COCO's results format, or the folder that `predict` wrote."""
+        return self._evaluate(read_results(self._config.data, path, self._records))
 
-    def _rated(self, found: Sequence[Detections]) -> Evaluation:
-        (scores, per_class), data = self._scores(found), self._config.data
-        rows = zip(data.classes, data.class_ids, per_class, strict=True)
-        cases = [{"class": name, "id": id, "AP": value} for name, id, value in rows if value is not None]
+    def _evaluate(self, detections: Sequence[Detections]) -> Evaluation:
+        data = self._config.data
+        scores, class_aps = self._scores(detections)
+        cases = [
+            {"class": name, "id": class_id, "AP": ap}
+            for name, class_id, ap in zip(data.classes, data.class_ids, class_aps, strict=True)
+            if ap is not None
+        ]
         return Evaluation(
-            scores, self._baseline, on_training_data=self._trained_on, cases=cases, badness=lambda case: -case["AP"]
+            scores,
+            self._baseline,
+            on_training_data=self._on_training_data,
+            cases=cases,
+            badness=lambda case: -case["AP"],
         )
 
-    def _scores(self, found: Sequence[Detections]) -> tuple[dict[str, float], list]:
-        scores, per_class = metrics.coco_scores(self._images, found, len(self._config.data.classes))
+    def _scores(self, detections: Sequence[Detections]) -> tuple[dict[str, float], list]:
+        """Returns the scores by name, and each class's AP or None."""
+        scores, class_aps = metrics.coco_scores(self._records, detections, len(self._config.data.classes))
         if self._config.test.metric == metrics.VOC_METRIC:
-            scores[metrics.VOC_METRIC] = metrics.voc_score(self._images, found)
-        return scores, per_class
+            scores[metrics.VOC_METRIC] = metrics.voc_average_precision(self._records, detections)
+        return scores, class_aps
 
     @cached_property
     def _baseline(self) -> float:
-        label = mode(box.category for image in self._images for box in image.boxes)
-        shares = [(x.corners() / x.extent)[[box.category == label for box in x.boxes]] for x in self._images]
-        place = np.concatenate(shares).mean(0)
-        scores, _ = self._scores([from_rows([[*place * image.extent, 1, label]]) for image in self._images])
+        """The score of detecting the commonest class in every image, at the mean of that class's boxes."""
+        label = mode(box.category for record in self._records for box in record.boxes)
+        relative_boxes = []
+        for record in self._records:
+            has_label = [box.category == label for box in record.boxes]
+            relative_boxes.append((record.corners() / record.extent)[has_label])
+        mean_box = np.concatenate(relative_boxes).mean(0)
+        guesses = [Detections.from_rows([[*(mean_box * record.extent), 1, label]]) for record in self._records]
+        scores, _ = self._scores(guesses)
         return scores[self._config.test.metric]

@@ -1,8 +1,9 @@
-"""From images of any size to the objects in them."""
+"""Detecting objects in images of any size: letterboxing, decoding and NMS."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import cv2
 import jax
@@ -11,80 +12,145 @@ import numpy as np
 from jax import Array, lax
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.boxes.records import rectangles
 from jaxtrain.data.ragged import batches_by, filled
 from jaxtrain.engine.task import Program, pixels
-from jaxtrain.recipes.detect.augment import fitted, padded
-from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, anchors_of, decoded
-from jaxtrain.recipes.detect.model import Outputs, make_model
+from jaxtrain.recipes.detect.augment import pad_image, resize_long_side
+from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, decode_boxes, make_anchors
+from jaxtrain.recipes.detect.model import FreeYolo, Outputs, make_model
 from jaxtrain.trees import Variables
 
 Key = TypeVar("Key")
 
 
+@dataclass(frozen=True)
+class InferenceSettings:
+    """The keys of the config's `test` section that inference depends on."""
+
+    size: int
+    square: bool
+    batch_size: int
+    per_level: int
+    threshold: float
+    nms: float
+
+
 class Detections(NamedTuple):
+    """One image's detections as NumPy arrays or, with a leading axis, a batch's as JAX arrays."""
+
     boxes: Any  # (N, 4) as x1, y1, x2, y2.
     scores: Any  # (N,).
-    labels: Any  # (N,): places in `data.classes`.
+    labels: Any  # (N,): indices into `data.classes`.
 
-    def only(self, which: Any) -> "Detections":
-        return Detections(*(x[which] for x in self))
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[float]]) -> Self:
+        """Builds detections from rows of x1, y1, x2, y2, score and label."""
+        table = np.reshape(rows, (-1, 6))
+        return cls(table[:, :4], table[:, 4], table[:, 5].astype(int))
+
+    def to_rows(self) -> list[list[float]]:
+        return np.column_stack(self).tolist()
+
+    def select(self, index: Any) -> Self:
+        """Indexes the first axis of every field."""
+        return type(self)(self.boxes[index], self.scores[index], self.labels[index])
 
 
-def candidates(outputs: Outputs, anchors: Anchors, most: int) -> Detections:
-    """The best pairs of an anchor and a class in each level, with a batch axis."""
-    scores, levels = jnp.sqrt(jax.nn.sigmoid(outputs.objectness) * jax.nn.sigmoid(outputs.classes)), []
-    batch, _, classes = scores.shape
+def top_candidates(outputs: Outputs, anchors: Anchors, per_level: int) -> Detections:
+    """Returns, for each image of a batch, the best-scoring pairs of an anchor and a class in each pyramid level."""
+    scores = jnp.sqrt(jax.nn.sigmoid(outputs.objectness) * jax.nn.sigmoid(outputs.classes))
+    batch_size, _, class_count = scores.shape
+    anchor_indices, top_scores, labels = [], [], []
     for stride in STRIDES:
-        first, last = np.flatnonzero(anchors.strides == stride)[[0, -1]].tolist()
-        best, pairs = lax.top_k(scores[:, first : last + 1].reshape(batch, -1), min(most, last + 1 - first))
-        levels.append((first + pairs // classes, best, pairs % classes))
-    chosen, best, labels = (jnp.concatenate(parts, axis=1) for parts in zip(*levels, strict=True))
-    return Detections(jnp.take_along_axis(decoded(outputs.offsets, anchors), chosen[..., None], 1), best, labels)
+        in_level = np.flatnonzero(anchors.strides == stride)
+        start, count = int(in_level[0]), len(in_level)
+        level_scores = scores[:, start : start + count].reshape(batch_size, -1)
+        best_scores, flat_indices = lax.top_k(level_scores, min(per_level, count))
+        anchor_indices.append(start + flat_indices // class_count)
+        top_scores.append(best_scores)
+        labels.append(flat_indices % class_count)
+    chosen = jnp.concatenate(anchor_indices, axis=1)
+    boxes = jnp.take_along_axis(decode_boxes(outputs.offsets, anchors), chosen[..., None], 1)
+    return Detections(boxes, jnp.concatenate(top_scores, axis=1), jnp.concatenate(labels, axis=1))
 
 
-def suppressed(found: Detections, threshold: float, overlap: float) -> Detections:
-    """Greedy non-maximum suppression within each class of one image. The best come first."""
-    found, kept = found.only((found.scores > threshold) & np.isfinite(found.boxes).all(1)), list[int]()
-    for label in np.unique(found.labels):
-        own = np.flatnonzero(found.labels == label)
-        best = cv2.dnn.NMSBoxes(rectangles(found.boxes[own]).tolist(), found.scores[own].tolist(), 0, overlap)
-        kept += [own[index] for index in best]
-    return found.only(np.array(sorted(kept, key=lambda index: -found.scores[index]), int))
+def non_max_suppression(candidates: Detections, score_threshold: float, iou_threshold: float) -> Detections:
+    """Applies greedy per-class NMS to one image's candidates, and returns the survivors by descending score."""
+    candidates = candidates.select((candidates.scores > score_threshold) & np.isfinite(candidates.boxes).all(1))
+    kept: list[int] = []
+    for label in np.unique(candidates.labels):
+        indices = np.flatnonzero(candidates.labels == label)
+        boxes, scores, _ = candidates.select(indices)
+        survivors = cv2.dnn.NMSBoxes(rectangles(boxes).tolist(), scores.tolist(), 0, iou_threshold)
+        kept += [indices[survivor] for survivor in survivors]
+    kept.sort(key=lambda index: -candidates.scores[index])
+    return candidates.select(np.array(kept, int))
 
 
-def letterboxed(image: np.ndarray, side: int, square: bool = False) -> np.ndarray:
-    """With that long side, and the short one padded to the next multiple of 32 above it."""
-    image, unit = fitted(image, side), STRIDES[-1]
-    return padded(image, *(side if square else min(side, (n // unit + 1) * unit) for n in image.shape[:2]))
+def letterbox(image: np.ndarray, side: int, square: bool = False) -> np.ndarray:
+    """Resizes the long side to `side`, and pads the short one to `side` or to the next multiple of 32 above it."""
+    image = resize_long_side(image, side)
+    if square:
+        return pad_image(image, side, side)
+    stride = STRIDES[-1]
+    height, width = (min(side, (length // stride + 1) * stride) for length in image.shape[:2])
+    return pad_image(image, height, width)
 
 
-def _in_batch(config: ConfigDict, variables: Variables, images: Array) -> Detections:
-    outputs: Any = make_model(config).apply(variables, images)
-    return candidates(outputs, anchors_of(images.shape[1:3]), config.test.per_level)
+def _predict_candidates(model: FreeYolo, per_level: int, variables: Variables, images: Array) -> Detections:
+    outputs: Any = model.apply(variables, images)
+    return top_candidates(outputs, make_anchors(images.shape[1:3]), per_level)
+
+
+class _Input(NamedTuple):
+    key: Any
+    original_size: tuple[int, int]  # Height and width.
+    image: np.ndarray  # After letterboxing.
 
 
 class Detector:
+    """Runs the network on a stream of images, in batches of one shape."""
+
     def __init__(self, config: ConfigDict):
-        self._test, self._forward = config.test, jax.jit(partial(_in_batch, config))
+        self._settings = settings_from(InferenceSettings, config.test)
+        self._predict = jax.jit(partial(_predict_candidates, make_model(config), self._settings.per_level))
 
     def __call__(
         self, variables: Variables, images: Iterable[tuple[Key, np.ndarray]]
     ) -> Iterator[tuple[Key, Detections]]:
-        """Of RGB uint8 images (H, W, 3), each with a key. Only those of one shape keep their order."""
-        test, variables = self._test, jax.device_put(variables)
-        prepared = ((key, image.shape[:2], letterboxed(image, test.size, test.square)) for key, image in images)
-        for batch in ahead(batches_by(prepared, lambda item: item[2].shape, test.batch_size)):
-            keys, sizes, inputs = zip(*batch, strict=True)
-            outputs = self._forward(variables, filled(np.stack(inputs), test.batch_size))
-            results = zip(*jax.device_get(outputs), strict=True)
-            for key, size, result in zip(keys, sizes, results, strict=False):
-                found = suppressed(Detections(*result), test.threshold, test.nms)
-                boxes = (found.boxes.astype(float) * max(size) / test.size).clip(0, np.tile(size[::-1], 2))
-                yield key, found._replace(boxes=boxes)
+        """Yields the key and the detections of each RGB uint8 image (H, W, 3), in that image's pixels.
+
+        Only images of the same shape are sure to keep their order.
+        """
+        variables = jax.device_put(variables)
+        batch_size = self._settings.batch_size
+        inputs = (self._preprocess(key, image) for key, image in images)
+        for batch in ahead(batches_by(inputs, lambda item: item.image.shape, batch_size)):
+            stacked = filled(np.stack([item.image for item in batch]), batch_size)
+            candidates = jax.device_get(self._predict(variables, stacked))
+            for index, item in enumerate(batch):
+                yield item.key, self._postprocess(candidates.select(index), item.original_size)
+
+    def _preprocess(self, key: Any, image: np.ndarray) -> _Input:
+        height, width = image.shape[:2]
+        return _Input(key, (height, width), letterbox(image, self._settings.size, self._settings.square))
+
+    def _postprocess(self, candidates: Detections, original_size: tuple[int, int]) -> Detections:
+        height, width = original_size
+        detections = non_max_suppression(candidates, self._settings.threshold, self._settings.nms)
+        boxes = detections.boxes.astype(float) * max(height, width) / self._settings.size
+        return detections._replace(boxes=boxes.clip(0, [width, height, width, height]))
 
 
-def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
-    images = pixels(config.export.batch_size, config.test.size, config.test.size, 3)
-    return {"candidates": Program(lambda images: _in_batch(config, variables, images)._asdict(), (images,))}
+def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    """Returns the program to deploy, which maps square uint8 images to their candidates before NMS."""
+    model = make_model(config)
+    settings = settings_from(InferenceSettings, config.test)
+
+    def candidates(images: Array) -> dict[str, Array]:
+        return _predict_candidates(model, settings.per_level, variables, images)._asdict()
+
+    images = pixels(config.export.batch_size, settings.size, settings.size, 3)
+    return {"candidates": Program(candidates, (images,))}

@@ -1,4 +1,4 @@
-"""FreeYOLO in its four sizes, and where its first weights come from."""
+"""The FreeYOLO network in all its sizes, and its initial weights."""
 
 import math
 from functools import partial
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
@@ -17,132 +16,164 @@ from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.layers import TORCH_DEFAULT
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.nn.resize import doubled, max_halved
-from jaxtrain.recipes.detect.blocks import Blocks, Conv, joined, linear_sppf
+from jaxtrain.recipes.detect.blocks import Blocks, Conv, concat_channels, linear_sppf
 from jaxtrain.trees import Variables, named_leaves
 from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.torch_layout import from_torch
 
-_RARE = nn.initializers.constant(-math.log(99))  # At first, one anchor in a hundred is taken for an object.
+_PRIOR_BIAS = nn.initializers.constant(-math.log(99))  # Makes every initial probability about 0.01.
 
 
-class _Size(NamedTuple):
-    stem: int  # The first convolution's channels, of which the ELAN backbones' are multiples.
-    pyramid: int
-    head: int
-    depth: int  # Convolutions in a branch of the backbone. Above 1, it is one of the large networks.
+class _Architecture(NamedTuple):
+    stem_width: int  # The unit of an ELAN backbone's widths, or 0 for ShuffleNetV2.
+    fpn_width: int  # The channels of the feature pyramid's finest level.
+    head_width: int
+    elan_depth: int  # The convolutions in a branch of the backbone's ELAN blocks.
+
+    @property
+    def uses_shufflenet(self) -> bool:
+        return self.stem_width == 0
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the network follows YOLOv7 rather than YOLOv7-tiny."""
+        return self.elan_depth > 1
 
 
 SIZES = {
-    "pico": _Size(16, 32, 32, 1),  # Ours: tiny at half the width.
-    "nano": _Size(0, 64, 64, 1),
-    "tiny": _Size(32, 64, 64, 1),
-    "large": _Size(32, 128, 256, 2),
-    "huge": _Size(40, 160, 320, 3),
+    "pico": _Architecture(16, 32, 32, 1),  # The original lacks this size, which is tiny at half the width.
+    "nano": _Architecture(0, 64, 64, 1),
+    "tiny": _Architecture(32, 64, 64, 1),
+    "large": _Architecture(32, 128, 256, 2),
+    "huge": _Architecture(40, 160, 320, 3),
 }
 
 
 class Outputs(NamedTuple):
-    """Float32, for each of the M anchors."""
+    """The network's float32 predictions for each of the M anchors."""
 
-    offsets: Array  # (B, M, 4): of the centre, and the logarithms of the size, in strides.
-    objectness: Array  # (B, M, 1), logits.
-    classes: Array  # (B, M, K), logits.
+    offsets: Array  # (B, M, 4): the centre's offset and the logarithms of the width and height, in strides.
+    objectness: Array  # (B, M, 1): logits.
+    classes: Array  # (B, M, K): logits.
 
 
 class FreeYolo(nn.Module):
-    size: str
-    classes: int
-    dtype: DTypeLike = jnp.float32
-    axis: str | None = None  # The devices that BatchNorm takes its statistics over.
+    """An anchor-free detector: a backbone, a pooling neck, a PAFPN and a decoupled head for each of three levels."""
+
+    size: str  # A key of `SIZES`.
+    class_count: int
+    precision: str = "fp32"
+    axis: str | None = None  # The device axis of synchronised BatchNorm.
 
     @nn.compact
     def __call__(self, images: Array) -> Outputs:
-        """RGB from 0 to 255 (B, H, W, 3), with sides that are multiples of 32."""
-        size, x = SIZES[self.size], images[..., ::-1].astype(self.dtype)  # The published weights take BGR.
-        norm = partial(BatchNorm, False, self.axis, epsilon=1e-3, momentum=0.03)
-        blocks = Blocks(norm, silu if size.depth > 1 else partial(nn.leaky_relu, negative_slope=0.1), not size.stem)
-        if size.stem:
-            *maps, x = (_large_backbone if size.depth > 1 else _tiny_backbone)(blocks, x, size)
-            maps.append(blocks.spp_csp("neck", x, x.shape[-1] // 2))
+        """Detects objects in RGB images (B, H, W, 3) from 0 to 255, whose sides are multiples of 32."""
+        architecture = SIZES[self.size]
+        norm = partial(BatchNorm, frozen=False, axis=self.axis, epsilon=1e-3, momentum=0.03)
+        activation = silu if architecture.is_large else partial(nn.leaky_relu, negative_slope=0.1)
+        blocks = Blocks(norm, activation, separable=architecture.uses_shufflenet)
+
+        images = images[..., ::-1].astype(compute_dtype(self.precision))  # The published weights take BGR.
+        if architecture.uses_shufflenet:
+            c3, c4, c5 = ShuffleNetV2(norm, name="backbone")(images)
+            c5 = linear_sppf("neck", c5, c5.shape[-1] // 2)
         else:
-            *maps, x = ShuffleNetV2(norm, name="backbone")(x)
-            maps.append(linear_sppf("neck", x, x.shape[-1] // 2))
-        levels = [self._head(blocks, level, x, size.head) for level, x in enumerate(_pyramid(blocks, maps, size))]
+            backbone = _large_backbone if architecture.is_large else _tiny_backbone
+            c3, c4, c5 = backbone(blocks, images, architecture)
+            c5 = blocks.spp_csp("neck", c5, c5.shape[-1] // 2)
+        pyramid = _path_aggregation_fpn(blocks, c3, c4, c5, architecture)
+        levels = [self._head(blocks, level, x, architecture.head_width) for level, x in enumerate(pyramid)]
         return Outputs(*(jnp.concatenate(parts, axis=1) for parts in zip(*levels, strict=True)))
 
-    def _head(self, blocks: Blocks, level: int, x: Array, width: int) -> list[Array]:
-        x = blocks.conv(f"fpn.head_conv_{level + 1}", x, 2 * x.shape[-1], 3)
+    def _head(self, blocks: Blocks, level: int, x: Array, width: int) -> Outputs:
+        x = blocks.conv(f"fpn.head_conv_{level + 1}", x, 2 * x.shape[-1], size=3)
         x = blocks.conv(f"fpn.out_layers.{level}", x, width)
-        what, where = (blocks.chain(f"non_shared_heads.{level}.{name}_feats", x, width, 2) for name in ("cls", "reg"))
-        outputs = (
-            Conv(4, name=f"reg_preds.{level}")(where),
-            self._logits(f"obj_preds.{level}", where, 1),
-            self._logits(f"cls_preds.{level}", what, self.classes),
-        )
-        return [y.reshape(len(y), -1, y.shape[-1]).astype(jnp.float32) for y in outputs]
+        class_features = blocks.conv_stack(f"non_shared_heads.{level}.cls_feats", x, width, depth=2)
+        box_features = blocks.conv_stack(f"non_shared_heads.{level}.reg_feats", x, width, depth=2)
+        offsets = Conv(4, name=f"reg_preds.{level}")(box_features)
+        objectness = self._logits(f"obj_preds.{level}", box_features, 1)
+        classes = self._logits(f"cls_preds.{level}", class_features, self.class_count)
+        return Outputs(_per_anchor(offsets), _per_anchor(objectness), _per_anchor(classes))
 
     def _logits(self, name: str, x: Array, count: int) -> Array:
+        """Applies a 1x1 convolution whose bias stays in float32 under mixed precision."""
         kernel = self.param(f"{name}.kernel", TORCH_DEFAULT, (1, 1, x.shape[-1], count))
-        return matmul(x, kernel[0, 0].astype(x.dtype)) + self.param(f"{name}.bias", _RARE, (count,))
+        return matmul(x, kernel[0, 0].astype(x.dtype)) + self.param(f"{name}.bias", _PRIOR_BIAS, (count,))
 
 
-def _tiny_backbone(blocks: Blocks, x: Array, size: _Size) -> list[Array]:
-    x, maps = blocks.conv("backbone.layer_1", x, size.stem, 3, 2), []
-    for layer in range(2, 6):
-        x = blocks.conv("backbone.layer_2.0", x, 2 * size.stem, 3, 2) if layer == 2 else max_halved(x)
-        x = blocks.backbone_elan(f"backbone.layer_{layer}.1", x, size.stem * 2 ** (layer - 1), x.shape[-1] // 2, 1)
-        maps.append(x)
-    return maps[1:]
+def _per_anchor(maps: Array) -> Array:
+    """Flattens maps (B, H, W, C) to float32 (B, H * W, C)."""
+    return maps.reshape(len(maps), -1, maps.shape[-1]).astype(jnp.float32)
 
 
-def _large_backbone(blocks: Blocks, x: Array, size: _Size) -> list[Array]:
-    for name, factor, stride in (("1.0", 1, 1), ("1.1", 2, 2), ("1.2", 2, 1), ("2.0", 4, 2)):
-        x = blocks.conv(f"backbone.layer_{name}", x, factor * size.stem, 3, stride)
+def _tiny_backbone(blocks: Blocks, images: Array, architecture: _Architecture) -> list[Array]:
+    """Returns ELANNet-Tiny's feature maps at strides 8, 16 and 32."""
+    stem_width = architecture.stem_width
+    x = blocks.conv("backbone.layer_1", images, stem_width, size=3, stride=2)
+    x = blocks.conv("backbone.layer_2.0", x, 2 * stem_width, size=3, stride=2)
     maps = []
-    for layer, factor in enumerate((8, 16, 32, 32), 2):
-        x = x if layer == 2 else blocks.down(f"backbone.layer_{layer}.0", x, x.shape[-1] // 2)
-        x = blocks.backbone_elan(
-            f"backbone.layer_{layer}.1", x, factor * size.stem, factor * size.stem // 4, size.depth
-        )
+    for layer, factor in ((2, 2), (3, 4), (4, 8), (5, 16)):
+        if layer > 2:
+            x = max_halved(x)
+        x = blocks.backbone_elan(f"backbone.layer_{layer}.1", x, factor * stem_width, x.shape[-1] // 2, depth=1)
         maps.append(x)
     return maps[1:]
 
 
-def _pyramid(blocks: Blocks, maps: list[Array], size: _Size) -> list[Array]:
-    """Down from the coarsest map to the finest, and up again."""
-    (fine, middle, coarse), width = maps, size.pyramid
+def _large_backbone(blocks: Blocks, images: Array, architecture: _Architecture) -> list[Array]:
+    """Returns ELANNet's feature maps at strides 8, 16 and 32."""
+    stem_width = architecture.stem_width
+    x = blocks.conv("backbone.layer_1.0", images, stem_width, size=3)
+    x = blocks.conv("backbone.layer_1.1", x, 2 * stem_width, size=3, stride=2)
+    x = blocks.conv("backbone.layer_1.2", x, 2 * stem_width, size=3)
+    x = blocks.conv("backbone.layer_2.0", x, 4 * stem_width, size=3, stride=2)
+    maps = []
+    for layer, factor in ((2, 8), (3, 16), (4, 32), (5, 32)):
+        if layer > 2:
+            x = blocks.downsample(f"backbone.layer_{layer}.0", x, x.shape[-1] // 2)
+        width = factor * stem_width
+        x = blocks.backbone_elan(f"backbone.layer_{layer}.1", x, width, width // 4, architecture.elan_depth)
+        maps.append(x)
+    return maps[1:]
 
-    def elan(number: int, features: int, *inputs: Array) -> Array:
-        stages, depth = (4, size.depth - 1) if size.depth > 1 else (2, 1)
-        return blocks.pyramid_elan(f"fpn.head_elan_{number}", joined(*inputs), features, stages, depth)
 
-    def halved(name: str, x: Array) -> Array:
-        if size.depth > 1:
-            return blocks.down(name, x, x.shape[-1])
+def _path_aggregation_fpn(blocks: Blocks, c3: Array, c4: Array, c5: Array, architecture: _Architecture) -> list[Array]:
+    """Fuses the maps at strides 8, 16 and 32 top-down and then bottom-up, and returns maps at the same strides."""
+    width = architecture.fpn_width
+    stages, depth = (4, architecture.elan_depth - 1) if architecture.is_large else (2, 1)
+
+    def fuse(name: str, first: Array, second: Array, features: int) -> Array:
+        return blocks.fpn_elan(name, concat_channels(first, second), features, stages, depth)
+
+    def downsample(name: str, x: Array) -> Array:
+        if architecture.is_large:
+            return blocks.downsample(name, x, x.shape[-1])
         if blocks.separable:
             return blocks.conv(f"{name}.1", max_halved(x), 2 * x.shape[-1])
-        return blocks.conv(name, x, 2 * x.shape[-1], 3, 2)
+        return blocks.conv(name, x, 2 * x.shape[-1], size=3, stride=2)
 
-    top = elan(
-        1, 2 * width, doubled(blocks.conv("fpn.cv1", coarse, 2 * width)), blocks.conv("fpn.cv2", middle, 2 * width)
-    )
-    fine = elan(2, width, doubled(blocks.conv("fpn.cv3", top, width)), blocks.conv("fpn.cv4", fine, width))
-    middle = elan(3, 2 * width, halved("fpn.mp1", fine), top)
-    return [fine, middle, elan(4, 4 * width, halved("fpn.mp2", middle), coarse)]
-
-
-def make_model(config: ConfigDict, axis: str | None = None) -> FreeYolo:
-    return FreeYolo(config.model.name, max(len(config.data.classes), 1), compute_dtype(config.precision), axis)
+    upsampled = doubled(blocks.conv("fpn.cv1", c5, 2 * width))
+    top_down = fuse("fpn.head_elan_1", upsampled, blocks.conv("fpn.cv2", c4, 2 * width), 2 * width)
+    upsampled = doubled(blocks.conv("fpn.cv3", top_down, width))
+    p3 = fuse("fpn.head_elan_2", upsampled, blocks.conv("fpn.cv4", c3, width), width)
+    p4 = fuse("fpn.head_elan_3", downsample("fpn.mp1", p3), top_down, 2 * width)
+    p5 = fuse("fpn.head_elan_4", downsample("fpn.mp2", p4), c5, 4 * width)
+    return [p3, p4, p5]
 
 
-def random_variables(config: ConfigDict, key: Array) -> Variables:
-    return dict(make_model(config).init(key, jnp.zeros((1, 32, 32, 3))))
+def make_model(config: ConfigDict) -> FreeYolo:
+    class_count = max(len(config.data.classes), 1)  # The list is empty until the data has been opened.
+    return FreeYolo(config.model.name, class_count, config.precision)
 
 
-def pretrained_backbone(source: str, shapes: Variables) -> Variables:
-    """From an ImageNet classifier's file, or from a whole detector's."""
+def init_variables(model: FreeYolo, key: Array) -> Variables:
+    return dict(model.init(key, jnp.zeros((1, 32, 32, 3))))
+
+
+def load_pretrained_backbone(source: str, shapes: Variables) -> Variables:
+    """Returns the backbone's variables from the weights of an ImageNet classifier or of a whole detector."""
     if not source:
         return {}
     tensors = {f"backbone.{name.removeprefix('backbone.')}": x for name, x in read_pretrained(source).items()}
-    backbone = {name: leaf for name, leaf in named_leaves(shapes).items() if ".backbone." in name}
-    return from_torch(backbone, tensors, f"model.pretrained={source}")
+    backbone_shapes = {name: leaf for name, leaf in named_leaves(shapes).items() if ".backbone." in name}
+    return from_torch(backbone_shapes, tensors, f"model.pretrained={source}")

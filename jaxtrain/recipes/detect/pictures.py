@@ -1,4 +1,4 @@
-"""Images with their boxes."""
+"""Drawing detections and training batches."""
 
 from collections.abc import Sequence
 
@@ -7,34 +7,41 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Pictures
-from jaxtrain.recipes.detect.augment import fitted, padded
+from jaxtrain.recipes.detect.augment import pad_image, resize_long_side
 from jaxtrain.recipes.detect.inference import Detections
 from jaxtrain.reports.drawing import grid, with_boxes
 
-SHOWN = 12
-_SIDE, _COLUMNS = 320, 4
+MAX_PICTURES = 12
+_CELL_SIDE = 320
+_COLUMNS = 4
 
 
-def drawn(config: ConfigDict, image: np.ndarray, found: Detections) -> np.ndarray:
-    """Those that score at least `test.shown_from`."""
-    boxes, scores, labels = found.only(found.scores >= config.test.shown_from)
-    texts = [f"{config.data.classes[label]} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
-    return with_boxes(image, boxes, labels, texts)
+def draw_detections(config: ConfigDict, image: np.ndarray, detections: Detections) -> np.ndarray:
+    """Returns the image with the detections that score at least `test.shown_from`."""
+    boxes, scores, labels = detections.select(detections.scores >= config.test.shown_from)
+    captions = [f"{config.data.classes[label]} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
+    return with_boxes(image, boxes, labels, captions)
 
 
-def contact_sheet(config: ConfigDict, images: Sequence[np.ndarray], found: Sequence[Detections]) -> np.ndarray:
-    cells = [
-        drawn(config, fitted(image, _SIDE), ours._replace(boxes=ours.boxes * _SIDE / max(image.shape[:2])))
-        for image, ours in zip(images, found, strict=False)
-    ]
-    return grid([padded(cell, _SIDE, _SIDE) for cell in cells], _COLUMNS)
+def draw_contact_sheet(
+    config: ConfigDict, images: Sequence[np.ndarray], detections: Sequence[Detections]
+) -> np.ndarray:
+    """Returns a grid of the images as thumbnails with their detections."""
+    cells = []
+    for image, detected in zip(images, detections, strict=False):
+        scaled = detected._replace(boxes=detected.boxes * _CELL_SIDE / max(image.shape[:2]))
+        thumbnail = draw_detections(config, resize_long_side(image, _CELL_SIDE), scaled)
+        cells.append(pad_image(thumbnail, _CELL_SIDE, _CELL_SIDE))
+    return grid(cells, _COLUMNS)
 
 
-def training_batch(config: ConfigDict, batch: Batch) -> Pictures:
-    cells, side = [], max(_SIDE, config.data.size)
-    for image, boxes, labels in zip(batch["image"][:SHOWN], batch["boxes"], batch["labels"], strict=False):
-        boxes, labels = boxes[labels >= 0] * side / len(image), labels[labels >= 0]
-        cells.append(
-            with_boxes(cv2.resize(image, (side, side)), boxes, labels, [config.data.classes[x] for x in labels])
-        )
+def draw_training_batch(config: ConfigDict, batch: Batch) -> Pictures:
+    """Returns a grid of the batch's first images with their ground-truth boxes."""
+    side = max(_CELL_SIDE, config.data.size)
+    cells = []
+    for image, boxes, labels in zip(batch["image"][:MAX_PICTURES], batch["boxes"], batch["labels"], strict=False):
+        is_valid = labels >= 0
+        scaled_boxes = boxes[is_valid] * side / len(image)
+        captions = [config.data.classes[label] for label in labels[is_valid]]
+        cells.append(with_boxes(cv2.resize(image, (side, side)), scaled_boxes, labels[is_valid], captions))
     return {"batch": grid(cells, _COLUMNS)}

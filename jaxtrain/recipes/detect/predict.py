@@ -1,4 +1,4 @@
-"""Detecting in an image, a folder, a video or a split."""
+"""`--mode=predict`: detecting objects in an image, a folder, a video or a split."""
 
 import logging
 from collections.abc import Iterator
@@ -15,66 +15,97 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.detect.inference import Detector
-from jaxtrain.recipes.detect.pictures import SHOWN, drawn
-from jaxtrain.recipes.detect.results import FILE, as_results, write_results
+from jaxtrain.recipes.detect.inference import Detections, Detector
+from jaxtrain.recipes.detect.pictures import MAX_PICTURES, draw_detections
+from jaxtrain.recipes.detect.results import RESULTS_FILE, to_coco_results, write_results
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
-_VIDEO = "detections.mp4"
+_VIDEO_FILE = "detections.mp4"
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
-    source, output = request.input, request.output
+    """Writes the detections in COCO's results format, and pictures or a video of them."""
     request.refuse_mask()
-    request.destination.require_free([FILE])
+    request.destination.require_free([RESULTS_FILE])
+    source = request.input
     if source is None:
-        images = list_split(config.data, config.data.split).images
-        results = _in_images(config, variables, images, output, pictured=SHOWN, named=False)
+        results = _predict_split(config, variables, request.output)
     elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
-        images = _unlabelled(source, request.destination.path)
-        results = _in_images(config, variables, images, output, pictured=len(images), named=True)
+        records = _list_input_images(source, request.destination.path)
+        results = _predict_images(config, variables, records, request.output)
     else:
-        request.destination.require_free([_VIDEO])
-        results = _in_video(config, variables, VideoFile(source), output)
-    write_results(output, results)
+        request.destination.require_free([_VIDEO_FILE])
+        results = _predict_video(config, variables, VideoFile(source), request.output)
+    write_results(request.output, results)
 
 
-def _unlabelled(source: Path, output: Path) -> list[Annotated]:
-    folder, files = (source, list_pictures(source)) if source.is_dir() else (source.parent, [source])
-    if not (files := [file for file in files if not file.resolve().is_relative_to(output.resolve() / "pictures")]):
-        raise UsageError(f"{source} holds no images ({', '.join(PICTURE_SUFFIXES)}) outside {output / 'pictures'}.")
-    ids = image_ids([file.stem for file in files])
-    return [Annotated(id, file.relative_to(folder).as_posix(), file, []) for id, file in zip(ids, files, strict=True)]
+def _predict_split(config: ConfigDict, variables: Variables, output: Path) -> Iterator[dict[str, Any]]:
+    """Yields the results for `data.split`, and draws its first few images."""
+    records = list_split(config.data, config.data.split).images
+    for index, detections in _detect_in_order(config, variables, records):
+        record = records[index]
+        if index < MAX_PICTURES:
+            file_name = Path(record.name).name  # A path from an annotation file could lead out of the output folder.
+            write_picture(output / "pictures" / file_name, draw_detections(config, record.read(), detections))
+        yield from to_coco_results(config.data, record.id, detections)
 
 
-def _in_images(
-    config: ConfigDict, variables: Variables, images: list[Annotated], output: Path, pictured: int, named: bool
+def _predict_images(
+    config: ConfigDict, variables: Variables, records: list[Annotated], output: Path
 ) -> Iterator[dict[str, Any]]:
-    found = Detector(config)(variables, _readable(images))
-    for place, ours in sorted(tqdm(found, total=len(images), unit="image", disable=None), key=lambda pair: pair[0]):
-        image = images[place]
-        if place < pictured:
-            name = image.name if named else Path(image.name).name  # An annotation's path may lead anywhere.
-            write_picture(output / "pictures" / name, drawn(config, image.read(), ours))
-        yield from as_results(config.data, image.id, ours, **({"file_name": image.name} if named else {}))
+    """Yields the results for the user's images, each with its `file_name`, and draws all of them."""
+    for index, detections in _detect_in_order(config, variables, records):
+        record = records[index]
+        write_picture(output / "pictures" / record.name, draw_detections(config, record.read(), detections))
+        for result in to_coco_results(config.data, record.id, detections):
+            yield result | {"file_name": record.name}
 
 
-def _readable(images: list[Annotated]) -> Iterator[tuple[int, np.ndarray]]:
-    left = len(images)
-    for place, image in enumerate(images):
+def _predict_video(
+    config: ConfigDict, variables: Variables, video: VideoFile, output: Path
+) -> Iterator[dict[str, Any]]:
+    """Yields the results for each frame, whose `image_id` counts from 1, and writes the annotated video."""
+    # Each frame is its own key, so that it comes back for drawing.
+    detected_frames = Detector(config)(variables, ((frame, frame) for frame in video))
+    with VideoWriter(output / _VIDEO_FILE, video.rate) as writer:
+        progress = tqdm(detected_frames, total=video.length, unit="frame", disable=None)
+        for number, (frame, detections) in enumerate(progress, 1):
+            writer.write(draw_detections(config, frame, detections))
+            yield from to_coco_results(config.data, number, detections)
+
+
+def _list_input_images(source: Path, destination: Path) -> list[Annotated]:
+    """Lists an image or a folder of them, except for the pictures of an earlier prediction into `destination`."""
+    folder = source if source.is_dir() else source.parent
+    files = list_pictures(source) if source.is_dir() else [source]
+    files = [file for file in files if not file.resolve().is_relative_to(destination.resolve() / "pictures")]
+    if not files:
+        suffixes = ", ".join(PICTURE_SUFFIXES)
+        raise UsageError(f"{source} holds no images ({suffixes}) outside {destination / 'pictures'}.")
+    ids = image_ids([file.stem for file in files])
+    return [
+        Annotated(image_id, file.relative_to(folder).as_posix(), file, boxes=[])
+        for image_id, file in zip(ids, files, strict=True)
+    ]
+
+
+def _detect_in_order(
+    config: ConfigDict, variables: Variables, records: list[Annotated]
+) -> list[tuple[int, Detections]]:
+    """Returns the index and the detections of each readable image."""
+    detected = Detector(config)(variables, _read_images(records))
+    return sorted(tqdm(detected, total=len(records), unit="image", disable=None), key=lambda pair: pair[0])
+
+
+def _read_images(records: list[Annotated]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each image with its index. Unreadable ones are skipped with a warning, unless none can be read."""
+    failure_count = 0
+    for index, record in enumerate(records):
         try:
-            yield place, image.read()
+            yield index, record.read()
         except UsageError as error:
-            if not (left := left - 1):
+            failure_count += 1
+            if failure_count == len(records):
                 raise
             log.warning("%s It is left out.", error)
-
-
-def _in_video(config: ConfigDict, variables: Variables, video: VideoFile, output: Path) -> Iterator[dict[str, Any]]:
-    """A frame's id is its number from 1."""
-    found = Detector(config)(variables, ((frame, frame) for frame in video))
-    with VideoWriter(output / _VIDEO, video.rate) as writer:
-        for number, (frame, ours) in enumerate(tqdm(found, total=video.length, unit="frame", disable=None), 1):
-            writer.write(drawn(config, frame, ours))
-            yield from as_results(config.data, number, ours)

@@ -1,10 +1,9 @@
-"""Detections as COCO's results format has them."""
+"""Writing and reading detections in COCO's results format."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.records import Annotated, coco_box, rectangles
@@ -12,41 +11,41 @@ from jaxtrain.data.boxes.results import entries, require_known, write
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.detect.inference import Detections
 
-FILE = "detections.json"
+RESULTS_FILE = "detections.json"
 
 
-def as_results(data: ConfigDict, image_id: int | str, found: Detections, **more: Any) -> list[dict[str, Any]]:
-    boxes = rectangles(found.boxes).round(3).tolist()
+def to_coco_results(data: ConfigDict, image_id: int | str, detections: Detections) -> list[dict[str, Any]]:
+    bboxes = rectangles(detections.boxes).round(3).tolist()
     return [
-        {"image_id": image_id, "category_id": data.class_ids[label], "bbox": box, "score": round(score, 6), **more}
-        for box, score, label in zip(boxes, found.scores.tolist(), found.labels.tolist(), strict=True)
+        {"image_id": image_id, "category_id": data.class_ids[label], "bbox": bbox, "score": round(score, 6)}
+        for bbox, score, label in zip(bboxes, detections.scores.tolist(), detections.labels.tolist(), strict=True)
     ]
 
 
 def write_results(folder: Path, results: Iterable[dict[str, Any]]) -> None:
-    write(folder / FILE, results)
+    write(folder / RESULTS_FILE, results)
 
 
-def read_results(data: ConfigDict, path: Path, images: Sequence[Annotated]) -> list[Detections]:
-    """For each of the images, from a file or from the folder that `predict` wrote. A `file_name` wins over an id."""
-    path, places = path / FILE if path.is_dir() else path, {id: place for place, id in enumerate(data.class_ids)}
-    rows: dict[int | str, list] = {image.id: [] for image in images}
-    ids = {image.name: image.id for image in images}
+def read_results(data: ConfigDict, path: Path, records: Sequence[Annotated]) -> list[Detections]:
+    """Returns each record's detections, from a file or from the folder that `predict` wrote.
+
+    A result that has a `file_name` is matched by that, whatever its `image_id`.
+    """
+    if path.is_dir():
+        path = path / RESULTS_FILE
+    label_by_class_id = {class_id: label for label, class_id in enumerate(data.class_ids)}
+    id_by_file_name = {record.name: record.id for record in records}
+    rows_by_id: dict[int | str, list] = {record.id: [] for record in records}
     for where, result in entries(path):
         try:
-            named = "file_name" in result
-            known: dict[str, Any] = {"file_name": ids} if named else {"image_id": rows}
-            require_known(where, result, data.split, **known, category_id=places)
-            box = coco_box(where, result["bbox"], places[result["category_id"]])
-            rows[ids[result["file_name"]] if named else result["image_id"]].append(
-                (*box.corners, float(result["score"]), box.category)
-            )
+            if "file_name" in result:
+                require_known(where, result, data.split, file_name=id_by_file_name, category_id=label_by_class_id)
+                image_id = id_by_file_name[result["file_name"]]
+            else:
+                require_known(where, result, data.split, image_id=rows_by_id, category_id=label_by_class_id)
+                image_id = result["image_id"]
+            box = coco_box(where, result["bbox"], label_by_class_id[result["category_id"]])
+            rows_by_id[image_id].append((*box.corners, float(result["score"]), box.category))
         except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
-    return list(map(from_rows, rows.values()))
-
-
-def from_rows(rows: Sequence[Sequence[float]]) -> Detections:
-    """Each is x1, y1, x2, y2, the score and the label."""
-    table = np.reshape(rows, (-1, 6))
-    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int))
+            raise UsageError(f"{where} is not in COCO's format ({error!r}).") from error
+    return [Detections.from_rows(rows) for rows in rows_by_id.values()]

@@ -20,6 +20,7 @@ from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.build import build
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.detect import losses, metrics, results
+from jaxtrain.recipes.detect.inference import Detections
 from tests.recipes.detect.layouts import coco, save_images, write, written
 from tests.support import named_noise, read_rows, real_data
 
@@ -40,11 +41,11 @@ def test_exported_boxes_score_as_with_pycocotools_on_the_real_file(tmp_path, spr
         rows = [
             (*box.corners + np.tile(rng.normal(0, spread, 2), 2), rng.random(), box.category) for box in image.boxes
         ]
-        exported += results.as_results(data, image.id, results.from_rows(rows))
+        exported += results.to_coco_results(data, image.id, Detections.from_rows(rows))
     results.write_results(tmp_path, exported)
 
     truth = COCO(root / "annotations/instances_val2017.json")
-    judge = COCOeval(truth, truth.loadRes(str(tmp_path / results.FILE)), "bbox")
+    judge = COCOeval(truth, truth.loadRes(str(tmp_path / results.RESULTS_FILE)), "bbox")
     for stage in (judge.evaluate, judge.accumulate, judge.summarize):
         stage()
     scores = scored(root, tmp_path)
@@ -53,17 +54,20 @@ def test_exported_boxes_score_as_with_pycocotools_on_the_real_file(tmp_path, spr
 
 
 def test_finding_nothing_scores_zero_and_strange_detections_are_named(tmp_path, capsys):
-    write(tmp_path / results.FILE, "[]")
+    write(tmp_path / results.RESULTS_FILE, "[]")
     scores = scored(written(coco, tmp_path / "data"), tmp_path, "--config.test.metric=VOC_AP")
     assert scores["AP"] == scores["AP50"] == scores["VOC_AP"] == 0
-    write(tmp_path / results.FILE, json.dumps([{"image_id": 100, "category_id": 0, "bbox": [0, 0, 1, 1], "score": 1}]))
+    write(
+        tmp_path / results.RESULTS_FILE,
+        json.dumps([{"image_id": 100, "category_id": 0, "bbox": [0, 0, 1, 1], "score": 1}]),
+    )
     assert main(["--mode=score", "--config=detect", f"--config.data.root={tmp_path}/data", f"--input={tmp_path}"]) == 2
     assert "no category_id 0" in capsys.readouterr().err
 
 
 def test_a_file_name_wins_over_an_id(tmp_path):
     found = {"image_id": 100, "file_name": "b.png", "category_id": 20, "bbox": [10, 20, 22, 40], "score": 1}
-    write(tmp_path / results.FILE, json.dumps([found]))
+    write(tmp_path / results.RESULTS_FILE, json.dumps([found]))
     assert scored(written(coco, tmp_path / "data"), tmp_path)["AP"] == pytest.approx(1 / 3)
 
 
@@ -72,7 +76,9 @@ def test_voc_ap_by_hand():
     truth = Annotated(1, "", Path(), [Box(first, 0), Box(second, 0), Box(difficult, 0, True), Box(elsewhere, 1)])
     # A hit, neither, a second detection, the wrong class, and a hit at an IoU of exactly a half.
     rows = [(*first, 0.9, 0), (*difficult, 0.8, 0), (*first, 0.7, 0), (*elsewhere, 0.6, 0), (20, 0, 25, 10, 0.5, 0)]
-    assert metrics.voc_score([truth], [results.from_rows(rows)]) == pytest.approx(((6 * 1 + 5 * 2 / 4) / 11 + 0) / 2)
+    assert metrics.voc_average_precision([truth], [Detections.from_rows(rows)]) == pytest.approx(
+        ((6 * 1 + 5 * 2 / 4) / 11 + 0) / 2
+    )
 
 
 def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, monkeypatch):
@@ -85,8 +91,14 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
     tensors = named_noise(variable_shapes(build(jaxtrain.load_config("detect:smoke"))[0]))
     safetensors.numpy.save_file(tensors, tmp_path / "shapes.safetensors")
 
-    traced, resized = [], losses.resized
-    monkeypatch.setattr(losses, "resized", lambda *given: traced.append(given[2]) or resized(*given))
+    traced = []
+    resize_batch = losses.resize_batch
+
+    def record_side(images, boxes, side):
+        traced.append(side)
+        return resize_batch(images, boxes, side)
+
+    monkeypatch.setattr(losses, "resize_batch", record_side)
     settings = ["steps=8", "log_every=1", "augment.sizes=32,64", "augment.size_every=1", "data.max_objects=1"]
     settings += [
         f"data.root={root}",
@@ -106,7 +118,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
 
     def predicted(*flags):
         assert main(["--mode=predict", f"--workdir={run}", f"--output={out}", "--config.test.square=true", *flags]) == 0
-        found = json.loads((out / results.FILE).read_text())
+        found = json.loads((out / results.RESULTS_FILE).read_text())
         assert {entry["category_id"] for entry in found} == {7}
         return found
 

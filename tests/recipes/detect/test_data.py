@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.boxes.listing import list_split
 from jaxtrain.engine.build import build, make_loader
 from jaxtrain.recipes.detect import augment
@@ -119,8 +120,9 @@ def test_a_tilted_box_is_the_hull_of_its_corners():
     image[80:120, 70:130] = 255
     changes = {"augment.rotation": 40.0, "augment.shear": 10.0, "augment.perspective": 0.001}
     sample, rng = augment.Sample(image, np.array([[70, 80, 129, 119]]), np.zeros(1)), np.random.default_rng(0)
+    settings = settings_from(augment.AugmentSettings, jaxtrain.load_config("detect", changes).augment)
     for _ in range(10):
-        moved = augment.warped(sample, [200, 200], jaxtrain.load_config("detect", changes).augment, rng)
+        moved = augment.random_perspective(sample, [200, 200], settings, rng)
         rows, columns = np.nonzero(moved.image[..., 0] > 200)
         np.testing.assert_allclose(moved.boxes[0], [columns.min(), rows.min(), columns.max(), rows.max()], atol=2)
 
@@ -129,9 +131,8 @@ def test_mosaics_end_at_their_step_wherever_the_loader_starts(tmp_path):
     settings = {"augment.plain_ratio": 0.3}
     whole = batches(written(coco, tmp_path), 10, settings=settings)
     plain = batches(tmp_path, 10, settings={"augment.mosaic": 0.0})
-    assert [np.array_equal(a["image"], b["image"]) for a, b in zip(whole, plain, strict=True)] == [False] * 7 + [
-        True
-    ] * 3
+    is_plain = [np.array_equal(a["image"], b["image"]) for a, b in zip(whole, plain, strict=True)]
+    assert is_plain == [False] * 7 + [True] * 3
     np.testing.assert_equal(batches(tmp_path, 2, first=8, settings=settings), whole[8:])
 
 

@@ -13,9 +13,9 @@ import jaxtrain
 from jaxtrain.engine.optim.schedules import make_schedule
 from jaxtrain.engine.task import Context
 from jaxtrain.recipes.detect import inference, losses
-from jaxtrain.recipes.detect.assignment import assign
-from jaxtrain.recipes.detect.boxes import anchors_of, decoded
-from jaxtrain.recipes.detect.model import FreeYolo, Outputs, pretrained_backbone
+from jaxtrain.recipes.detect.assignment import assign_anchors
+from jaxtrain.recipes.detect.boxes import decode_boxes, make_anchors
+from jaxtrain.recipes.detect.model import FreeYolo, Outputs, load_pretrained_backbone, make_model
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import noise, original_tensors, reference
@@ -23,7 +23,7 @@ from tests.support import noise, original_tensors, reference
 pytestmark = pytest.mark.slow
 
 MODELS, SIMOTA = reference("detect/models.npz"), reference("detect/simota_loss.npz")
-ANCHORS = anchors_of((128, 128))
+ANCHORS = make_anchors((128, 128))
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
@@ -57,10 +57,8 @@ def test_the_networks_in_both_batch_norm_modes(size, count):
 
 
 def test_the_loss_and_gradients_of_a_whole_network():
-    expected, config = (
-        reference("detect/tiny_gradients.json"),
-        jaxtrain.load_config("detect:tiny", {"precision": "fp32"}),
-    )
+    expected = reference("detect/tiny_gradients.json")
+    config = jaxtrain.load_config("detect:tiny", {"precision": "fp32"})
     config.data.update(size=128, classes=["a", "b", "c"])
     variables = from_torch(shapes_of("tiny", 3), tensors_of("tiny"), "tiny")
     batch = {
@@ -69,8 +67,10 @@ def test_the_loss_and_gradients_of_a_whole_network():
         "labels": np.where(SIMOTA["gt_valid"], SIMOTA["gt_labels"] % 3, -1),
     }
 
+    detection_loss = partial(losses.detection_loss, make_model(config), losses.LossSettings.from_config(config))
+
     def loss(params):
-        return losses.detection_loss(config, variables | {"params": params}, batch, Context(0, None, None)).value
+        return detection_loss(variables | {"params": params}, batch, Context(0, None, None)).value
 
     value, gradients = jax.jit(jax.value_and_grad(loss))(variables["params"])
     assert value == pytest.approx(expected["loss"], rel=1e-4)
@@ -90,15 +90,15 @@ def test_the_originals_checkpoint_loads_whole_and_as_a_backbone(tmp_path):
     torch.save(
         {key.removeprefix("backbone."): torch.tensor(x) for key, x in backbone.items()}, tmp_path / "imagenet.pth"
     )
-    np.testing.assert_equal(to_torch(pretrained_backbone(str(tmp_path / "imagenet.pth"), shapes)), backbone)
+    np.testing.assert_equal(to_torch(load_pretrained_backbone(str(tmp_path / "imagenet.pth"), shapes)), backbone)
 
 
 def test_assignment_losses_and_gradients():
     outputs, boxes = outputs_of(SIMOTA), SIMOTA["gt_boxes"]
     labels = np.where(SIMOTA["gt_valid"], SIMOTA["gt_labels"], -1)
     np.testing.assert_equal((ANCHORS.points, ANCHORS.strides[:, 0]), (SIMOTA["anchors"], SIMOTA["strides"]))
-    close(decoded(outputs.offsets, ANCHORS), SIMOTA["boxes"])
-    box, overlap = assign(outputs, ANCHORS, boxes, labels)
+    close(decode_boxes(outputs.offsets, ANCHORS), SIMOTA["boxes"])
+    box, overlap = assign_anchors(outputs, ANCHORS, boxes, labels)
     np.testing.assert_array_equal(box, SIMOTA["matched_gt"])
     close(overlap, SIMOTA["matched_iou"])
 
@@ -119,21 +119,21 @@ def test_assignment_losses_and_gradients():
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(total(jax.tree.map(lambda x: 1e3 * x, outputs), labels)))
 
 
-assigned = jax.jit(lambda boxes, labels: assign(outputs_of(SIMOTA), ANCHORS, boxes, labels))
+assigned = jax.jit(lambda boxes, labels: assign_anchors(outputs_of(SIMOTA), ANCHORS, boxes, labels))
 
 
 @given(st.permutations(range(9)), st.integers(0, 99))
 def test_padding_and_the_order_of_boxes_change_no_assignment(order, seed):
     boxes = np.hstack([SIMOTA["gt_boxes"], np.random.default_rng(seed).uniform(0, 128, (4, 3, 4))])
     labels = np.hstack([np.where(SIMOTA["gt_valid"], SIMOTA["gt_labels"], -1), np.full((4, 3), -1)])
-    box = np.asarray(assigned(boxes[:, order], labels[:, order]).box)
+    box = np.asarray(assigned(boxes[:, order], labels[:, order]).box_index)
     np.testing.assert_array_equal(np.where(box >= 0, np.take(order, box), -1), SIMOTA["matched_gt"])
 
 
 def test_a_crowded_batch_is_assigned_in_little_memory():
-    anchors = anchors_of((640, 640))
+    anchors = make_anchors((640, 640))
     outputs = Outputs(*(jax.ShapeDtypeStruct((16, 8400, width), np.float32) for width in (4, 1, 80)))
-    program = jax.jit(lambda outputs, boxes, labels: assign(outputs, anchors, boxes, labels))
+    program = jax.jit(lambda outputs, boxes, labels: assign_anchors(outputs, anchors, boxes, labels))
     compiled = program.lower(outputs, np.zeros((16, 300, 4)), np.zeros((16, 300), int)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**28
 
@@ -141,8 +141,10 @@ def test_a_crowded_batch_is_assigned_in_little_memory():
 @pytest.mark.parametrize(("name", "threshold", "most"), [("default", 0.005, 1000), ("strict", 0.5, 40)])
 def test_decoding_with_nms(name, threshold, most):
     values = reference("detect/decode_nms.npz")
-    batch = jax.jit(lambda x: inference.candidates(x, ANCHORS, most))(Outputs(*(x[None] for x in outputs_of(values))))
-    found = inference.suppressed(jax.device_get(batch).only(0), threshold, 0.6)
+    batch = jax.jit(lambda x: inference.top_candidates(x, ANCHORS, most))(
+        Outputs(*(x[None] for x in outputs_of(values)))
+    )
+    found = inference.non_max_suppression(jax.device_get(batch).select(0), threshold, 0.6)
     for field, ours in found._asdict().items():
         close(ours, values[f"{name}_{field}"], err_msg=field)
 
@@ -150,15 +152,15 @@ def test_decoding_with_nms(name, threshold, most):
 def test_resizing():
     values = reference("detect/resize.npz")
     for side in (16, 28, 56):
-        image, boxes = losses.resized(values["image"].transpose(0, 2, 3, 1), values["boxes"], side)
+        image, boxes = losses.resize_batch(values["image"].transpose(0, 2, 3, 1), values["boxes"], side)
         np.testing.assert_allclose(image.transpose(0, 3, 1, 2), values[f"image_{side}"], atol=1e-3)
         close(boxes, values[f"boxes_{side}"])
-    found = [inference.letterboxed(np.zeros((*size, 3), np.uint8), 640).shape[:2] for size in values["val_hw"]]
+    found = [inference.letterbox(np.zeros((*size, 3), np.uint8), 640).shape[:2] for size in values["val_hw"]]
     np.testing.assert_array_equal(found, values["val_padded_hw"])
 
 
 @pytest.mark.parametrize(("preset", "epochs", "lr"), [("coco", 301, 0.01), ("widerface", 101, 0.001)])
-def test_the_rate_warms_up_by_step_and_then_falls_by_epoch(preset, epochs, lr):
+def test_the_learning_rate_warms_up_by_step_and_then_falls_by_epoch(preset, epochs, lr):
     config, epoch = jaxtrain.load_config(f"detect:{preset}"), 1848
     updates = np.arange(epochs * epoch)
     cosine = 0.05 + 0.95 * (1 + np.cos(np.pi * np.minimum(updates // epoch / (epochs - 15), 1))) / 2
@@ -170,5 +172,5 @@ def test_the_rate_warms_up_by_step_and_then_falls_by_epoch(preset, epochs, lr):
 
 def test_a_size_is_drawn_every_ten_micro_batches():
     config = jaxtrain.load_config("detect:coco", {"accumulate": 2})
-    sizes = np.array([losses.size_at(config, step) for step in range(1000)]).reshape(-1, 5)
+    sizes = np.array([losses.input_size_at(config, step) for step in range(1000)]).reshape(-1, 5)
     assert (sizes == sizes[:, :1]).all() and set(sizes[:, 0]) == set(range(320, 641, 32))
