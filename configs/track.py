@@ -1,7 +1,7 @@
 """Multi-object tracking with CenterTrack, and its variants.
 
-Presets are a recipe, variants and a weighting, as in `configs/track.py:kitti,ddd,padnet,gradnorm,grouped`. With none,
-this is the quick start.
+Presets choose a training recipe, further heads, a variant and a loss weighting, as in
+`configs/track.py:kitti,ddd,padnet,gradnorm,grouped`. The default is the quick start.
 """
 
 from ml_collections import ConfigDict
@@ -12,7 +12,7 @@ from jaxtrain.data.boxes.classes import COCO_CLASSES, COCO_IDS
 
 
 def defaults() -> ConfigDict:
-    """What the published recipes have in common."""
+    """Returns the settings that the published training recipes have in common."""
     config = base_config()
     config.update(task="jaxtrain.recipes.track.task:make_task", batch_size=32, epochs=70.0, eval_epochs=10.0)
     config.update(history=True)
@@ -20,96 +20,155 @@ def defaults() -> ConfigDict:
     config.optimizer.update(name="adam", lr=1.25e-4, decay_vectors=True, nesterov=False)
     config.schedule.update(name="multistep", milestones=[60], per_epoch=True, warmup_ratio=0.0)
     config.model = dict(
-        heads=["tracking"],  # Besides hm, reg and wh: tracking, ddd, pose, ltrb, ltrb_amodal, nuscenes_att, velocity.
-        widths=[16, 32, 64, 128, 256, 512],  # Of DLA-34, at strides 1 to 32.
-        depths=[1, 2, 2, 1],  # Of its trees.
-        node="dcn",  # Deformable; or conv or gcn.
-        head_width=256,  # Channels of each head's hidden layer.
-        previous_frame=True,  # With the tracking head, the network sees that frame,
-        prior=True,  # and a heat map of the objects in it.
-        pretrained="",  # An ImageNet DLA-34, as a file or a hub name.
-        shared_bn=False,  # BatchNorm takes its statistics over all devices.
+        # The heads to add to hm, reg and wh: any of tracking, ddd, pose, ltrb, ltrb_amodal, nuscenes_att and velocity.
+        heads=["tracking"],
+        widths=[16, 32, 64, 128, 256, 512],  # The DLA backbone's channels at strides 1, 2, 4 and so on.
+        depths=[1, 2, 2, 1],  # The depths of the DLA backbone's trees, from stride 4 on.
+        node="dcn",  # The neck's kind of convolution: dcn (deformable), conv (1x1) or gcn (pairs of 7x1 and 1x7).
+        head_width=256,  # The channels of each head's hidden layers.
+        previous_frame=True,  # Whether a network with the tracking head takes the previous frame as an input.
+        prior=True,  # Whether a network with the tracking head takes a heatmap of the previous frame's objects.
+        pretrained="",  # An ImageNet DLA-34 as a file or a hub name. If empty, the backbone starts from random weights.
+        shared_bn=False,  # Whether BatchNorm is synchronised, taking its statistics over all devices.
         history=dict(
-            frames=0,  # Attend from the objects of so many earlier frames.
-            slots=100,  # The most objects of each.
-            frozen=False,  # No gradient flows through their features.
-            forget=0.5,  # The chance that some or all of an example's objects are made new; the original's is 0.
+            frames=0,  # The number of earlier frames whose objects attend to the current one. 0 turns this off.
+            slots=100,  # The most objects of each earlier frame that history attention uses.
+            frozen=False,  # Whether gradients are stopped at the features of the earlier frames' objects.
+            # The probability that an example hides the past of some or all objects, so that history attention learns
+            # to start tracks. The original uses 0.
+            forget=0.5,
         ),
         radar=dict(
-            enabled=False,  # Fuse radar points, as CenterFusion does.
-            max_distance=60.0,  # In metres, like the pillars' height, width and length.
-            pillar=[1.5, 0.2, 0.2],  # What each point is grown to.
-            depth_unit=60.0,  # The network sees a point's depth divided by this.
-            widen=False,  # Give the heads of loaded weights that never saw radar inputs for it.
+            enabled=False,  # Whether radar points are fused with the image, as in CenterFusion.
+            max_distance=60.0,  # Radar points beyond this depth in metres are dropped.
+            pillar=[1.5, 0.2, 0.2],  # The height, width and length in metres that each radar point is expanded to.
+            depth_unit=60.0,  # The network gets a radar point's depth divided by this many metres.
+            widen=False,  # Whether loaded heads that were trained without radar get zero weights for its channels.
         ),
         padnet=dict(
-            enabled=False,  # Add a second stage in which the heads exchange features.
-            chosen_senders=False,  # Heads hear only from those that should help them.
-            first_stage_weight=1.0,  # Of the first stage's loss.
+            enabled=False,  # Whether a second stage is added, in which the heads exchange features as in PAD-Net.
+            chosen_senders=False,  # Whether each head receives messages from a fixed list of related heads, not all.
+            first_stage_weight=1.0,  # The weight of the first stage's loss, where that of the second is 1.
         ),
     )
-    config.loss = dict(rot_over_all_slots=False)  # As CenterTrack does, which counts the empty ones too.
-    # A weight of 0 removes its head.
-    config.loss.weights = dict(hm=1.0, wh=0.1, reg=1.0, ltrb=0.1, hps=1.0, hm_hp=1.0, dep=1.0, dim=1.0, rot=1.0)
-    config.loss.weights.update(amodel_offset=1.0, ltrb_amodal=0.1, tracking=1.0, nuscenes_att=1.0, velocity=1.0)
+    config.loss = dict(
+        # Whether the angle's cross-entropy is averaged over empty object slots too, as in CenterTrack.
+        rot_over_all_slots=False,
+        # The loss weight of each head. A weight of 0 removes the head.
+        weights=dict(
+            hm=1.0,  # The weight of the focal loss on the heatmap of object centres.
+            wh=0.1,  # The weight of the loss on a box's width and height.
+            reg=1.0,  # The weight of the losses on the offsets of centres and joints within their cells.
+            ltrb=0.1,  # The weight of the loss on the offsets from a centre to its box's four sides.
+            hps=1.0,  # The weight of the loss on the offsets from a centre to its joints.
+            hm_hp=1.0,  # The weight of the focal loss on the heatmap of joints.
+            dep=1.0,  # The weight of the loss on depth.
+            dim=1.0,  # The weight of the loss on a 3D box's height, width and length.
+            rot=1.0,  # The weight of the loss on the observation angle.
+            amodel_offset=1.0,  # The weight of the loss on the offset to the projected centre of the 3D box.
+            ltrb_amodal=0.1,  # The weight of the loss on the amodal box, which may reach outside the image.
+            tracking=1.0,  # The weight of the loss on the offset to an object's centre in the previous frame.
+            nuscenes_att=1.0,  # The weight of the loss on nuScenes' attributes, such as moving or parked.
+            velocity=1.0,  # The weight of the loss on an object's velocity.
+        ),
+    )
     config.data.update(
-        train_split="",  # Empty: train, or train_half where the data has no val, which then means val_half.
-        val_share=0.15,  # The share of the videos or images that is held out if there is no val and no val_half.
-        classes=[],  # Their names; empty: those of the training split.
-        class_ids=[],  # What COCO's result files call them.
-        size=[544, 960],  # The input's height and width.
-        whole_frame=False,  # Fit all of a frame into the input, and not only its long side into the width.
-        max_objects=128,  # In a training example.
-        min_visibility=0.25,  # Of MOT's objects, to be trained on.
-        focal_length=1200.0,  # In pixels, where there is no calibration; 0: assume none.
-        limit=0,  # Use only the first so many videos or images of each split; 0: all.
-        share=1.0,  # Train on a fixed random share of the frames.
+        # The split to train on. If empty, it is train, or train_half where val_half stands in for a missing val.
+        train_split="",
+        val_share=0.15,  # The fraction of the videos or images that is held out if there is no val and no val_half.
+        classes=[],  # The names of the classes. If empty, they are those of the training split.
+        class_ids=[],  # The `category_id` of each class in COCO result files. If empty, the training split decides.
+        size=[544, 960],  # The height and width of the network's input.
+        # Whether the whole frame is fitted into the input. Otherwise its long side is fitted to the input's width,
+        # which may cut off the top and bottom.
+        whole_frame=False,
+        max_objects=128,  # The most objects that a training example learns from.
+        min_visibility=0.25,  # MOT's objects are trained on only if at least this fraction of them is visible.
+        focal_length=1200.0,  # The focal length in pixels that is assumed without a calibration. 0 assumes none.
+        limit=0,  # Only this many videos or images from the start of each split are used. 0 uses all.
+        share=1.0,  # The fraction of the frames that is trained on, as a fixed random subset.
         drop_last=True,
         threads=8,
-        generated=dict(train=300, test=16, frames=12, size=[48, 64]),  # Videos, used while `root` is empty.
+        # The synthetic videos that are used while `data.root` is empty.
+        generated=dict(
+            train=300,  # The number of generated training videos.
+            test=16,  # The number of generated held-out videos.
+            frames=12,  # The number of frames in a generated video.
+            size=[48, 64],  # The height and width of a generated frame.
+        ),
     )
     config.augment = dict(
-        random_crop=True,  # Otherwise the middle is jittered by `shift` and `scale`, as the previous frame's crop is.
-        shift=0.0,  # As a share of the size,
-        scale=0.0,  # like this.
-        rotation_std=0.0,  # In degrees.
-        flip=0.5,  # The chance, left to right.
-        colour=0.4,  # The jitter of brightness, contrast and saturation; unless 0, with lighting noise.
-        frame_gap=2,  # How far the previous frame may be, in either direction.
-        same_crop=False,  # Unless it is this frame, its crop is not jittered.
-        prior=dict(jitter=0.05, lost=0.4, false=0.1),  # How far peaks stray; the chances of none and of a second.
+        # Whether crops have a random position and scale. Otherwise the central crop is jittered by `shift` and `scale`.
+        random_crop=True,
+        shift=0.0,  # The standard deviation of a jittered crop's shift, as a fraction of its width.
+        scale=0.0,  # The standard deviation, and also the limit, of the relative change in a jittered crop's size.
+        rotation_std=0.0,  # The standard deviation of the random rotation, in degrees.
+        flip=0.5,  # The probability of a horizontal flip.
+        colour=0.4,  # The jitter of brightness, contrast and saturation. Any value but 0 also adds lighting noise.
+        frame_gap=2,  # In training, the previous frame is drawn from this many frames before or after the current one.
+        # Whether the previous frame shares the current frame's crop instead of a jittered one. A frame that is paired
+        # with itself is always jittered.
+        same_crop=False,
+        # The noise in the prior heatmap, which simulates a tracker's mistakes.
+        prior=dict(
+            jitter=0.05,  # The standard deviation of a prior peak's position, as a fraction of its box's size.
+            lost=0.4,  # The probability that an object's peak is missing from the prior heatmap.
+            false=0.1,  # The probability that an object in the prior heatmap gets a second, false peak.
+        ),
     )
     config.test = dict(
-        metric="",  # Empty: MOTA for tracks and AP for detections; or IDF1, HOTA, AP50, pose_AP, depth_error, loss.
-        top_k=100,  # Peaks that are decoded in a frame.
-        threshold=0.3,  # The score that a detection needs to be tracked,
-        new_threshold=0.0,  # and besides that to start a track,
-        prior_threshold=0.0,  # or to appear in the next heat map.
-        detection_threshold=0.0,  # The score that it needs where nothing is tracked.
-        matching="greedy",  # Or hungarian.
-        max_age=0,  # A track ends when it has been lost in so many frames in a row, or at once.
-        public=False,  # Start tracks only at MOT's det/det.txt.
-        flip=False,  # Average with the mirrored frame.
-        nms_distance=0.0,  # In metres: of nuScenes' boxes that are closer, only the best is kept.
-        shown_from=0.3,  # The lowest score in pictures.
-        blend=0.7,  # How much of a picture a heat map covers.
+        # The score that selects the best checkpoint: MOTA, IDF1, HOTA, AP, AP50, AP75, pose_AP, depth_error or loss.
+        # If empty, it is MOTA for tracking and AP for detection.
+        metric="",
+        top_k=100,  # The number of heatmap peaks that are decoded in each frame.
+        threshold=0.3,  # A detection is tracked, or counts in the depth error, only if its score exceeds this.
+        new_threshold=0.0,  # A detection starts a track only if its score exceeds this as well as `threshold`.
+        prior_threshold=0.0,  # The lowest score with which a track appears in the prior heatmap of the following frame.
+        detection_threshold=0.0,  # Where nothing is tracked, a detection is kept only if its score exceeds this.
+        matching="greedy",  # How detections are matched to tracks: greedy or hungarian.
+        max_age=0,  # A track ends after this many frames in a row without a detection. 0 ends it at the first.
+        public=False,  # Whether tracks start only at the public detections in MOT's det/det.txt.
+        flip=False,  # Whether predictions are averaged with those for the flipped frame.
+        # In the nuScenes submission, NMS drops a box within this many metres of a better one of its class. 0 keeps all.
+        nms_distance=0.0,
+        shown_from=0.3,  # The lowest score of a detection that is drawn in pictures.
+        blend=0.7,  # The opacity of heatmaps in pictures.
     )
     return config
 
 
-def classes(names: list[str], metric: str, ids: list[int] | None = None) -> dict:
-    return {"data.classes": names, "data.class_ids": ids or list(range(1, len(names) + 1)), "test.metric": metric}
+def class_settings(names: list[str], ids: list[int] | None = None) -> dict:
+    """Returns the overrides for those classes, whose ids count from 1 by default."""
+    return {"data.classes": names, "data.class_ids": ids or list(range(1, len(names) + 1))}
 
 
-NUSCENES = "car truck bus trailer construction_vehicle pedestrian motorcycle bicycle traffic_cone barrier"
-STILLS = {"data.size": [512, 512], "augment.shift": 0.05, "augment.scale": 0.05}
-LONG = {"epochs": 140.0, "schedule.milestones": [90, 120]}
-BATCH_64, BATCH_128 = ({"batch_size": size, "optimizer.lr": 1.25e-4 * size / 32} for size in (64, 128))
-PEDESTRIANS = {"model.heads": ["tracking", "ltrb_amodal"], "test.threshold": 0.4, "test.prior_threshold": 0.5}
-IN_3D = {"data.size": [448, 800], "model.heads": ["ddd"], "augment.random_crop": False} | classes(
-    NUSCENES.split(), "AP"
-)
-# Ours: a small network without deformation, and a short run of AdamW.
+def batch_settings(batch_size: int) -> dict:
+    """Returns the overrides for a batch size, with the learning rate scaled linearly to it."""
+    return {"batch_size": batch_size, "optimizer.lr": 1.25e-4 * batch_size / 32}
+
+
+NUSCENES_CLASSES = [
+    "car",
+    "truck",
+    "bus",
+    "trailer",
+    "construction_vehicle",
+    "pedestrian",
+    "motorcycle",
+    "bicycle",
+    "traffic_cone",
+    "barrier",
+]
+NUSCENES = {**class_settings(NUSCENES_CLASSES), "data.size": [448, 800]}
+STILL_IMAGES = {"data.size": [512, 512], "augment.shift": 0.05, "augment.scale": 0.05}
+LONG_SCHEDULE = {"epochs": 140.0, "schedule.milestones": [90, 120]}
+PEDESTRIANS = {
+    **class_settings(["pedestrian"]),
+    "model.heads": ["tracking", "ltrb_amodal"],
+    "test.threshold": 0.4,
+    "test.prior_threshold": 0.5,
+}
+# The CPU presets are not the original's: they are short runs of AdamW on a narrow network without deformable layers.
 ON_A_CPU = {
     "model.widths": [8, 16, 32, 48, 64],
     "model.depths": [1, 1, 1],
@@ -134,78 +193,151 @@ ON_A_CPU = {
     "augment.scale": 0.05,
     "augment.colour": 0.1,
     "augment.same_crop": True,
-    "augment.prior.lost": 0.7,  # A short run would otherwise learn to copy the heat map, and not to look.
+    "augment.prior.lost": 0.7,  # A short run would otherwise learn to copy the prior heatmap and ignore the image.
 }
-UNAUGMENTED = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")}
-ON_REAL_FRAMES = ON_A_CPU | PEDESTRIANS | {"data.size": [288, 512], "batch_size": 2, "optimizer.lr": 5e-3}
-ON_REAL_FRAMES |= {"model.widths": [4, 16, 32, 64, 128], "model.head_width": 48, "optimizer.betas": [0.9, 0.99]}
-ON_REAL_FRAMES |= {"loss.weights.hm": 3.0, "loss.weights.wh": 0.1, "test.threshold": 0.3, "test.prior_threshold": 0.0}
-GENERATED = ON_A_CPU | {"steps": 800, "steps_per_epoch": 50.0, "data.max_objects": 16, "model.history.slots": 8}
+NO_AUGMENTATION = {"augment.shift": 0.0, "augment.scale": 0.0, "augment.flip": 0.0, "augment.colour": 0.0}
+ON_REAL_FRAMES = {
+    **ON_A_CPU,
+    "model.heads": ["tracking", "ltrb_amodal"],
+    "model.widths": [4, 16, 32, 64, 128],
+    "model.head_width": 48,
+    "data.size": [288, 512],
+    "batch_size": 2,
+    "optimizer.lr": 5e-3,
+    "optimizer.betas": [0.9, 0.99],
+    "loss.weights.hm": 3.0,
+    "loss.weights.wh": 0.1,
+}
+ON_GENERATED_VIDEOS = {**ON_A_CPU, "steps_per_epoch": 50.0, "data.max_objects": 16, "model.history.slots": 8}
 RECIPES: dict[str, dict] = {
-    # With a more trustworthy heat map, some runs copy it and keep their false tracks.
-    "quick": GENERATED | {"data.size": [48, 64], "steps": 1200, "augment.prior.lost": 0.9, "augment.prior.false": 0.3},
-    # Cuboids, for 3D. The pillars are wide enough to cover a cell of so small a grid, and the radar's depth is
-    # large enough beside the camera's features for a short run to notice it.
-    "street": GENERATED
-    | {"data.size": [64, 96], "data.generated": dict(train=1000, test=50, frames=2, size=[64, 96])}
-    | {"model.heads": ["ddd"], "test.metric": "depth_error", "augment.scale": 0.0}
-    | {"model.radar.depth_unit": 2.0, "model.radar.pillar": [1.5, 0.8, 0.8]},
-    "small": ON_REAL_FRAMES | {"steps": 5000, "eval_every": 1000},
-    # Whether a model can learn a few frames by heart, which checks the data and says nothing of accuracy.
-    "fit": ON_REAL_FRAMES
-    | UNAUGMENTED
-    | {"steps": 1100, "data.train_split": "train", "data.split": "train", "data.min_visibility": 0.0},
-    "mot17": PEDESTRIANS | classes(["pedestrian"], "MOTA") | {"data.max_objects": 256, "augment.same_crop": True},
-    "crowdhuman": PEDESTRIANS | classes(["pedestrian"], "AP") | STILLS | LONG | BATCH_64,
-    "kitti": classes(["Pedestrian", "Car", "Cyclist"], "MOTA")
-    | {"data.size": [384, 1280], "data.max_objects": 50, "batch_size": 16, "test.threshold": 0.4}
-    | {"augment.same_crop": True, "augment.prior.lost": 0.2},
-    "coco": classes(COCO_CLASSES, "AP", COCO_IDS) | STILLS | BATCH_128,
-    "coco_pose": classes(["person"], "pose_AP")
-    | STILLS
-    | BATCH_128
-    | {"model.heads": ["tracking", "pose"], "data.max_objects": 32},
-    "nuscenes_detect": IN_3D | LONG | BATCH_128 | {"augment.random_crop": True},
-    "nuscenes": IN_3D
-    | BATCH_64
-    | {"model.heads": ["tracking", "ddd"], "test.metric": "MOTA", "test.threshold": 0.1}
-    | {"augment.random_crop": True, "augment.shift": 0.01, "augment.scale": 0.05, "follows": "track:nuscenes_detect"},
-    "centerfusion": IN_3D
-    | {"model.heads": ["ddd", "nuscenes_att", "velocity"], "model.radar.enabled": True, "augment.shift": 0.1}
-    | {"epochs": 60.0, "schedule.milestones": [50], "optimizer.lr": 2.5e-4, "follows": "track:nuscenes_detect"},
-    # A check of seconds that everything runs.
-    "smoke": ON_A_CPU
-    | UNAUGMENTED
-    | {"steps": 30, "batch_size": 4, "model.shared_bn": True, "model.node": "dcn", "model.head_width": 8}
-    | {"model.widths": [4, 8, 8, 8], "model.depths": [1, 1], "model.history.slots": 4, "test.top_k": 8}
-    | {"data.size": [32, 48], "data.max_objects": 4, "data.generated": dict(train=2, test=2, frames=3, size=[32, 48])},
+    "quick": {
+        **ON_GENERATED_VIDEOS,
+        "steps": 1200,
+        "data.size": [48, 64],
+        # With a more reliable prior heatmap, some runs learn to copy it and never end their false tracks.
+        "augment.prior.lost": 0.9,
+        "augment.prior.false": 0.3,
+    },
+    # This is the quick start for 3D, on generated cuboids.
+    "street": {
+        **ON_GENERATED_VIDEOS,
+        "steps": 800,
+        "data.size": [64, 96],
+        "data.generated": dict(train=1000, test=50, frames=2, size=[64, 96]),
+        "model.heads": ["ddd"],
+        "model.radar.depth_unit": 2.0,  # A short run notices the radar only if it is large beside the image features.
+        "model.radar.pillar": [1.5, 0.8, 0.8],  # Narrower pillars would not cover a cell of so small a grid.
+        "augment.scale": 0.0,
+        "test.metric": "depth_error",
+    },
+    "small": {**ON_REAL_FRAMES, "steps": 5000, "eval_every": 1000},
+    # Overfitting a few frames checks the data, and says nothing about accuracy.
+    "fit": {
+        **ON_REAL_FRAMES,
+        **NO_AUGMENTATION,
+        "steps": 1100,
+        "data.train_split": "train",
+        "data.split": "train",
+        "data.min_visibility": 0.0,
+    },
+    "mot17": {**PEDESTRIANS, "data.max_objects": 256, "augment.same_crop": True, "test.metric": "MOTA"},
+    "crowdhuman": {**PEDESTRIANS, **STILL_IMAGES, **LONG_SCHEDULE, **batch_settings(64), "test.metric": "AP"},
+    "kitti": {
+        **class_settings(["Pedestrian", "Car", "Cyclist"]),
+        "batch_size": 16,
+        "data.size": [384, 1280],
+        "data.max_objects": 50,
+        "augment.same_crop": True,
+        "augment.prior.lost": 0.2,
+        "test.metric": "MOTA",
+        "test.threshold": 0.4,
+    },
+    "coco": {**class_settings(COCO_CLASSES, COCO_IDS), **STILL_IMAGES, **batch_settings(128), "test.metric": "AP"},
+    "coco_pose": {
+        **class_settings(["person"]),
+        **STILL_IMAGES,
+        **batch_settings(128),
+        "model.heads": ["tracking", "pose"],
+        "data.max_objects": 32,
+        "test.metric": "pose_AP",
+    },
+    "nuscenes_detect": {
+        **NUSCENES,
+        **LONG_SCHEDULE,
+        **batch_settings(128),
+        "model.heads": ["ddd"],
+        "test.metric": "AP",
+    },
+    "nuscenes": {
+        **NUSCENES,
+        **batch_settings(64),
+        "follows": "track:nuscenes_detect",
+        "model.heads": ["tracking", "ddd"],
+        "augment.shift": 0.01,
+        "augment.scale": 0.05,
+        "test.metric": "MOTA",
+        "test.threshold": 0.1,
+    },
+    "centerfusion": {
+        **NUSCENES,
+        "follows": "track:nuscenes_detect",
+        "epochs": 60.0,
+        "schedule.milestones": [50],
+        "optimizer.lr": 2.5e-4,
+        "model.heads": ["ddd", "nuscenes_att", "velocity"],
+        "model.radar.enabled": True,
+        "augment.random_crop": False,
+        "augment.shift": 0.1,
+        "test.metric": "AP",
+    },
+    # The smoke test checks in a few seconds that everything runs.
+    "smoke": {
+        **ON_A_CPU,
+        **NO_AUGMENTATION,
+        "steps": 30,
+        "batch_size": 4,
+        "model.widths": [4, 8, 8, 8],
+        "model.depths": [1, 1],
+        "model.node": "dcn",
+        "model.head_width": 8,
+        "model.shared_bn": True,
+        "model.history.slots": 4,
+        "data.size": [32, 48],
+        "data.max_objects": 4,
+        "data.generated": dict(train=2, test=2, frames=3, size=[32, 48]),
+        "test.top_k": 8,
+    },
 }
-HEADS = {"ddd": ["ddd"], "pose": ["pose"], "fusion": ["ddd", "nuscenes_att", "velocity"]}
+# The entries that a preset adds to `model.heads`.
+EXTRA_HEADS = {"ddd": ["ddd"], "pose": ["pose"], "fusion": ["ddd", "nuscenes_att", "velocity"]}
 VARIANTS: dict[str, dict] = {
     "history": {"model.history.frames": 4},
     "padnet": {"model.padnet.enabled": True},
     "fusion": {"model.radar.enabled": True, "augment.random_crop": False, "augment.scale": 0.0},
 }
 WEIGHTINGS = ("uniform", "dwa", "uncertainty", "gradnorm")
-GROUPS = {"": ("hm", "reg", "wh"), "ddd": ("dep", "dim", "rot", "amodel_offset")}
-PRESETS = (*RECIPES, *HEADS, "history", "padnet", *WEIGHTINGS, "grouped")
+DETECTION_LOSSES = "loss_hm+loss_reg+loss_wh"
+DDD_LOSSES = "loss_dep+loss_dim+loss_rot+loss_amodel_offset"
+PRESETS = (*RECIPES, *EXTRA_HEADS, "history", "padnet", *WEIGHTINGS, "grouped")
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
-    kinds = dict(recipe=RECIPES, task=("ddd", "pose"), variant=VARIANTS, weighting=WEIGHTINGS, grouping=["grouped"])
-    recipe, task, variant, weighting, grouped = choose_presets(preset, **kinds)
-    recipe = recipe or ("street" if task == "ddd" or variant == "fusion" else "quick")
+    recipe, task, variant, weighting, grouped = choose_presets(
+        preset, recipe=RECIPES, task=("ddd", "pose"), variant=VARIANTS, weighting=WEIGHTINGS, grouping=["grouped"]
+    )
+    if not recipe:
+        recipe = "street" if task == "ddd" or variant == "fusion" else "quick"
     config.update_from_flattened_dict(RECIPES[recipe] | VARIANTS.get(variant, {}))
-    config.model.heads = list(dict.fromkeys(config.model.heads + HEADS.get(task, []) + HEADS.get(variant, [])))
+    heads = config.model.heads + EXTRA_HEADS.get(task, []) + EXTRA_HEADS.get(variant, [])
+    config.model.heads = list(dict.fromkeys(heads))
     config.weighting.name = weighting or "none"
     if grouped:
-        present = (heads for name, heads in GROUPS.items() if name in ("", *config.model.heads))
-        config.weighting.groups = ["+".join(f"loss_{head}" for head in heads) for heads in present]
+        config.weighting.groups = [DETECTION_LOSSES, DDD_LOSSES] if "ddd" in heads else [DETECTION_LOSSES]
     if (recipe, variant) == ("mot17", "history"):
         config.update_from_flattened_dict({"test.metric": "loss", "eval_epochs": 1.0})
     if (recipe, variant) == ("quick", "history"):
-        # Given the prior heat map, so short a run copies it into that of the old objects, and false tracks never end.
+        # So short a run would copy the prior heatmap into that of the old objects, and false tracks would never end.
         config.update_from_flattened_dict({"model.prior": False, "steps": 1500})
         config.model.history.update(frames=1, forget=0.8)
     return config.lock()

@@ -1,6 +1,7 @@
 """Scoring a model, or saved results, on the held-out split."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,133 +10,171 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation
+from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.track import losses, metrics, pictures
-from jaxtrain.recipes.track.data import Examples
-from jaxtrain.recipes.track.heads import loss_weights
-from jaxtrain.recipes.track.inference import Follower
+from jaxtrain.recipes.track.data import TrackingSource
+from jaxtrain.recipes.track.detection_metrics import BOX_METRICS, box_scores, depth_scores, pose_scores
+from jaxtrain.recipes.track.heads import BOX_3D_HEADS, head_weights
+from jaxtrain.recipes.track.inference import Predictor
 from jaxtrain.recipes.track.layouts.listing import (
+    evaluates_on_training_data,
     list_split,
     require_sensors,
-    result_format,
-    scores_training_data,
-    with_classes,
+    result_layout,
+    with_model_classes,
 )
 from jaxtrain.recipes.track.layouts.records import Dataset, Results
-from jaxtrain.recipes.track.model import CenterTrack
+from jaxtrain.recipes.track.losses import LossSettings, weighted_loss
+from jaxtrain.recipes.track.model import CenterTrack, ModelSettings
 from jaxtrain.recipes.track.objects import Objects
+from jaxtrain.recipes.track.pictures import draw_contact_sheets
+from jaxtrain.recipes.track.tracking_metrics import TRACKING_METRICS, tracking_scores
 from jaxtrain.trees import Variables
 
-METRICS = (*metrics.TRACK_METRICS, *COCO_METRICS[:3], "pose_AP", "depth_error", "loss")
+METRICS = (*TRACKING_METRICS, *BOX_METRICS, "pose_AP", "depth_error", "loss")
 
 
-def held_out(config: ConfigDict) -> Dataset:
-    dataset = with_classes(list_split(config, training=False), config.data.classes)
+def open_held_out_split(config: ConfigDict) -> Dataset:
+    dataset = with_model_classes(list_split(config, training=False), config.data.classes)
     require_sensors(config, dataset)
     return dataset
 
 
 def is_tracking(config: ConfigDict, dataset: Dataset) -> bool:
-    """Otherwise it is detection. MOT's and KITTI's result files have ids, so there even a detector tracks."""
+    """Returns whether results are tracks and not detections. MOT's and KITTI's need ids, even from a detector."""
     return dataset.has_videos and ("tracking" in config.model.heads or dataset.layout in ("mot", "kitti"))
 
 
-def run_on(
-    config: ConfigDict, follower: Follower, variables: Variables, dataset: Dataset, places: Sequence[int]
+def predict_videos(
+    config: ConfigDict, predictor: Predictor, variables: Variables, dataset: Dataset, video_indices: Sequence[int]
 ) -> Results:
-    """On the videos at those places."""
-    tracking, variables, results = is_tracking(config, dataset), jax.device_put(variables), []
-    for place in tqdm(places, leave=False, disable=None, delay=2):
-        frames = ((frame, frame.read()) for frame in dataset.videos[place].frames)
-        found = (objects for _, _, objects in follower(variables, frames, tracking))
-        results.append([objects.only(np.isin(objects["label"], dataset.labels)) for objects in found])
+    """Returns the predictions for those videos, without the classes that the data set lacks."""
+    tracking = is_tracking(config, dataset)
+    variables = jax.device_put(variables)
+    results = []
+    for index in tqdm(video_indices, leave=False, disable=None, delay=2):
+        frames = ((frame, frame.read()) for frame in dataset.videos[index].frames)
+        predictions = (objects for _, _, objects in predictor(variables, frames, tracking))
+        results.append([objects.select(np.isin(objects["label"], dataset.labels)) for objects in predictions])
     return results
 
 
 class Evaluator:
-    """The baseline reports nothing or, where depth is the metric, the true boxes at the median depth."""
+    """Computes the tracking or detection scores on `data.split`, and those of poses and depth where they apply."""
 
-    def __init__(self, config: ConfigDict, follower: Follower):
-        self._config, self._follower, self._dataset = config, follower, held_out(config)
-        self._trained_on = scores_training_data(config.data)
-        self._true = [frame.objects for frame in self._dataset.frames]
-        if all(objects["ignored"].all() for objects in self._true):
+    def __init__(self, config: ConfigDict, predictor: Predictor):
+        self._config = config
+        self._predictor = predictor
+        self._dataset = open_held_out_split(config)
+        self._on_training_data = evaluates_on_training_data(config.data)
+        self._ground_truth = [frame.objects for frame in self._dataset.frames]
+        if all(objects["ignored"].all() for objects in self._ground_truth):
             raise NothingToScore(f"{self._dataset.origin} has no objects in data.split={config.data.split}.")
-        self._tracking, self._heads = is_tracking(config, self._dataset), loss_weights(config)
-        given = ["loss", *(metrics.TRACK_METRICS if self._tracking else COCO_METRICS[:3])]
-        given += ["pose_AP"] * ("hps" in self._heads and "joints" in self._true[0])
-        given += ["depth_error"] * (self._heads.keys() >= {"dep", "dim", "rot"} and "depth" in self._true[0])
-        if (metric := config.test.metric) not in given:
-            raise UsageError(
-                f"test.metric={metric} does not fit {self._dataset.origin}. Choose from: {', '.join(given)}."
-            )
-        self._require_ids(self._true, self._dataset.origin)
-        self._baseline = self._trivial_score()  # Now, so that a missing extra shows before training.
-        self._losses = _validation_losses(config, self._dataset) if config.test.metric == "loss" else None
+        self._is_tracking = is_tracking(config, self._dataset)
+        self._heads = set(head_weights(config))
+        self._require_available_metric()
+        self._require_track_ids(self._ground_truth, self._dataset.origin)
+        self._baseline = self._baseline_score()  # Scoring now reports a missing extra before training starts.
+        self._validation_loss = _ValidationLoss(config, self._dataset) if config.test.metric == "loss" else None
 
     def __call__(self, variables: Variables) -> Evaluation:
-        places = multihost.share(range(len(self._dataset.videos)))
-        results = run_on(self._config, self._follower, variables, self._dataset, places)
-        if jax.process_count() > 1:
-            own = [(place, [x.as_json() for x in found]) for place, found in zip(places, results, strict=True)]
-            results = [list(map(Objects.from_json, found)) for found in multihost.gather_in_order(own)]
+        results = self._predict_in_all_processes(variables)
         scores, cases = self._scores(results)
-        scores |= self._losses(variables) if self._losses else {}
-        sheets = pictures.sheets(self._config, self._dataset, results)
-        return Evaluation(scores, self._baseline, on_training_data=self._trained_on, cases=cases, pictures=sheets)
+        if self._validation_loss:
+            scores |= self._validation_loss(variables)
+        pictures = draw_contact_sheets(self._config, self._dataset, results)
+        return Evaluation(
+            scores, self._baseline, on_training_data=self._on_training_data, cases=cases, pictures=pictures
+        )
 
     def score_files(self, path: Path) -> Evaluation:
-        results = result_format(self._dataset).read_results(self._config, path, self._dataset)
-        self._require_ids([objects for video in results for objects in video], path)
+        """Scores result files in the format of the data set's benchmark."""
+        results = result_layout(self._dataset).read_results(self._config, path, self._dataset)
+        self._require_track_ids([objects for video in results for objects in video], path)
         scores, cases = self._scores(results)
-        return Evaluation(scores, self._baseline, on_training_data=self._trained_on, cases=cases)
+        return Evaluation(scores, self._baseline, on_training_data=self._on_training_data, cases=cases)
 
-    def _require_ids(self, tables: list[Objects], origin: object) -> None:
-        if self._tracking and len(ids := np.concatenate([objects["id"] for objects in tables])) and (ids < 0).all():
+    def _predict_in_all_processes(self, variables: Variables) -> Results:
+        """Divides the videos among the processes, and returns the results for all of them."""
+        indices = multihost.share(range(len(self._dataset.videos)))
+        results = predict_videos(self._config, self._predictor, variables, self._dataset, indices)
+        if jax.process_count() == 1:
+            return results
+        serialised = [[objects.to_json() for objects in video] for video in results]
+        gathered = multihost.gather_in_order(list(zip(indices, serialised, strict=True)))
+        return [[Objects.from_json(objects) for objects in video] for video in gathered]
+
+    def _require_available_metric(self) -> None:
+        label_columns = self._ground_truth[0].keys()
+        available = ["loss", *(TRACKING_METRICS if self._is_tracking else BOX_METRICS)]
+        if "hps" in self._heads and "joints" in label_columns:
+            available.append("pose_AP")
+        if BOX_3D_HEADS.issubset(self._heads) and "depth" in label_columns:
+            available.append("depth_error")
+        metric = self._config.test.metric
+        if metric not in available:
+            raise UsageError(
+                f"test.metric={metric} does not fit {self._dataset.origin}. Choose from: {', '.join(available)}."
+            )
+
+    def _require_track_ids(self, frames: list[Objects], origin: object) -> None:
+        if not self._is_tracking:
+            return
+        ids = np.concatenate([objects["id"] for objects in frames])
+        if len(ids) and (ids < 0).all():
             raise UsageError(f"{origin} has no track ids, so tracks cannot be scored.")
 
-    def _scores(self, results: Results) -> tuple[dict[str, float], metrics.Cases]:
-        found, classes = [objects for video in results for objects in video], self._config.data.classes
-        if self._tracking:
-            scores, cases = metrics.track_scores(self._dataset, results)
+    def _scores(self, results: Results) -> tuple[dict[str, float], list[Case]]:
+        predictions = [objects for video in results for objects in video]
+        classes = self._config.data.classes
+        if self._is_tracking:
+            scores, cases = tracking_scores(self._dataset, results)
         else:
-            scores, per_class = metrics.precision(self._true, found, len(classes))
-            cases = [{"class": name, "AP": x} for name, x in zip(classes, per_class, strict=True) if x is not None]
-        if "joints" in found[0] and "joints" in self._true[0]:
-            scores |= metrics.precision(self._true, found, len(classes), poses=True)[0]
-        if "dep" in self._heads and "depth" in found[0] and "depth" in self._true[0]:
-            scores |= metrics.depth_scores(
-                self._true, [x.only(x["score"] > self._config.test.threshold) for x in found]
-            )
+            scores, class_aps = box_scores(self._ground_truth, predictions, len(classes))
+            cases = [{"class": name, "AP": ap} for name, ap in zip(classes, class_aps, strict=True) if ap is not None]
+
+        shared_columns = predictions[0].keys() & self._ground_truth[0].keys()
+        if "joints" in shared_columns:
+            scores |= pose_scores(self._ground_truth, predictions, len(classes))
+        if "depth" in shared_columns and "dep" in self._heads:
+            threshold = self._config.test.threshold
+            confident = [objects.select(objects["score"] > threshold) for objects in predictions]
+            scores |= depth_scores(self._ground_truth, confident)
         return scores, cases
 
-    def _trivial_score(self) -> float | None:
-        if (metric := self._config.test.metric) == "depth_error":
-            median = np.nanmedian(np.concatenate([objects["depth"] for objects in self._true]))
-            return metrics.depth_scores(self._true, [x.having(depth=np.full(x.count, median)) for x in self._true])[
-                metric
-            ]
-        nothing = self._true[0].only(slice(0)).having(score=np.zeros(0))
-        return self._scores([[nothing] * len(video.frames) for video in self._dataset.videos])[0].get(metric)
+    def _baseline_score(self) -> float | None:
+        """Returns the score of predicting nothing or, for depth, the true boxes at the median depth."""
+        metric = self._config.test.metric
+        if metric == "depth_error":
+            median = np.nanmedian(np.concatenate([objects["depth"] for objects in self._ground_truth]))
+            guesses = [objects.with_columns(depth=np.full(objects.count, median)) for objects in self._ground_truth]
+            return depth_scores(self._ground_truth, guesses)[metric]
+        no_objects = self._ground_truth[0].select(slice(0)).with_columns(score=np.zeros(0))
+        scores, _ = self._scores([[no_objects] * len(video.frames) for video in self._dataset.videos])
+        return scores.get(metric)
 
 
-def _validation_losses(config: ConfigDict, dataset: Dataset) -> Callable[[Variables], dict[str, float]]:
-    """The mean over the frames, one at a time, with the recipe's own weights."""
-    examples, rng = Examples(config, dataset, training=False), np.random.default_rng(0)
+class _ValidationLoss:
+    """Averages the loss and its terms over the frames, with `loss.weights` whatever `weighting` is."""
 
-    @jax.jit
-    def of_example(variables: Variables, example: dict[str, Any]) -> dict[str, Any]:
-        batch = jax.tree.map(lambda x: x[None], example)
-        stages: Any = CenterTrack(config).apply(variables, batch)
-        loss = losses.weighted(config, stages, batch)
-        return {"loss": loss.value, **loss.metrics}
+    def __init__(self, config: ConfigDict, dataset: Dataset):
+        self._source = TrackingSource(config, dataset, training=False)
+        self._rng = np.random.default_rng(0)
+        network = CenterTrack(ModelSettings.from_config(config))
+        self._example_losses = jax.jit(partial(_example_losses, network, LossSettings.from_config(config)))
 
-    def means(variables: Variables) -> dict[str, float]:
-        own = [of_example(variables, examples.example(x, rng)) for x in multihost.share(range(len(examples)))]
-        rows = [row for part in multihost.gather(jax.tree.map(float, own)) for row in part]
+    def __call__(self, variables: Variables) -> dict[str, float]:
+        entries = multihost.share(range(len(self._source)))
+        local_rows = [self._example_losses(variables, self._source.example(entry, self._rng)) for entry in entries]
+        rows = [row for part in multihost.gather(jax.tree.map(float, local_rows)) for row in part]
         return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
-    return means
+
+def _example_losses(
+    network: CenterTrack, settings: LossSettings, variables: Variables, example: dict[str, Any]
+) -> dict[str, Any]:
+    batch = jax.tree.map(lambda x: x[None], example)
+    stages: Any = network.apply(variables, batch)
+    loss = weighted_loss(settings, stages, batch)
+    return {"loss": loss.value, **loss.metrics}

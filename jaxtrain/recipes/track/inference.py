@@ -1,8 +1,10 @@
-"""Following the objects through a video, frame by frame."""
+"""Online inference: detecting and tracking the objects of a video, frame by frame."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,100 +12,161 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.ragged import filled
-from jaxtrain.recipes.track import decode, radar, targets
-from jaxtrain.recipes.track.geometry import assumed_camera, central_crop, warped
+from jaxtrain.recipes.track import decode
+from jaxtrain.recipes.track.geometry import central_crop, warp_image
 from jaxtrain.recipes.track.heads import STRIDE
+from jaxtrain.recipes.track.heatmaps import render_prior
+from jaxtrain.recipes.track.inputs import InputSettings, camera_matrix, frame_pillars
 from jaxtrain.recipes.track.layouts.records import Frame
-from jaxtrain.recipes.track.model import CenterTrack, blank_inputs
+from jaxtrain.recipes.track.model import CenterTrack, ModelSettings, training_input_names
 from jaxtrain.recipes.track.objects import Objects
 from jaxtrain.recipes.track.tracker import Tracker
 from jaxtrain.trees import Variables
 
 
-def camera_of(frame: Frame, image: np.ndarray, data: ConfigDict) -> np.ndarray:
-    return assumed_camera(image.shape, data.focal_length) if frame.calib is None else frame.calib
+@dataclass(frozen=True)
+class InferenceSettings:
+    """The keys of the config's `test` section that inference depends on."""
+
+    top_k: int
+    flip: bool
+    threshold: float
+    new_threshold: float
+    prior_threshold: float
+    detection_threshold: float
+    matching: str
+    max_age: int
 
 
-def radar_pillars(config: ConfigDict, frame: Frame, image: np.ndarray, to_grid: np.ndarray) -> np.ndarray:
-    settings, calib = config.model.radar, camera_of(frame, image, config.data)
-    points = radar.in_view(
-        np.zeros((0, 5)) if frame.radar is None else frame.radar, calib, image.shape, settings.max_distance
-    )
-    return radar.pillars(points, calib, to_grid, [side // STRIDE for side in config.data.size], settings.pillar)
+class _PreparedFrame(NamedTuple):
+    frame: Frame
+    image: np.ndarray  # At its original size.
+    crop: np.ndarray  # (2, 3): maps `image` to the network's input.
+    inputs: dict[str, Any]  # The network's inputs that do not depend on earlier frames.
 
 
-def _with_mirror_image(name: str, x: Array) -> Array:
-    mirrored = x[:, :, ::-1] if name in ("image", "pre_img", "pre_hm", "pc_dep") else x
-    return jnp.concatenate([x, mirrored * np.array([1, -1, 1]) if name == "pc_dep" else mirrored])
+class Predictor:
+    """Runs the network, the decoder and the tracker. It holds the compiled programs, and no state of any video."""
 
-
-class Follower:
     def __init__(self, config: ConfigDict):
-        self._config, self._model = config, CenterTrack(config)
-        self._takes = blank_inputs(config, STRIDE, STRIDE).keys()
-        self._forward = jax.jit(self._peaks)
-        self._object_features = jax.jit(lambda *x: self._model.apply(*x, method="object_features"))
-
-    def _peaks(self, variables: Variables, inputs: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-        test = self._config.test
-        inputs = {name: _with_mirror_image(name, x[None]) if test.flip else x[None] for name, x in inputs.items()}
-        stages: Any = self._model.apply(variables, inputs)
-        outputs = decode.flip_averaged(decode.activated(stages[-1])) if test.flip else decode.activated(stages[-1])
-        return jax.tree.map(lambda x: x[0], (decode.peaks(outputs, test.top_k), outputs.maps))
-
-    def look(self, variables: Variables, inputs: Mapping[str, Any]) -> tuple[Objects, dict[str, Array]]:
-        """The objects on the grid, and the heat maps, from one example's inputs. Other entries are passed over."""
-        names = {*self._takes - {"pc_hm"}, "history_features", *(("pc_dep", "calib") if "pc_hm" in self._takes else ())}
-        found, maps = self._forward(variables, {name: inputs[name] for name in names if name in inputs})
-        objects = decode.described(jax.device_get(found))
-        return objects.only(np.isfinite(objects["box"]).all(1)), maps
+        self._model = ModelSettings.from_config(config)
+        self._input = settings_from(InputSettings, config.data)
+        self._settings = settings_from(InferenceSettings, config.test)
+        self._input_names = training_input_names(self._model) | {"history_features"}
+        if self._model.radar.enabled:  # `pc_hm` is made from labels, so the network must associate the pillars itself.
+            self._input_names.remove("pc_hm")
+            self._input_names.update(("pc_dep", "calib"))
+        network = CenterTrack(self._model)
+        self._predict_peaks = jax.jit(partial(_predict_peaks, network, self._settings))
+        self._object_features = jax.jit(partial(_object_features, network))
 
     def __call__(
         self, variables: Variables, frames: Iterable[tuple[Frame, np.ndarray]], tracking: bool = True
     ) -> Iterator[tuple[Frame, np.ndarray, Objects]]:
-        """Each frame and its RGB image, with what is tracked in it or, without `tracking`, all that is detected."""
-        config, test, size = self._config, self._config.test, self._config.data.size
-        tracker, variables = Tracker(test.new_threshold, test.matching, test.max_age), jax.device_put(variables)
-        tracked, previous, history = Objects.labelled(score=()), None, _History(config)
-        for frame, image, crop, inputs in ahead(self._prepared(*pair) for pair in frames):
-            sure = targets.visible(tracked.only(tracked["score"] >= test.prior_threshold).mapped(crop), size)
-            inputs |= {"pre_img": inputs["image"] if previous is None else previous} | history.inputs()
-            inputs |= {"pre_hm": targets.prior_map(sure, sure.middles, size)}
-            found = self.look(variables, inputs)[0]
-            found = found.only(found["score"] > (test.threshold if tracking else test.detection_threshold))
-            found = decode.in_frame(found, crop / STRIDE, camera_of(frame, image, config.data), "pc_dep" in inputs)
-            if tracking:
-                found = tracked = tracker.step(found, frame.public)
-                previous = inputs["image"]
-            if tracking and config.model.history.frames:
-                centres = targets.visible(tracked.mapped(crop), size).middles[: config.model.history.slots] / STRIDE
-                padded = filled(centres, config.model.history.slots)
-                history.add(self._object_features(variables, inputs["image"][None], padded[None]), len(centres))
-            yield frame, image, found
+        """Yields each frame of one video with its RGB image and its tracks or, without `tracking`, its detections."""
+        settings = self._settings
+        variables = jax.device_put(variables)
+        min_score = settings.threshold if tracking else settings.detection_threshold
+        tracker = Tracker(settings.new_threshold, settings.matching, settings.max_age)
+        history = _FeatureHistory(self._model)
+        tracks = Objects.from_labels(score=())
+        previous_image = None
+        for frame, image, crop, inputs in ahead(self._prepare(frame, image) for frame, image in frames):
+            inputs["pre_img"] = inputs["image"] if previous_image is None else previous_image
+            inputs["pre_hm"] = self._prior_heatmap(tracks, crop)
+            inputs |= history.inputs()
+            objects, _ = self.detect(variables, inputs)
+            objects = objects.select(objects["score"] > min_score)
+            objects = decode.to_frame_coordinates(
+                objects, crop / STRIDE, inputs["calib"], align_velocity=self._model.radar.enabled
+            )
+            if not tracking:
+                yield frame, image, objects
+                continue
+            tracks = tracker.step(objects, frame.public_centres)
+            previous_image = inputs["image"]
+            if self._model.history.frames:
+                history.add(*self._track_features(variables, inputs["image"], tracks.transform(crop)))
+            yield frame, image, tracks
 
-    def _prepared(self, frame: Frame, image: np.ndarray) -> tuple[Frame, np.ndarray, np.ndarray, dict[str, Any]]:
-        data = self._config.data
-        crop = central_crop(image.shape, data.size, data.whole_frame)
-        inputs = {"image": warped(image, crop, data.size), "calib": camera_of(frame, image, data)}
-        if self._config.model.radar.enabled:
-            inputs["pc_dep"] = radar_pillars(self._config, frame, image, crop / STRIDE)
-        return frame, image, crop, inputs
+    def detect(self, variables: Variables, inputs: Mapping[str, Any]) -> tuple[Objects, dict[str, Array]]:
+        """Returns one example's objects on the output grid, and its heatmaps. Unused inputs are ignored."""
+        network_inputs = {name: value for name, value in inputs.items() if name in self._input_names}
+        peaks, heatmaps = self._predict_peaks(variables, network_inputs)
+        objects = decode.peaks_to_objects(jax.device_get(peaks))
+        return objects.select(np.isfinite(objects["box"]).all(1)), heatmaps
+
+    def _prepare(self, frame: Frame, image: np.ndarray) -> _PreparedFrame:
+        crop = central_crop(image.shape, self._input.size, self._input.whole_frame)
+        inputs = {
+            "image": warp_image(image, crop, self._input.size),
+            "calib": camera_matrix(frame, image.shape, self._input.focal_length),
+        }
+        if self._model.radar.enabled:
+            inputs["pc_dep"] = frame_pillars(frame, image.shape, crop, self._input, self._model.radar)
+        return _PreparedFrame(frame, image, crop, inputs)
+
+    def _prior_heatmap(self, tracks: Objects, crop: np.ndarray) -> np.ndarray:
+        confident = tracks.select(tracks["score"] >= self._settings.prior_threshold)
+        visible = confident.transform(crop).visible_in(self._input.size)
+        return render_prior(visible, visible.box_centres, self._input.size)
+
+    def _track_features(self, variables: Variables, image: np.ndarray, tracks: Objects) -> tuple[np.ndarray, int]:
+        """Returns the features (slots, C) of tracks in the input's pixels, and how many rows are not padding."""
+        slots = self._model.history.slots
+        centres = tracks.visible_in(self._input.size).box_centres[:slots] / STRIDE
+        features = self._object_features(variables, image[None], filled(centres, slots)[None])
+        return np.asarray(features, np.float32)[0], len(centres)
 
 
-class _History:
-    """The features of the objects that were tracked in the last few frames."""
+def _predict_peaks(
+    network: CenterTrack, settings: InferenceSettings, variables: Variables, inputs: dict[str, Array]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Returns one example's peaks and heatmaps. Neither the inputs nor the outputs have a batch axis."""
+    batch = {name: value[None] for name, value in inputs.items()}
+    if settings.flip:
+        batch = {name: jnp.concatenate([value, _flip_input(name, value)]) for name, value in batch.items()}
+    stages: Any = network.apply(variables, batch)
+    outputs = decode.activate(stages[-1])
+    if settings.flip:
+        outputs = decode.average_with_flipped(outputs)
+    peaks = decode.top_peaks(outputs, settings.top_k)
+    return jax.tree.map(lambda x: x[0], (peaks, outputs.heatmaps))
 
-    def __init__(self, config: ConfigDict):
-        frames, self._slots = config.model.history.frames, config.model.history.slots
-        self._frames = deque([(np.zeros((self._slots, config.model.widths[2]), np.float32), 0)] * frames, frames)
 
-    def add(self, features: Any, count: int) -> None:
-        self._frames.append((np.asarray(features, np.float32)[0], count))
+def _flip_input(name: str, value: Array) -> Array:
+    """Returns a batched input as it would be for the horizontally flipped frame."""
+    if name in ("image", "pre_img", "pre_hm"):
+        return value[:, :, ::-1]
+    if name == "pc_dep":
+        return value[:, :, ::-1] * np.array([1, -1, 1])  # A flip reverses vx.
+    return value
+
+
+def _object_features(network: CenterTrack, variables: Variables, images: Array, centres: Array) -> Any:
+    return network.apply(variables, images, centres, method="object_features")
+
+
+class _FeatureHistory:
+    """The features of the objects that were tracked in the last few frames, for history attention."""
+
+    def __init__(self, model: ModelSettings):
+        frame_count = model.history.frames
+        self._slots = model.history.slots
+        no_features = np.zeros((self._slots, model.feature_width), np.float32)
+        self._features = deque([no_features] * frame_count, maxlen=frame_count)
+        self._object_counts = deque([0] * frame_count, maxlen=frame_count)
+
+    def add(self, features: np.ndarray, object_count: int) -> None:
+        self._features.append(features)
+        self._object_counts.append(object_count)
 
     def inputs(self) -> dict[str, np.ndarray]:
-        if not self._frames:
+        """Returns `history_features` (T, K, C) and `history_mask` (T, K), or nothing for a model without history."""
+        if not self._features:
             return {}
-        features, counts = map(np.array, zip(*self._frames, strict=True))
-        return {"history_features": features, "history_mask": np.arange(self._slots) < counts[:, None]}
+        mask = np.arange(self._slots) < np.array(self._object_counts)[:, None]
+        return {"history_features": np.array(self._features), "history_mask": mask}

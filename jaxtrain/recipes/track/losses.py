@@ -1,8 +1,8 @@
-"""The training loss. Each term's mean over the devices is its sum over all images, divided by all of its targets."""
+"""The training loss. A term's mean over the devices is its sum over all images, divided by its number of targets."""
 
-from collections.abc import Collection
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,88 +13,158 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.task import Batch, Context, Loss, Terms
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.extremes import larger, smaller
-from jaxtrain.recipes.track.heads import Outputs, gathered, loss_weights, metres
-from jaxtrain.recipes.track.model import CenterTrack, last_shared_kernel
+from jaxtrain.recipes.track.heads import Outputs, decode_depth, gather_cells, head_weights
+from jaxtrain.recipes.track.model import CenterTrack, ModelSettings
 from jaxtrain.trees import Variables
 
-_SUREST = 1e-4
+_MIN_PROBABILITY = 1e-4
+# The mask of the objects that are positives in each heatmap. History attention splits `hm` into the other two.
+_HEATMAP_MASKS = {"hm": "mask", "hm_old": "hm_old_mask", "hm_new": "hm_new_mask"}
 
 
-def terms_of(config: ConfigDict) -> Terms:
-    padnet = config.model.padnet
-    stages = {"": 1.0} | ({"_inter": padnet.first_stage_weight} if padnet.enabled else {})
-    return Terms([f"loss_{head}" for head in loss_weights(config)], last_shared_kernel(config.model), stages)
+@dataclass(frozen=True)
+class LossSettings:
+    """The settings that the loss depends on."""
+
+    head_weights: tuple[tuple[str, float], ...]
+    stage_weights: tuple[
+        tuple[str, float], ...
+    ]  # Each stage's suffix in metric names and its weight, last stage first.
+    rot_over_all_slots: bool
+    frozen: tuple[str, ...]
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        stage_weights = {"": 1.0}
+        if config.model.padnet.enabled:
+            stage_weights["_inter"] = config.model.padnet.first_stage_weight
+        return cls(
+            head_weights=tuple(head_weights(config).items()),
+            stage_weights=tuple(stage_weights.items()),
+            rot_over_all_slots=config.loss.rot_over_all_slots,
+            frozen=tuple(config.optimizer.frozen),
+        )
 
 
-def tracking_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    model = CenterTrack(config, context.axis if config.model.shared_bn else None)
-    with evaluation_mode(config.optimizer.frozen):
-        stages, mutable = model.apply(variables, batch, mutable=["batch_stats"])
-    return weighted(config, stages, batch, context.axis)._replace(mutable=mutable)
+def describe_terms(model: ModelSettings, settings: LossSettings) -> Terms:
+    """Returns what the engine's loss weighting needs to know about the terms."""
+    return Terms([f"loss_{head}" for head in model.head_names], model.last_shared_kernel, dict(settings.stage_weights))
 
 
-def weighted(config: ConfigDict, stages: list[Outputs], batch: Batch, axis: str | None = None) -> Loss:
-    weights, factors, total = loss_weights(config), terms_of(config).stages, jnp.zeros(())
+def tracking_loss(
+    model: ModelSettings, settings: LossSettings, variables: Variables, batch: Batch, context: Context
+) -> Loss:
+    """Runs the network in training mode, and returns its loss with the new BatchNorm statistics."""
+    network = CenterTrack(model, context.axis if model.shared_bn else None)
+    with evaluation_mode(settings.frozen):
+        stages, mutable = network.apply(variables, batch, mutable=["batch_stats"])
+    return weighted_loss(settings, stages, batch, context.axis)._replace(mutable=mutable)
+
+
+def weighted_loss(settings: LossSettings, stages: Sequence[Outputs], batch: Batch, axis: str | None = None) -> Loss:
+    """Returns the weighted sum over all stages and heads, with the unweighted terms as metrics."""
+    weights = dict(settings.head_weights)
+    total = jnp.zeros(())
     metrics: dict[str, Any] = {}
-    for (suffix, factor), outputs in zip(factors.items(), stages[::-1], strict=True):
-        terms = loss_terms(outputs, batch, weights, config.loss.rot_over_all_slots, axis)
-        own = sum(weights[head] * term for head, term in terms.items())
+    for (suffix, stage_weight), outputs in zip(settings.stage_weights, reversed(stages), strict=True):
+        terms = loss_terms(outputs, batch, weights.keys(), settings.rot_over_all_slots, axis)
+        stage_total = sum(weights[head] * term for head, term in terms.items())
         metrics |= {f"loss_{head}{suffix}": term for head, term in terms.items()}
-        metrics |= {f"total{suffix}": own} if len(stages) > 1 else {}
-        total += factor * own
+        if len(stages) > 1:
+            metrics[f"total{suffix}"] = stage_total
+        total += stage_weight * stage_total
     return Loss(total, metrics)
 
 
 def loss_terms(
-    outputs: Outputs, batch: Batch, heads: Collection[str], all_slots: bool = False, axis: str | None = None
+    outputs: Outputs, batch: Batch, heads: Collection[str], rot_over_all_slots: bool = False, axis: str | None = None
 ) -> dict[str, Array]:
-    """Unweighted, by head."""
-    values, terms = outputs.at(batch["ind"]), {}
-    values |= {"hp_offset": outputs.at(batch["hp_ind"])["hp_offset"]} if "hp_offset" in heads else {}
+    """Returns the unweighted loss of each head."""
+    predictions = outputs.at(batch["ind"])
+    if "hp_offset" in heads:
+        predictions["hp_offset"] = outputs.at(batch["hp_ind"])["hp_offset"]  # It is read at the joints' cells.
+    terms = {}
     for head in heads:
-        target = head.removesuffix("_sec")
+        target_name = head.removesuffix("_sec")  # A secondary head has the targets of its primary one.
         if head == "hm":
-            of_map = partial(_focal, batch["ind"], batch["cat"], axis=axis)
-            names = [name for name in ("hm", "hm_old", "hm_new") if name in outputs.maps]
-            masks = [batch["mask" if name == "hm" else f"{name}_mask"] for name in names]
-            parts = [of_map(mask, outputs.maps[name], batch[name]) for name, mask in zip(names, masks, strict=True)]
-            terms[head] = jnp.stack(parts).sum()
+            terms[head] = _object_heatmap_loss(outputs, batch, axis)
         elif head == "hm_hp":
-            terms[head] = _focal(
-                batch["hp_ind"], batch["joint"], batch["hm_hp_mask"], outputs.maps[head], batch[head], axis
-            )
-        elif target == "rot":
-            terms[head] = _bins(values[head], batch, all_slots, axis)
+            logits = outputs.heatmaps[head]
+            terms[head] = _focal_loss(logits, batch[head], batch["hp_ind"], batch["joint"], batch["hm_hp_mask"], axis)
+        elif target_name == "rot":
+            terms[head] = _multibin_loss(predictions[head], batch, rot_over_all_slots, axis)
         else:
-            mask, value = batch[f"{target}_mask"], metres(values[head]) if target == "dep" else values[head]
-            binary = head == "nuscenes_att"
-            errors = optax.sigmoid_binary_cross_entropy(value, batch[target]) if binary else abs(value - batch[target])
-            terms[head] = (mask * errors).sum() / _count(mask, axis, least=0, more=1e-4)
+            terms[head] = _regression_loss(target_name, predictions[head], batch, axis)
     return terms
 
 
-def _count(mask: Array, axis: str | None, least: float = 1, more: float = 0) -> Array:
-    """This device's equal share of a divisor that is taken over all of them."""
-    count, devices = (lax.psum(mask.sum(), axis), lax.axis_size(axis)) if axis else (mask.sum(), 1)
-    return (jnp.maximum(count, least) + more) / devices
+def _normaliser(mask: Array, axis: str | None, minimum: float = 1, epsilon: float = 0) -> Array:
+    """Returns the mask's sum over all devices, divided by their number because the engine averages over them."""
+    count = mask.sum()
+    device_count = 1
+    if axis:
+        count = lax.psum(count, axis)
+        device_count = lax.axis_size(axis)
+    return (jnp.maximum(count, minimum) + epsilon) / device_count
 
 
-def _focal(cells: Array, channels: Array, mask: Array, logits: Array, target: Array, axis: str | None) -> Array:
-    def probability(x: Array) -> Array:
-        return smaller(larger(jax.nn.sigmoid(x), _SUREST), 1 - _SUREST)
+def _object_heatmap_loss(outputs: Outputs, batch: Batch, axis: str | None) -> Array:
+    losses = [
+        _focal_loss(outputs.heatmaps[name], batch[name], batch["ind"], batch["cat"], batch[mask_name], axis)
+        for name, mask_name in _HEATMAP_MASKS.items()
+        if name in outputs.heatmaps
+    ]
+    return jnp.stack(losses).sum()
 
-    everywhere = probability(logits)
-    at_objects = probability(jnp.take_along_axis(gathered(logits, cells), channels[..., None], 2)[..., 0])
-    negatives = (1 - target) ** 4 * everywhere**2 * jnp.log1p(-everywhere)
-    return -((mask * (1 - at_objects) ** 2 * jnp.log(at_objects)).sum() + negatives.sum()) / _count(mask, axis)
+
+def _focal_loss(logits: Array, target: Array, cells: Array, channels: Array, mask: Array, axis: str | None) -> Array:
+    """Returns CornerNet's penalty-reduced focal loss of a heatmap (B, H, W, C).
+
+    The positives are listed by `cells`, `channels` and `mask`, each (B, K). A target of 1 does not make a positive,
+    since ignored regions have that value too.
+    """
+
+    def clipped_sigmoid(x: Array) -> Array:
+        return smaller(larger(jax.nn.sigmoid(x), _MIN_PROBABILITY), 1 - _MIN_PROBABILITY)
+
+    probabilities = clipped_sigmoid(logits)
+    positive_logits = jnp.take_along_axis(gather_cells(logits, cells), channels[..., None], 2)[..., 0]
+    positive_probabilities = clipped_sigmoid(positive_logits)
+    negatives = (1 - target) ** 4 * probabilities**2 * jnp.log1p(-probabilities)
+    positives = mask * (1 - positive_probabilities) ** 2 * jnp.log(positive_probabilities)
+    return -(positives.sum() + negatives.sum()) / _normaliser(mask, axis)
 
 
-def _bins(values: Array, batch: Batch, all_slots: bool, axis: str | None) -> Array:
-    bins, real, total = values.reshape(*values.shape[:2], 2, 4), batch["rot_mask"], jnp.zeros(())
-    counted = jnp.ones_like(real) if all_slots else real
+def _regression_loss(name: str, predictions: Array, batch: Batch, axis: str | None) -> Array:
+    """Returns the masked mean of the L1 error or, for nuScenes' attributes, of the binary cross-entropy."""
+    target, mask = batch[name], batch[f"{name}_mask"]
+    if name == "nuscenes_att":
+        errors = optax.sigmoid_binary_cross_entropy(predictions, target)
+    elif name == "dep":
+        errors = abs(decode_depth(predictions) - target)
+    else:
+        errors = abs(predictions - target)
+    return (mask * errors).sum() / _normaliser(mask, axis, minimum=0, epsilon=1e-4)
+
+
+def _multibin_loss(predictions: Array, batch: Batch, over_all_slots: bool, axis: str | None) -> Array:
+    """Returns the loss of the observation angle (B, K, 8).
+
+    Each of the two bins adds a cross-entropy for whether the angle is in it, and a Huber loss on the sine and cosine of
+    the residual if it is.
+    """
+    bins = predictions.reshape(*predictions.shape[:2], 2, 4)
+    mask = batch["rot_mask"]
+    classified = jnp.ones_like(mask) if over_all_slots else mask
+    total = jnp.zeros(())
     for index in (0, 1):
-        inside, offsets = batch["rotbin"][..., index], batch["rotres"][..., index]
-        entropy = optax.softmax_cross_entropy_with_integer_labels(real[..., None] * bins[..., index, :2], inside)
-        errors = optax.huber_loss(bins[..., index, 2:], jnp.stack([jnp.sin(offsets), jnp.cos(offsets)], -1)).sum(-1)
-        total += (counted * entropy).sum() / _count(counted, axis) + (inside * errors).sum() / _count(inside, axis)
+        in_bin = batch["rotbin"][..., index]
+        residuals = batch["rotres"][..., index]
+        logits = mask[..., None] * bins[..., index, :2]
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(logits, in_bin)
+        sine_and_cosine = jnp.stack([jnp.sin(residuals), jnp.cos(residuals)], -1)
+        errors = optax.huber_loss(bins[..., index, 2:], sine_and_cosine).sum(-1)
+        classification_loss = (classified * cross_entropy).sum() / _normaliser(classified, axis)
+        residual_loss = (in_bin * errors).sum() / _normaliser(in_bin, axis)
+        total += classification_loss + residual_loss
     return total

@@ -1,171 +1,257 @@
-"""The network with all its variants, and where its first weights come from."""
+"""The CenterTrack network, with history attention, CenterFusion and PAD-Net as options."""
 
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from itertools import pairwise
+from typing import Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.dla import Dla
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm
-from jaxtrain.patterns import matches
-from jaxtrain.recipes.track import radar
-from jaxtrain.recipes.track.heads import CHANNELS, HEAT_MAPS, STRIDE, WITH_RADAR, Head, Outputs, applied, from_maps
-from jaxtrain.recipes.track.heads import loss_weights as heads_of
-from jaxtrain.recipes.track.history import HistoryAttention, features_at
-from jaxtrain.recipes.track.neck import NODES, Aggregation, Upward
-from jaxtrain.trees import Tensors, Variables, named_leaves
-from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch, misfits
+from jaxtrain.recipes.track.heads import (
+    HEAD_CHANNELS,
+    HEATMAP_HEADS,
+    SECONDARY_HEADS,
+    STRIDE,
+    Head,
+    Outputs,
+    head_weights,
+)
+from jaxtrain.recipes.track.history import HistoryAttention, HistorySettings, features_at
+from jaxtrain.recipes.track.neck import NODE_KERNELS, DlaUp, IdaUp
+from jaxtrain.recipes.track.radar import RadarSettings, associate_with_predictions
+from jaxtrain.trees import Variables
 
-# Of BGR, which the published weights take.
-MEAN, DEVIATION = np.array([0.40789654, 0.44719302, 0.47026115]), np.array([0.28863828, 0.27408164, 0.27809835])
-REPLACEABLE = (*(f"{head}.*" for head in CHANNELS), "base.pre_*", "time_att.*", "padnet.*")
-_RARE = nn.initializers.constant(-4.6)  # At first, one cell in a hundred is taken for an object.
+# The published weights take BGR.
+BGR_MEAN = np.array([0.40789654, 0.44719302, 0.47026115])
+BGR_STD = np.array([0.28863828, 0.27408164, 0.27809835])
+_PRIOR_BIAS = nn.initializers.constant(-4.6)  # Makes every initial probability about 0.01.
 _PADNET_WIDTH = 64
-_SENDERS = {"hm": (), "wh": ("dim", "dep"), "rot": ("dim", "dep"), "reg": ("amodel_offset",), "dim": ("dep", "wh")}
-_SENDERS |= {"dep": ("wh", "dim"), "amodel_offset": ("hm", "reg")}
+# With `chosen_senders`, the heads whose messages each head receives. A head that is not listed receives all.
+_PADNET_SENDERS = {
+    "hm": (),
+    "wh": ("dim", "dep"),
+    "rot": ("dim", "dep"),
+    "reg": ("amodel_offset",),
+    "dim": ("dep", "wh"),
+    "dep": ("wh", "dim"),
+    "amodel_offset": ("hm", "reg"),
+}
+
+
+@dataclass(frozen=True)
+class PadNetSettings:
+    """The config's `model.padnet` section."""
+
+    enabled: bool
+    chosen_senders: bool
+    first_stage_weight: float
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The config's `model` section, and the few other settings that the network depends on."""
+
+    head_names: tuple[str, ...]  # The single heads that the network has, as keys of `HEAD_CHANNELS`.
+    is_tracker: bool  # Whether `model.heads` includes tracking.
+    class_count: int
+    precision: str
+    top_k: int
+    widths: tuple[int, ...]
+    depths: tuple[int, ...]
+    node: str
+    head_width: int
+    previous_frame: bool
+    prior: bool
+    shared_bn: bool
+    history: HistorySettings
+    radar: RadarSettings
+    padnet: PadNetSettings
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        return settings_from(
+            cls,
+            config.model,
+            head_names=tuple(head_weights(config)),
+            is_tracker="tracking" in config.model.heads,
+            class_count=max(len(config.data.classes), 1),  # The list is empty until the data has been opened.
+            precision=config.precision,
+            top_k=config.test.top_k,
+        )
+
+    @property
+    def coarsest_stride(self) -> int:
+        return 2 ** (len(self.widths) - 1)
+
+    @property
+    def feature_width(self) -> int:
+        """The number of channels at stride 4, which the heads read."""
+        return self.widths[2]
+
+    @property
+    def last_shared_kernel(self) -> str:
+        """The name of the last kernel that all heads depend on."""
+        tree_count = len(self.depths)
+        node = f"ida_up.node_{tree_count - 2}" if tree_count > 2 else "dla_up.ida_0.node_1"
+        return f"{node}.{NODE_KERNELS[self.node]}"
 
 
 class CenterTrack(nn.Module):
-    config: Any
-    axis: str | None = None  # The devices that BatchNorm takes its statistics over.
+    """A DLA backbone and neck, followed by a head for each quantity that is predicted."""
+
+    settings: ModelSettings
+    axis: str | None = None  # The device axis of synchronised BatchNorm.
 
     def setup(self) -> None:
-        model, norm = self.config.model, partial(BatchNorm, False, self.axis)
-        self.base = Dla(model.widths, model.depths, norm)
-        self.dla_up, self.ida_up = Upward(model.node, norm), Aggregation(model.node, norm)
+        norm = partial(BatchNorm, frozen=False, axis=self.axis)
+        self.base = Dla(self.settings.widths, self.settings.depths, norm)
+        self.dla_up = DlaUp(self.settings.node, norm)
+        self.ida_up = IdaUp(self.settings.node, norm)
 
     @nn.compact
     def __call__(self, inputs: Mapping[str, Array]) -> list[Outputs]:
-        """Each stage's outputs; the last are decoded. What the inputs are is in `blank_inputs`.
+        """Returns the outputs of each stage. Only PAD-Net has two, and the last is the one to decode.
 
-        `history_features` (B, T, K, C) may stand in for the history's images and centres. Without `pc_hm`, the radar's
-        pillars, `pc_dep`, are matched to the first stage's objects, which takes `calib` (B, 3, 4).
+        `dummy_inputs` lists the inputs in training. At inference, `history_features` (B, T, K, C) may replace
+        `history_images` and `history_centres`, and the pillars `pc_dep` with `calib` (B, 3, 4) may replace `pc_hm`.
         """
-        model = self.config.model
-        remembered = self._remembered(inputs) if model.history.frames else None
-        stems = {"base_layer": self._normalised(inputs["image"])}
-        stems |= {"pre_img_layer": self._normalised(inputs["pre_img"])} if "pre_img" in inputs else {}
-        stems |= {"pre_hm_layer": inputs["pre_hm"].astype(self._dtype)} if "pre_hm" in inputs else {}
-        features = self._features(stems)
+        settings = self.settings
+        history_features = self._history_features(inputs) if settings.history.frames else None
+        features = self._features(self._stem_inputs(inputs))
 
-        late = [name for name in heads_of(self.config) if model.radar.enabled and name in WITH_RADAR]
-        heads = {name: self._head(name, features) for name in heads_of(self.config) if name not in late}
-        if model.padnet.enabled:
-            return self._distilled({name: head.everywhere(features) for name, head in heads.items()})
-        outputs = applied(heads, features)
-        if remembered is not None:
-            real = lax.collapse(inputs["history_mask"], 1)
-            old = HistoryAttention(name="time_att")(features, lax.collapse(remembered, 1, 3), real)
-            del outputs.maps["hm"]
-            outputs.maps.update(hm_old=heads["hm"].everywhere(old), hm_new=heads["hm"].everywhere(features - old))
-        if late:
-            matched = inputs["pc_hm"] if "pc_hm" in inputs else radar.matched_to_outputs(self.config, outputs, inputs)
-            features = jnp.concatenate([features, matched.astype(self._dtype)], axis=-1)
-            outputs = outputs.joined(applied({name: self._head(name, features, 3) for name in late}, features))
+        secondary_names = [name for name in settings.head_names if settings.radar.enabled and name in SECONDARY_HEADS]
+        heads = {name: self._make_head(name, features) for name in settings.head_names if name not in secondary_names}
+        if settings.padnet.enabled:
+            maps = {name: head.apply_dense(features) for name, head in heads.items()}
+            return [Outputs.from_maps(maps), self._padnet_stage(maps)]
+
+        outputs = Outputs.from_heads(heads, features)
+        if history_features is not None:
+            mask = lax.collapse(inputs["history_mask"], 1)
+            attended = HistoryAttention(name="time_att")(features, lax.collapse(history_features, 1, 3), mask)
+            del outputs.heatmaps["hm"]
+            outputs.heatmaps["hm_old"] = heads["hm"].apply_dense(attended)
+            outputs.heatmaps["hm_new"] = heads["hm"].apply_dense(features - attended)
+        if secondary_names:
+            fused = jnp.concatenate([features, self._radar_features(inputs, outputs)], axis=-1)
+            secondary_heads = {name: self._make_head(name, fused, hidden_layers=3) for name in secondary_names}
+            outputs = outputs.merge(Outputs.from_heads(secondary_heads, fused))
         return [outputs]
 
     def object_features(self, images: Array, centres: Array) -> Array:
-        """(B, K, C) of images (B, H, W, 3) alone, at centres (B, K, 2) on the grid."""
-        return features_at(self._features({"base_layer": self._normalised(images)}), centres)
+        """Returns the features (B, K, C) of images (B, H, W, 3) at centres (B, K, 2) on the output grid.
 
-    def _remembered(self, inputs: Mapping[str, Array]) -> Array:
-        if "history_features" in inputs:
-            return inputs["history_features"].astype(self._dtype)
-        images, centres = (lax.collapse(inputs[f"history_{name}"], 0, 2) for name in ("images", "centres"))
-        # With one stem of three, this pass has other statistics, which would spoil the main pass's running ones.
-        with normalising_by("batch" if self.is_mutable_collection("batch_stats") else "running"):
-            features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
-        return lax.stop_gradient(features) if self.config.model.history.frozen else features
+        It uses the first stem alone, without a previous frame or a prior heatmap.
+        """
+        return features_at(self._features({"base_layer": self._normalise(images)}), centres)
 
     @property
-    def _dtype(self) -> Any:
-        return compute_dtype(self.config.precision)
+    def _dtype(self) -> DTypeLike:
+        return compute_dtype(self.settings.precision)
 
-    def _normalised(self, images: Array) -> Array:
-        return ((images[..., ::-1] / 255 - MEAN) / DEVIATION).astype(self._dtype)
+    def _normalise(self, images: Array) -> Array:
+        return ((images[..., ::-1] / 255 - BGR_MEAN) / BGR_STD).astype(self._dtype)
 
-    def _features(self, stems: Mapping[str, Array]) -> Array:
-        return self.ida_up(self.dla_up(self.base(stems)))[-1]
+    def _stem_inputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        stems = {"base_layer": self._normalise(inputs["image"])}
+        if "pre_img" in inputs:
+            stems["pre_img_layer"] = self._normalise(inputs["pre_img"])
+        if "pre_hm" in inputs:
+            stems["pre_hm_layer"] = inputs["pre_hm"].astype(self._dtype)
+        return stems
 
-    def _head(self, name: str, features: Array, depth: int = 1, prefix: str = "") -> Head:
-        outputs = CHANNELS[name] or max(len(self.config.data.classes), 1)
-        widths, layers = [features.shape[-1], *[self.config.model.head_width] * depth, outputs], []
-        for layer in range(depth + 1):
-            key, size = f"{prefix}{name}.{2 * layer}", 1 if layer else 3
-            kernel = self.param(f"{key}.kernel", TORCH_DEFAULT, (size, size, *widths[layer : layer + 2]))
-            start = _RARE if layer == depth and name in HEAT_MAPS else nn.initializers.zeros
-            layers.append((kernel, self.param(f"{key}.bias", start, kernel.shape[-1:])))
+    def _features(self, stem_inputs: Mapping[str, Array]) -> Array:
+        return self.ida_up(self.dla_up(self.base(stem_inputs)))[-1]
+
+    def _history_features(self, inputs: Mapping[str, Array]) -> Array:
+        """Returns the features (B, T, K, C) of the objects in the earlier frames."""
+        if "history_features" in inputs:
+            return inputs["history_features"].astype(self._dtype)
+        images = lax.collapse(inputs["history_images"], 0, 2)
+        centres = lax.collapse(inputs["history_centres"], 0, 2)
+        # This pass uses one stem of three, so its statistics would corrupt the running ones of the main pass.
+        with normalising_by("batch" if self.is_mutable_collection("batch_stats") else "running"):
+            features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
+        return lax.stop_gradient(features) if self.settings.history.frozen else features
+
+    def _radar_features(self, inputs: Mapping[str, Array], outputs: Outputs) -> Array:
+        """Returns the radar maps (B, H, W, 3), associated with the labels in training and otherwise with `outputs`."""
+        if "pc_hm" in inputs:
+            return inputs["pc_hm"].astype(self._dtype)
+        radar_maps = associate_with_predictions(
+            outputs, inputs["pc_dep"], inputs["calib"], self.settings.top_k, self.settings.radar.depth_unit
+        )
+        return radar_maps.astype(self._dtype)
+
+    def _make_head(self, name: str, features: Array, hidden_layers: int = 1, prefix: str = "") -> Head:
+        """Creates the parameters of a head that reads `features`."""
+        output_width = HEAD_CHANNELS[name] or self.settings.class_count
+        widths = [features.shape[-1], *[self.settings.head_width] * hidden_layers, output_width]
+        layers = []
+        for index, (in_width, out_width) in enumerate(pairwise(widths)):
+            layer_name = f"{prefix}{name}.{2 * index}"  # In the original's names, the ReLUs take the odd numbers.
+            size = 3 if index == 0 else 1
+            is_heatmap_output = index == hidden_layers and name in HEATMAP_HEADS
+            bias_init = _PRIOR_BIAS if is_heatmap_output else nn.initializers.zeros
+            kernel = self.param(f"{layer_name}.kernel", TORCH_DEFAULT, (size, size, in_width, out_width))
+            bias = self.param(f"{layer_name}.bias", bias_init, (out_width,))
+            layers.append((kernel, bias))
         return Head(layers)
 
-    def _distilled(self, maps: dict[str, Array]) -> list[Outputs]:
-        """PAD-Net (Xu et al., 2018): a second stage in which each head hears, through a gate, of the others."""
+    def _padnet_stage(self, maps: dict[str, Array]) -> Outputs:
+        """Refines the first stage's maps as PAD-Net does (Xu et al., 2018): heads exchange gated messages."""
 
-        def conv(part: str, name: str, x: Array) -> Array:
-            return Conv(_PADNET_WIDTH, 3, kernel_init=TORCH_DEFAULT, name=f"padnet.{part}.{name}")(x)
+        def conv(part: str, head_name: str, x: Array) -> Array:
+            return Conv(_PADNET_WIDTH, 3, kernel_init=TORCH_DEFAULT, name=f"padnet.{part}.{head_name}")(x)
 
-        own, parts = {name: relu(conv("feature", name, x.astype(self._dtype))) for name, x in maps.items()}, []
-        messages = {name: conv("message", name, x) for name, x in own.items()}
-        for name, x in own.items():
-            senders = _SENDERS.get(name, maps) if self.config.model.padnet.chosen_senders else maps
-            heard = sum(message for sender, message in messages.items() if sender != name and sender in senders)
-            x += nn.sigmoid(conv("gate", name, x)) * heard
-            parts.append(applied({name: self._head(name, x, prefix="padnet.head.")}, x))
-        return [from_maps(maps), reduce(Outputs.joined, parts)]
+        head_features = {name: relu(conv("feature", name, x.astype(self._dtype))) for name, x in maps.items()}
+        messages = {name: conv("message", name, x) for name, x in head_features.items()}
+        outputs = []
+        for name, features in head_features.items():
+            senders = [sender for sender in messages if sender != name]
+            if self.settings.padnet.chosen_senders and name in _PADNET_SENDERS:
+                senders = [sender for sender in senders if sender in _PADNET_SENDERS[name]]
+            received = sum(messages[sender] for sender in senders)
+            features += nn.sigmoid(conv("gate", name, features)) * received
+            head = self._make_head(name, features, prefix="padnet.head.")
+            outputs.append(Outputs.from_heads({name: head}, features))
+        return reduce(Outputs.merge, outputs)
 
 
-def blank_inputs(config: ConfigDict, height: int, width: int) -> dict[str, np.ndarray]:
-    """What this model takes in training, for one example. Images are RGB from 0 to 255."""
-    model, history = config.model, (config.model.history.frames, config.model.history.slots)
+def dummy_inputs(settings: ModelSettings, height: int, width: int) -> dict[str, np.ndarray]:
+    """Returns the network's training inputs as zeros, for a batch of one. Images are RGB from 0 to 255."""
     shapes: dict[str, tuple[int, ...]] = {"image": (height, width, 3)}
-    if "tracking" in model.heads:
-        shapes |= {"pre_img": (height, width, 3)} if model.previous_frame else {}
-        shapes |= {"pre_hm": (height, width, 1)} if model.prior else {}
-    if model.history.frames:
-        shapes |= {"history_images": (history[0], height, width, 3), "history_centres": (*history, 2)}
-        shapes |= {"history_mask": history}
-    shapes |= {"pc_hm": (height // STRIDE, width // STRIDE, 3)} if model.radar.enabled else {}
+    if settings.is_tracker and settings.previous_frame:
+        shapes["pre_img"] = (height, width, 3)
+    if settings.is_tracker and settings.prior:
+        shapes["pre_hm"] = (height, width, 1)
+    history = settings.history
+    if history.frames:
+        shapes["history_images"] = (history.frames, height, width, 3)
+        shapes["history_centres"] = (history.frames, history.slots, 2)
+        shapes["history_mask"] = (history.frames, history.slots)
+    if settings.radar.enabled:
+        shapes["pc_hm"] = (height // STRIDE, width // STRIDE, 3)
     return {name: np.zeros((1, *shape), np.float32) for name, shape in shapes.items()}
 
 
-def coarsest_stride(config: ConfigDict) -> int:
-    return 2 ** (len(config.model.widths) - 1)
+def training_input_names(settings: ModelSettings) -> set[str]:
+    return set(dummy_inputs(settings, STRIDE, STRIDE))
 
 
-def random_variables(config: ConfigDict, key: Array) -> Variables:
-    return dict(CenterTrack(config).init(key, blank_inputs(config, *[coarsest_stride(config)] * 2)))
-
-
-def last_shared_kernel(model: ConfigDict) -> str:
-    node = f"ida_up.node_{len(model.depths) - 2}" if len(model.depths) > 2 else "dla_up.ida_0.node_1"
-    return f"{node}.{NODES[model.node]}"
-
-
-def pretrained_backbone(source: str, shapes: Variables) -> Variables:
-    """From an ImageNet classifier's file, which has no further stems and may lack the projections that go unused."""
-    if not source:
-        return {}
-    tensors = {f"base.{name.removeprefix('base.')}": x for name, x in read_pretrained(source).items()}
-    backbone = {name: leaf for name, leaf in named_leaves(shapes).items() if matches(name, ["*s.base.*"])}
-    absent = misfits(backbone, tensors, ["base.pre_*", "base.level[34].project.*"])
-    wanted = {name: leaf for name, leaf in backbone.items() if name not in absent}
-    return from_torch(wanted, tensors, f"model.pretrained={source}")
-
-
-def adapted(config: ConfigDict, tensors: Tensors) -> Tensors:
-    """Without the ImageNet classifier that the originals' files keep, and without one fork's roots."""
-    renamed = {re.sub(r"^backbone\.", "base.", name.removeprefix("neck.")): x for name, x in tensors.items()}
-    for name in (f"{head}.0.weight" for head in WITH_RADAR if config.model.radar.widen):
-        if name in renamed and renamed[name].shape[1] == config.model.widths[2]:
-            renamed[name] = np.pad(renamed[name], ((0, 0), (0, 3), (0, 0), (0, 0)))
-    return {name: x for name, x in renamed.items() if not name.startswith("base.fc.")}
+def init_variables(settings: ModelSettings, key: Array) -> Variables:
+    side = settings.coarsest_stride
+    return dict(CenterTrack(settings).init(key, dummy_inputs(settings, side, side)))

@@ -1,5 +1,6 @@
-"""The pictures of training and of evaluation."""
+"""The pictures that training, evaluation and prediction write."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import cv2
@@ -9,89 +10,137 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.track import decode
-from jaxtrain.recipes.track.drawing import annotated, top_view, with_heat
-from jaxtrain.recipes.track.geometry import central_crop, warped
-from jaxtrain.recipes.track.heads import STRIDE
-from jaxtrain.recipes.track.inference import Follower, camera_of
+from jaxtrain.recipes.track.drawing import draw_birds_eye_view, draw_objects, overlay_heatmap
+from jaxtrain.recipes.track.geometry import central_crop, warp_image
+from jaxtrain.recipes.track.heads import HEATMAP_HEADS, STRIDE
+from jaxtrain.recipes.track.inference import Predictor
+from jaxtrain.recipes.track.inputs import camera_matrix
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Results
 from jaxtrain.recipes.track.objects import Objects
 from jaxtrain.reports.drawing import grid
 from jaxtrain.trees import Variables
 
-_WIDTH, _VIDEOS, _FRAMES = 480, 4, 3
+_MIN_CELL_WIDTH = 480
+_SHEET_ROWS = 4
+_SHEET_COLUMNS = 3
 
 
-def _camera_after(crop: np.ndarray, calib: np.ndarray) -> np.ndarray:
-    return np.vstack([crop, [0, 0, 1]]) @ calib
+def draw_frame(
+    config: ConfigDict, frame: Frame, image: np.ndarray, objects: Objects, size: tuple[int, int] | None = None
+) -> np.ndarray:
+    """Returns a frame with all its tracks or its confident detections, at its own height and width or at `size`."""
+    calib = camera_matrix(frame, image.shape, config.data.focal_length)
+    crop = np.eye(2, 3)
+    if size is not None:
+        crop = central_crop(image.shape, size, whole_frame=True)
+        image = warp_image(image, crop, size)
+    if "id" not in objects:
+        objects = _confident(config, objects)
+    radar_points = _radar_points(config, frame)
+    return draw_objects(image, objects.transform(crop), config.data.classes, _cropped_camera(crop, calib), radar_points)
 
 
-def _sure(config: ConfigDict, objects: Objects) -> Objects:
-    return objects.only(objects["score"] >= config.test.shown_from)
+def draw_contact_sheets(config: ConfigDict, dataset: Dataset, results: Results) -> Pictures:
+    """Returns a grid of a few frames with their results and, for 3D, a grid of their bird's-eye views."""
+    samples = _sample_frames(dataset, results)
+    cells = [draw_frame(config, frame, frame.read(), objects, _cell_size(config)) for frame, objects in samples]
+    pictures = {"objects": grid(cells, _SHEET_COLUMNS)}
+    if "location" in results[0][0]:
+        views = [
+            draw_birds_eye_view(frame.objects, _confident(config, objects), _radar_points(config, frame))
+            for frame, objects in samples
+        ]
+        pictures["from_above"] = grid(views, _SHEET_COLUMNS)
+    return pictures
 
 
-def of_frame(config: ConfigDict, frame: Frame, image: np.ndarray, objects: Objects, size: Any = None) -> np.ndarray:
-    """At the frame's own height and width, or at those given."""
-    crop = np.eye(2, 3) if size is None else central_crop(image.shape, size, whole=True)
-    calib, radar = (
-        _camera_after(crop, camera_of(frame, image, config.data)),
-        frame.radar if config.model.radar.enabled else None,
-    )
-    shown = objects if "id" in objects else _sure(config, objects)
-    return annotated(
-        image if size is None else warped(image, crop, size), shown.mapped(crop), config.data.classes, calib, radar
-    )
+def _sample_frames(dataset: Dataset, results: Results) -> list[tuple[Frame, Objects]]:
+    """Returns a row of evenly spaced frames from each of the first videos, or else the first still images."""
+    if dataset.has_videos:
+        video_count, frames_per_video = _SHEET_ROWS, _SHEET_COLUMNS
+    else:
+        video_count, frames_per_video = _SHEET_ROWS * _SHEET_COLUMNS, 1
+    samples = []
+    for video, predictions in zip(dataset.videos[:video_count], results[:video_count], strict=True):
+        indices = np.linspace(0, len(predictions) - 1, frames_per_video).astype(int)
+        samples += [(video.frames[index], predictions[index]) for index in indices]
+    return samples
+
+
+def draw_example(
+    config: ConfigDict, batch: Batch, predictor: Predictor | None = None, variables: Variables | None = None
+) -> Pictures:
+    """Draws the batch's first example: its targets on the left and, given weights, the predictions on the right."""
+    example = {name: values[0] for name, values in batch.items()}
+    height, width = _cell_size(config)
+    image = cv2.resize(example["image"], (width, height))
+
+    targets = _to_frame_coordinates(example, decode.targets_to_objects(example))
+    columns = [_draw_column(config, example, image, targets, heatmaps=example)]
+    predictions = None
+    if predictor and variables:
+        detections, heatmaps = predictor.detect(variables, example)
+        predictions = _to_frame_coordinates(example, _confident(config, detections))
+        columns.append(_draw_column(config, example, image, predictions, jax.device_get(heatmaps)))
+    cells = [cell for row in zip(*columns, strict=False) for cell in row]
+    pictures = {"example": grid(cells, len(columns))}
+
+    if "pre_hm" in example or "pre_img" in example:
+        previous = cv2.resize(example.get("pre_img", example["image"]), (width, height))
+        if "pre_hm" in example:
+            previous = overlay_heatmap(previous, example["pre_hm"], config.test.blend)
+        pictures["previous"] = previous
+    if "location" in targets:
+        pictures["from_above"] = draw_birds_eye_view(targets, predictions)
+    if "pc_dep" in example:
+        pictures["radar"] = _draw_radar(config, example, image)
+    return pictures
+
+
+def _to_frame_coordinates(example: Mapping[str, Any], objects: Objects) -> Objects:
+    """Undoes the example's crop, and the scaling of depths that goes with it."""
+    if "depth" in objects:
+        objects = objects.with_columns(depth=objects["depth"] / example["scale"])
+    return decode.to_frame_coordinates(objects, example["crop"].astype(float) / STRIDE, example["calib"])
+
+
+def _draw_column(
+    config: ConfigDict, example: Mapping[str, Any], image: np.ndarray, objects: Objects, heatmaps: Mapping[str, Any]
+) -> list[np.ndarray]:
+    """Returns the enlarged input `image` once with the objects, and once under each heatmap."""
+    zoom = image.shape[1] / config.data.size[1]
+    crop = zoom * example["crop"].astype(float)
+    cells = [draw_objects(image, objects.transform(crop), config.data.classes, _cropped_camera(crop, example["calib"]))]
+    cells += [overlay_heatmap(image, heatmaps[name], config.test.blend) for name in HEATMAP_HEADS if name in heatmaps]
+    return cells
+
+
+def _draw_radar(config: ConfigDict, example: Mapping[str, Any], image: np.ndarray) -> np.ndarray:
+    """Returns the pillars before and after their association with objects. Nearer ones are brighter."""
+    radar = config.model.radar
+    cells = []
+    for radar_map in (example["pc_dep"], radar.depth_unit * example["pc_hm"]):
+        relative_depths = radar_map[..., :1] / radar.max_distance
+        brightness = (relative_depths > 0) * (1 - 0.7 * relative_depths)
+        cells.append(overlay_heatmap(image, brightness, config.test.blend))
+    return grid(cells, 2)
 
 
 def _cell_size(config: ConfigDict) -> tuple[int, int]:
+    """Returns the input's height and width, enlarged if it is too small to read captions on."""
     height, width = config.data.size
-    return height * max(width, _WIDTH) // width, max(width, _WIDTH)
+    cell_width = max(width, _MIN_CELL_WIDTH)
+    return height * cell_width // width, cell_width
 
 
-def sheets(config: ConfigDict, dataset: Dataset, results: Results) -> Pictures:
-    """A few frames from each of the first videos, or the first images."""
-    pairs = []
-    for video, found in list(zip(dataset.videos, results, strict=True))[
-        : _VIDEOS * (1 if dataset.has_videos else _FRAMES)
-    ]:
-        places = np.linspace(0, len(found) - 1, _FRAMES if dataset.has_videos else 1).astype(int)
-        pairs += [(video.frames[place], found[place]) for place in places]
-    pictures = {
-        "objects": grid([of_frame(config, x, x.read(), found, _cell_size(config)) for x, found in pairs], _FRAMES)
-    }
-    if "location" in results[0][0]:
-        views = [
-            top_view(x.objects, _sure(config, found), x.radar if config.model.radar.enabled else None)
-            for x, found in pairs
-        ]
-        pictures["from_above"] = grid(views, _FRAMES)
-    return pictures
+def _confident(config: ConfigDict, objects: Objects) -> Objects:
+    return objects.select(objects["score"] >= config.test.shown_from)
 
 
-def of_example(
-    config: ConfigDict, batch: Batch, follower: Follower | None = None, variables: Variables | None = None
-) -> Pictures:
-    """The batch's first example: its targets on the left and, with weights, the network's answers on the right."""
-    example, size, blend = {name: x[0] for name, x in batch.items()}, _cell_size(config), config.test.blend
-    image, zoom = cv2.resize(example["image"], size[::-1]), size[1] / config.data.size[1]
-    sides: list[tuple[Objects, Any]] = [(decode.of_targets(example), example)]
-    if follower and variables:
-        found, maps = follower.look(variables, example)
-        sides.append((_sure(config, found), jax.device_get(maps)))
+def _radar_points(config: ConfigDict, frame: Frame) -> np.ndarray | None:
+    return frame.radar if config.model.radar.enabled else None
 
-    crop, calib, rows, solids = example["crop"].astype(float), example["calib"], [], []
-    for objects, maps in sides:
-        objects = objects.having(depth=objects["depth"] / example["scale"]) if "depth" in objects else objects
-        solids.append(objects := decode.in_frame(objects, crop / STRIDE, calib))
-        drawn = annotated(image, objects.mapped(zoom * crop), config.data.classes, _camera_after(zoom * crop, calib))
-        rows.append([drawn, *(with_heat(image, maps[name], blend) for name in ("hm", "hm_hp") if name in maps)])
-    pictures = {"example": grid([cell for row in zip(*rows, strict=False) for cell in row], len(rows))}
-    if "pre_hm" in example or "pre_img" in example:
-        previous = cv2.resize(example.get("pre_img", example["image"]), size[::-1])
-        pictures["previous"] = with_heat(previous, example["pre_hm"], blend) if "pre_hm" in example else previous
-    if "location" in solids[0]:
-        pictures["from_above"] = top_view(solids[0], solids[-1].only(slice(None if solids[1:] else 0)))
-    if "pc_dep" in example:
-        radar = config.model.radar
-        depths = np.stack([example["pc_dep"], radar.depth_unit * example["pc_hm"]])[..., :1] / radar.max_distance
-        pictures["radar"] = grid([with_heat(image, (x > 0) * (1 - 0.7 * x), blend) for x in depths], 2)
-    return pictures
+
+def _cropped_camera(crop: np.ndarray, calib: np.ndarray) -> np.ndarray:
+    """Returns the camera matrix (3, 4) that projects into the image after a crop (2, 3)."""
+    return np.vstack([crop, [0, 0, 1]]) @ calib

@@ -1,9 +1,10 @@
-"""Tracking in a video or a folder of frames, or writing a split's results as its benchmark takes them."""
+"""`--mode=predict`: tracking in a video or a folder of frames, or writing a split's results for its benchmark."""
 
 import logging
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,64 +15,80 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, read_frame, write_picture
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.track import pictures
-from jaxtrain.recipes.track.evaluate import held_out, run_on
-from jaxtrain.recipes.track.inference import Follower
+from jaxtrain.recipes.track.evaluate import open_held_out_split, predict_videos
+from jaxtrain.recipes.track.inference import Predictor
 from jaxtrain.recipes.track.layouts import coco, mot, nuscenes
-from jaxtrain.recipes.track.layouts.listing import result_format
-from jaxtrain.recipes.track.layouts.records import Frame, numbered_images
+from jaxtrain.recipes.track.layouts.listing import result_layout
+from jaxtrain.recipes.track.layouts.records import Frame, list_numbered_images
 from jaxtrain.recipes.track.objects import Objects
+from jaxtrain.recipes.track.pictures import draw_contact_sheets, draw_frame
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
-_VIDEO, _ROWS = "tracks.mp4", "tracks.txt"
+_VIDEO_FILE = "tracks.mp4"
+_TRACKS_FILE = "tracks.txt"
 
 
-def predict(config: ConfigDict, follower: Follower, variables: Variables, request: Request) -> None:
+class _InputVideo(NamedTuple):
+    images: Iterator[tuple[int, np.ndarray]]  # Each frame's number and its RGB image.
+    length: int | None  # A video file may not state it.
+    frame_rate: Fraction
+
+
+def predict(config: ConfigDict, predictor: Predictor, variables: Variables, request: Request) -> None:
+    """Writes the tracks of `--input` or, without it, the results for `data.split`."""
     request.refuse_mask()
     if request.input:
-        request.destination.require_free([_VIDEO, _ROWS, coco.FILE])
-        _in_footage(config, follower, variables, request.input, request.output)
+        request.destination.require_free([_VIDEO_FILE, _TRACKS_FILE, coco.RESULTS_FILE])
+        _predict_input(config, predictor, variables, request.input, request.output)
     else:
-        _in_split(config, follower, variables, request.output)
+        _predict_split(config, predictor, variables, request.output)
 
 
-def _in_split(config: ConfigDict, follower: Follower, variables: Variables, output: Path) -> None:
-    dataset = held_out(config)
-    results = run_on(config, follower, variables, dataset, range(len(dataset.videos)))
-    result_format(dataset).write_results(config, output, dataset, results)
+def _predict_split(config: ConfigDict, predictor: Predictor, variables: Variables, output: Path) -> None:
+    dataset = open_held_out_split(config)
+    results = predict_videos(config, predictor, variables, dataset, range(len(dataset.videos)))
+    result_layout(dataset).write_results(config, output, dataset, results)
     if dataset.layout == "nuscenes" and "location" in results[0][0]:
         nuscenes.write_submission(config, output, dataset, results)
-    for name, picture in pictures.sheets(config, dataset, results).items():
+    for name, picture in draw_contact_sheets(config, dataset, results).items():
         write_picture(output / "pictures" / f"{name}.jpg", picture)
 
 
-def _in_footage(config: ConfigDict, follower: Follower, variables: Variables, source: Path, output: Path) -> None:
+def _predict_input(config: ConfigDict, predictor: Predictor, variables: Variables, source: Path, output: Path) -> None:
     if config.test.public:
         raise UsageError("test.public=True needs a data set's detections. Pass --config.data.root, and no --input.")
     if "ddd" in config.model.heads and not config.data.focal_length:
         raise UsageError("The ddd heads need the camera's calibration. Set data.focal_length, in pixels.")
     if config.model.radar.enabled:
-        log.warning("%s has no radar points, so the model sees through the camera alone.", source)
-    (images, length, rate), numbers, tracked = _footage(source), [], []
-    frames = ((Frame(number, source, Objects.labelled()), image) for number, image in images)
-    with VideoWriter(output / _VIDEO, rate) as writer:
-        for frame, image, objects in tqdm(follower(variables, frames), total=length, unit="frame", disable=None):
-            writer.write(pictures.of_frame(config, frame, image, objects))
-            numbers.append(frame.number)
-            tracked.append(objects)
-    mot.write_tracks(output / _ROWS, numbers, tracked)
-    pairs = zip(numbers, tracked, strict=True)
-    coco_results.write(output / coco.FILE, (entry for pair in pairs for entry in coco.as_results(config.data, *pair)))
+        log.warning("%s has no radar points, so the model uses the camera alone.", source)
+
+    video = _open_input(source)
+    frames = ((Frame(number, source, Objects.from_labels()), image) for number, image in video.images)
+    frame_numbers, tracks = [], []
+    with VideoWriter(output / _VIDEO_FILE, video.frame_rate) as writer:
+        for frame, image, objects in tqdm(predictor(variables, frames), total=video.length, unit="frame", disable=None):
+            writer.write(draw_frame(config, frame, image, objects))
+            frame_numbers.append(frame.number)
+            tracks.append(objects)
+    mot.write_tracks(output / _TRACKS_FILE, frame_numbers, tracks)
+    entries = (
+        entry
+        for number, objects in zip(frame_numbers, tracks, strict=True)
+        for entry in coco.to_results(config.data, number, objects)
+    )
+    coco_results.write(output / coco.RESULTS_FILE, entries)
 
 
-def _footage(source: Path) -> tuple[Iterator[tuple[int, np.ndarray]], int | None, Fraction]:
-    """The frames with their numbers, how many there are if that is known, and their rate."""
+def _open_input(source: Path) -> _InputVideo:
+    """Opens a folder of frames, a MOT sequence, a single image or a video file."""
     if source.is_dir():
-        files = numbered_images(source / "img1" if (source / "img1").is_dir() else source)
+        mot_frames = source / "img1"
+        files = list_numbered_images(mot_frames if mot_frames.is_dir() else source)
     elif source.suffix.lower() in PICTURE_SUFFIXES:
         files = {1: source}
     else:
         video = VideoFile(source)
-        return enumerate(video, 1), video.length, video.rate
-    return ((number, read_frame(file)) for number, file in files.items()), len(files), DEFAULT_RATE
+        return _InputVideo(enumerate(video, 1), video.length, video.rate)
+    images = ((number, read_frame(file)) for number, file in files.items())
+    return _InputVideo(images, len(files), DEFAULT_RATE)

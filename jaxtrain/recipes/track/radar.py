@@ -1,6 +1,11 @@
-"""CenterFusion's radar features: pillars, and their association with objects. Channels are z, vx and vz."""
+"""CenterFusion's radar features: pillar expansion and frustum association.
 
-from collections.abc import Mapping, Sequence
+Radar points are (N, 5) as x, y, z, vx, vz in the camera's coordinates. Radar maps are (H, W, 3) on the output grid, as
+z, vx, vz.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,78 +13,124 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from ml_collections import ConfigDict
 
-from jaxtrain.recipes.track.geometry import bearing, cuboids, moved, observation_angles, projected
-from jaxtrain.recipes.track.heads import Outputs, metres
+from jaxtrain.recipes.track.geometry import (
+    cuboid_corners,
+    decode_observation_angles,
+    project,
+    ray_angles,
+    transform_points,
+)
+from jaxtrain.recipes.track.heads import Outputs, decode_depth
 
-_PAINTED = 0.15  # Of a box's sides, on either side of its middle.
-
-
-def in_view(points: np.ndarray, calib: np.ndarray, source: Sequence[int], reach: float) -> np.ndarray:
-    """Of points (N, 5) as x, y, z, vx, vz, those that appear in a frame of that height and width."""
-    points = points[(points[:, 2] > 0) & (points[:, 2] <= reach)]
-    pixels = projected(points[:, :3], calib)
-    return points[((pixels > 1) & (pixels < [source[1] - 1, source[0] - 1])).all(1)]
+_FEATURE_RADIUS = 0.15  # An object's radar feature reaches this fraction of its box's size from the box's centre.
 
 
-def pillars(
-    points: np.ndarray, calib: np.ndarray, to_grid: np.ndarray, grid: Sequence[int], size: Sequence[float]
+@dataclass(frozen=True)
+class RadarSettings:
+    """The config's `model.radar` section."""
+
+    enabled: bool
+    max_distance: float
+    pillar: tuple[float, float, float]
+    depth_unit: float
+    widen: bool
+
+
+def points_in_view(points: np.ndarray, calib: np.ndarray, image_size: Sequence[int], max_distance: float) -> np.ndarray:
+    """Returns the points within `max_distance` that project into an image of that height and width."""
+    height, width = image_size[:2]
+    points = points[(points[:, 2] > 0) & (points[:, 2] <= max_distance)]
+    pixels = project(points[:, :3], calib)
+    return points[((pixels > 1) & (pixels < [width - 1, height - 1])).all(1)]
+
+
+def render_pillars(
+    points: np.ndarray, calib: np.ndarray, to_grid: np.ndarray, grid_size: Sequence[int], pillar_size: Sequence[float]
 ) -> np.ndarray:
-    """(H, W, 3): each point as a cuboid of that size would appear, the nearest on top."""
+    """Returns a radar map in which a pillar of that height, width and length stands on each point, nearest on top."""
 
-    def on_grid(places: np.ndarray) -> tuple[np.ndarray, Any]:
-        cells = moved(projected(places, calib), to_grid)
-        return cells, ((cells > 0) & (cells < grid[::-1])).all(-1)
+    def project_to_grid(positions: np.ndarray) -> tuple[np.ndarray, Any]:
+        on_grid = transform_points(project(positions, calib), to_grid)
+        return on_grid, ((on_grid > 0) & (on_grid < grid_size[::-1])).all(-1)
 
-    points, painted = points[np.argsort(points[:, 2], kind="stable")[::-1]], np.zeros((*grid, 3), np.float32)
-    feet, seen = on_grid(points[:, :3])
-    corners, inside = on_grid(cuboids(points[:, :3], np.array([size]), np.zeros(1)))
-    sides = np.ptp(np.ma.array(corners, mask=np.stack([~inside] * 2, -1)).T, 1).filled(0).T if len(points) else feet
-    bounds = np.hstack([feet - sides * [0.5, 1], feet + sides * [0.5, 0]]).clip(0).round().astype(int)
-    for (left, top, right, bottom), values in zip(bounds[seen], points[seen, 2:], strict=True):
-        painted[top:bottom, left:right] = values
-    return painted
+    pillar_map = np.zeros((*grid_size, 3), np.float32)
+    if not len(points):
+        return pillar_map
+    far_to_near = np.argsort(points[:, 2], kind="stable")[::-1]
+    positions, values = points[far_to_near, :3], points[far_to_near, 2:]
+    bases, is_visible = project_to_grid(positions)
+    corners, is_on_grid = project_to_grid(cuboid_corners(positions, np.array([pillar_size]), np.zeros(1)))
+    # As in the original, only the corners that fall on the grid count towards a pillar's width and height.
+    visible_corners = np.ma.array(corners, mask=np.stack([~is_on_grid] * 2, -1))
+    extents = np.ptp(visible_corners.T, 1).filled(0).T
+    bounds = np.hstack([bases - extents * [0.5, 1], bases + extents * [0.5, 0]]).clip(0).round().astype(int)
+    for (left, top, right, bottom), value in zip(bounds[is_visible], values[is_visible], strict=True):
+        pillar_map[top:bottom, left:right] = value
+    return pillar_map
 
 
-def depth_margins(boxes: Any, sizes: Any, alphas: Any, calib: Any) -> Any:
-    """How far from its depth an object's points may lie.
+def frustum_margins(boxes: Any, sizes: Any, alphas: Any, calib: Any) -> Any:
+    """Returns how far (N,) from an object's depth a radar point may lie and still belong to it.
 
-    The published weights depend on the factor, and on a column of the grid meeting the whole frame's camera.
+    The published weights depend on two oddities of the original: the factor, and that a column of the output grid is
+    combined with the full-size frame's camera.
     """
-    xp, yaws = boxes.__array_namespace__(), alphas + bearing((boxes[:, 0] + boxes[:, 2]) / 2, calib)
-    return 0.75 * (abs(sizes[:, 2] * xp.sin(yaws)) + abs(sizes[:, 1] * xp.cos(yaws)))
+    xp = boxes.__array_namespace__()
+    yaws = alphas + ray_angles((boxes[:, 0] + boxes[:, 2]) / 2, calib)
+    widths, lengths = sizes[:, 1], sizes[:, 2]
+    return 0.75 * (abs(lengths * xp.sin(yaws)) + abs(widths * xp.cos(yaws)))
 
 
-def matched(painted: Any, boxes: Any, depths: Any, margins: Any, unit: float) -> Any:
-    """(H, W, 3): in the middle of each box (N, 4), the nearest pillar in its frustum. Later boxes lie on top.
+def associate(pillar_map: Any, boxes: Any, depths: Any, margins: Any, depth_unit: float) -> Any:
+    """Returns a radar map that holds, round the centre of each box (N, 4), the nearest pillar in the box's frustum.
 
-    It takes NumPy's arrays in the loader, and JAX's in the model.
+    Later boxes cover earlier ones. The arrays are NumPy's in the loader and JAX's in the model.
     """
-    xp, (height, width, _) = painted.__array_namespace__(), painted.shape
+    xp = pillar_map.__array_namespace__()
+    grid_size = pillar_map.shape[:2]
+    pillars = pillar_map.reshape(-1, 3)
+    pillar_depths = pillars[:, 0]
 
-    def within(first: Any, last: Any) -> Any:
-        """(N, H * W), from corners (N, 2)."""
-        sides = enumerate((np.arange(width), np.arange(height)))
-        columns, rows = ((first[:, axis, None] <= x) & (last[:, axis, None] >= x) for axis, x in sides)
-        return (rows[:, :, None] & columns[:, None]).reshape(-1, height * width)
+    in_box = _rectangle_masks(xp.floor(boxes[:, :2]), xp.ceil(boxes[:, 2:]), grid_size)
+    in_frustum = in_box & (pillar_depths > 0) & (abs(pillar_depths - depths[:, None]) < margins[:, None])
+    nearest_cells = xp.where(in_frustum, pillar_depths, np.inf).argmin(1)
+    box_features = pillars[nearest_cells] / np.array([depth_unit, 1, 1], np.float32)
 
-    values = painted.reshape(-1, 3)
-    candidates = within(xp.floor(boxes[:, :2]), xp.ceil(boxes[:, 2:])) & (values[:, 0] > 0)
-    candidates &= abs(values[:, 0] - depths[:, None]) < margins[:, None]
-    nearest = values[xp.where(candidates, values[:, 0], np.inf).argmin(1)] / np.array([unit, 1, 1], np.float32)
-    middles, radii = (boxes[:, :2] + boxes[:, 2:]) / 2, _PAINTED * (boxes[:, 2:] - boxes[:, :2])
-    covers = within(xp.trunc(middles - radii), xp.trunc(middles + radii) + np.array([1, 0]))
-    owners = ((covers & candidates.any(1)[:, None]) * np.arange(1, len(boxes) + 1)[:, None]).max(0, initial=0)
-    return xp.concatenate([xp.zeros((1, 3), np.float32), nearest])[owners].reshape(painted.shape)
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    radii = _FEATURE_RADIUS * (boxes[:, 2:] - boxes[:, :2])
+    # The original paints one more column on the right.
+    is_covered = _rectangle_masks(xp.trunc(centres - radii), xp.trunc(centres + radii) + np.array([1, 0]), grid_size)
+    is_covered = is_covered & in_frustum.any(1)[:, None]
+    box_numbers = np.arange(1, len(boxes) + 1)[:, None]
+    last_box_number = (is_covered * box_numbers).max(0, initial=0)  # It is 0 where no box covers a cell.
+    features_by_number = xp.concatenate([xp.zeros((1, 3), np.float32), box_features])
+    return features_by_number[last_box_number].reshape(pillar_map.shape)
 
 
-def matched_to_outputs(config: ConfigDict, outputs: Outputs, inputs: Mapping[str, Array]) -> Array:
-    """(B, H, W, 3), for the objects at the heat map's highest cells, be they peaks or not."""
-    heat = outputs.maps["hm"]
-    cells = lax.top_k(lax.collapse(heat, 1), min(config.test.top_k, heat[0].size))[1] // heat.shape[3]
-    values, middles = outputs.at(cells), jnp.stack(jnp.divmod(cells, heat.shape[2])[::-1], -1) + 0.5
-    boxes = jnp.concatenate([middles + sign * values["wh"].clip(0) / 2 for sign in (-1, 1)], -1)
-    margins = jax.vmap(depth_margins)(boxes, values["dim"], observation_angles(values["rot"]), inputs["calib"])
-    each = jax.vmap(partial(matched, unit=config.model.radar.depth_unit))
-    return each(inputs["pc_dep"], boxes, metres(values["dep"][..., 0]), margins)
+def _rectangle_masks(top_left: Any, bottom_right: Any, grid_size: Sequence[int]) -> Any:
+    """Returns flat masks (N, H * W) of the rectangles between inclusive corners (N, 2) as x, y."""
+    height, width = grid_size
+    columns, rows = np.arange(width), np.arange(height)
+    in_columns = (top_left[:, 0, None] <= columns) & (bottom_right[:, 0, None] >= columns)
+    in_rows = (top_left[:, 1, None] <= rows) & (bottom_right[:, 1, None] >= rows)
+    return (in_rows[:, :, None] & in_columns[:, None]).reshape(-1, height * width)
+
+
+def associate_with_predictions(
+    outputs: Outputs, pillar_maps: Array, calibs: Array, top_k: int, depth_unit: float
+) -> Array:
+    """Returns radar maps (B, H, W, 3) for the objects at the heatmap's `top_k` highest cells, peaks or not."""
+    heatmap = outputs.heatmaps["hm"]
+    _, height, width, class_count = heatmap.shape
+    _, flat_indices = lax.top_k(lax.collapse(heatmap, 1), min(top_k, height * width * class_count))
+    cells = flat_indices // class_count
+    values = outputs.at(cells)
+
+    rows, columns = jnp.divmod(cells, width)
+    centres = jnp.stack([columns, rows], -1) + 0.5
+    half_sizes = values["wh"].clip(0) / 2
+    boxes = jnp.concatenate([centres - half_sizes, centres + half_sizes], -1)
+    margins = jax.vmap(frustum_margins)(boxes, values["dim"], decode_observation_angles(values["rot"]), calibs)
+    depths = decode_depth(values["dep"][..., 0])
+    return jax.vmap(partial(associate, depth_unit=depth_unit))(pillar_maps, boxes, depths, margins)

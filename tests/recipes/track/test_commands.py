@@ -67,15 +67,12 @@ def test_a_video_and_a_folder_give_rows_and_a_video(run, tmp_path):
             write_picture(tmp_path / "frames" / f"{number}.png", frame)
     for source, numbers, rate in (("in.mp4", {1, 2, 3}, 10), ("frames", {4, 5, 10}, 24)):
         assert main(["--mode=predict", *run, f"--input={tmp_path / source}", f"--output={tmp_path / 'out'}"]) == 0
-        rows, video = (
-            np.loadtxt(tmp_path / "out" / "tracks.txt", delimiter=","),
-            VideoFile(tmp_path / "out" / "tracks.mp4"),
-        )
+        rows = np.loadtxt(tmp_path / "out" / "tracks.txt", delimiter=",")
+        video = VideoFile(tmp_path / "out" / "tracks.mp4")
         assert (set(rows[:, 0]), rows[:, 1].min(), set(rows[:, 6:].ravel())) == (numbers, 1, {-1})
         assert ([frame.shape for frame in video], video.rate) == ([(50, 70, 3)] * 3, rate)
-        assert [x["track_id"] for x in json.loads((tmp_path / "out" / "results.json").read_text())] == rows[
-            :, 1
-        ].tolist()
+        results = json.loads((tmp_path / "out" / "results.json").read_text())
+        assert [result["track_id"] for result in results] == rows[:, 1].tolist()
 
 
 @pytest.mark.xdist_group("smoke track")

@@ -13,9 +13,9 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.engine.build import build
 from jaxtrain.recipes.track import decode, geometry
-from jaxtrain.recipes.track.evaluate import held_out
+from jaxtrain.recipes.track.evaluate import open_held_out_split
 from jaxtrain.recipes.track.layouts import nuscenes
-from jaxtrain.recipes.track.layouts.listing import list_split, result_format
+from jaxtrain.recipes.track.layouts.listing import list_split, result_layout
 from tests.recipes.track import layouts
 from tests.support import real_data
 
@@ -40,7 +40,7 @@ def test_mot_keeps_visible_pedestrians_and_ignores_their_look_alikes(tmp_path):
     assert [(x.number, x.objects["id"].tolist()) for x in frames] == [(1, [1]), (2, [1, 4]), (3, []), (7, [1])]
     assert frames[1].objects["ignored"].tolist() == [False, True]
     assert frames[3].objects["box"].tolist() == [[-4.5, 10, 15.5, 40]]
-    assert frames_of(tmp_path, WHOLE | {"test.public": True})[0].public.tolist() == [[20, 25], [50, 25]]
+    assert frames_of(tmp_path, WHOLE | {"test.public": True})[0].public_centres.tolist() == [[20, 25], [50, 25]]
     empty = example(tmp_path, WHOLE, entry=2)
     assert not empty["hm"].any() and not empty["mask"].any()
 
@@ -64,7 +64,7 @@ def test_data_without_val_is_halved_and_copies_of_a_video_count_once(tmp_path):
 )
 def test_rows_as_people_save_them(tmp_path, saved):
     clean, other = layouts.mot(tmp_path / "a"), layouts.mot(tmp_path / "b", saved(layouts.MOT_ROWS))
-    np.testing.assert_equal(*([(x.objects, x.rows) for x in frames_of(root)] for root in (clean, other)))
+    np.testing.assert_equal(*([(x.objects, x.raw_labels) for x in frames_of(root)] for root in (clean, other)))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_what_cannot_be_learned_is_refused_at_start(tmp_path, layout, preset, ov
 def test_a_still_image_gets_motion_from_its_crops(tmp_path):
     quiet = {f"augment.prior.{key}": 0.0 for key in ("jitter", "lost", "false")}
     found = example(layouts.pose(tmp_path), quiet | {"augment.shift": 0.05}, "smoke,pose")
-    objects = decode.of_targets(found)
+    objects = decode.targets_to_objects(found)
     peak = np.unravel_index(found["pre_hm"].argmax(), found["pre_hm"].shape)[1::-1]
     np.testing.assert_equal(peak, (4 * (objects["point"] + objects["tracking"])[0]).astype(int))
     assert abs(found["tracking"][0] - found["reg"][0]).max() > 0.01
@@ -175,10 +175,10 @@ def test_any_example_is_finite_and_each_slot_sits_on_a_peak(augmented, seed):
 
 def exported(config, folder, change=lambda objects: objects):
     """The labels as results, and their scores through the command line."""
-    dataset = held_out(config)
-    tables = [[frame.objects.only(~frame.objects["ignored"]) for frame in video.frames] for video in dataset.videos]
-    results = [[change(x.having(score=np.ones(x.count))) for x in video] for video in tables]
-    result_format(dataset).write_results(config, folder, dataset, results)
+    dataset = open_held_out_split(config)
+    tables = [[frame.objects.select(~frame.objects["ignored"]) for frame in video.frames] for video in dataset.videos]
+    results = [[change(x.with_columns(score=np.ones(x.count))) for x in video] for video in tables]
+    result_layout(dataset).write_results(config, folder, dataset, results)
     flags = [f"--config.{key}={config[key]}" for key in ("data.root", "data.split", "model.heads")]
     assert main(["--mode=score", "--config=track", *flags, f"--input={folder}", f"--output={folder}/scores.json"]) == 0
     return json.loads((folder / "scores.json").read_text())
@@ -210,7 +210,7 @@ def test_mistakes_cost_what_mota_says(tmp_path):
     """Of four pedestrians one is too hidden to be in the results, and the other changes its id twice."""
     ids = iter(range(10**12, 10**13))
     scores = exported(
-        opened(layouts.mot(tmp_path), WHOLE)[1], tmp_path / "out", lambda x: x.having(id=x["id"] + next(ids))
+        opened(layouts.mot(tmp_path), WHOLE)[1], tmp_path / "out", lambda x: x.with_columns(id=x["id"] + next(ids))
     )
     assert [scores[name] for name in ("misses", "id_switches", "false_positives", "MOTA")] == [1, 2, 0, 0.25]
 
@@ -237,28 +237,29 @@ def test_kittis_targets_decode_back_to_its_labels():
     """The decoder adds the offset to the box's middle, and the target is from its cell: up to 4 pixels off."""
     for root in (real_data("kitti"), real_data("kitti") / "object"):
         task, config = opened(root, WHOLE | STILL, "kitti,ddd")
-        for entry, frame in enumerate(held_out(config).frames):
-            found, true = (
-                task.source().example(entry, np.random.default_rng(0)),
-                frame.objects.only(~frame.objects["ignored"]),
+        for entry, frame in enumerate(open_held_out_split(config).frames):
+            found = task.source().example(entry, np.random.default_rng(0))
+            true = frame.objects.select(~frame.objects["ignored"])
+            ours = decode.to_frame_coordinates(
+                decode.targets_to_objects(found), found["crop"].astype(float) / 4, frame.calib
             )
-            ours = decode.in_frame(decode.of_targets(found), found["crop"].astype(float) / 4, frame.calib)
             np.testing.assert_allclose(ours["size"], true["size"], atol=1e-5)
             np.testing.assert_allclose(ours["location"][:, 2], true["location"][:, 2], atol=1e-4)
             assert (abs(ours["location"] - true["location"]) < 4 * true["depth"][:, None] / frame.calib[0, 0]).all()
-            assert abs(geometry.wrapped(ours["yaw"] - true["yaw"])).max() < 0.03
+            assert abs(geometry.wrap_angles(ours["yaw"] - true["yaw"])).max() < 0.03
 
 
 def test_nuscenes_boxes_are_in_the_worlds_frame(tmp_path):
     _, config = opened(layouts.nuscenes(tmp_path), preset="smoke,fusion")
-    dataset, logits = held_out(config), np.eye(8)[6]
+    dataset, logits = open_held_out_split(config), np.eye(8)[6]
     assert [len(video.frames) for video in dataset.videos] == [2, 2]
     tables = [[frame.objects for frame in video.frames] for video in dataset.videos]
     found = [
-        [x.having(score=np.ones(x.count), attributes=np.tile(logits, (x.count, 1))) for x in video] for video in tables
+        [x.with_columns(score=np.ones(x.count), attributes=np.tile(logits, (x.count, 1))) for x in video]
+        for video in tables
     ]
     nuscenes.write_submission(config, tmp_path, dataset, found)
-    [car] = json.loads((tmp_path / nuscenes.FILE).read_text())["results"]["t2"]  # Barriers are not tracked.
+    [car] = json.loads((tmp_path / nuscenes.SUBMISSION_FILE).read_text())["results"]["t2"]  # Barriers are not tracked.
     assert (car["translation"], car["size"], car["velocity"]) == ([110, 200, 0.75], [2, 4, 1.5], [4, -3])
     assert (car["tracking_id"], car["attribute_name"]) == ("1-1-1", "vehicle.parked")
     forwards, _, up = Rotation.from_quat(np.roll(car["rotation"], -1)).as_matrix().T

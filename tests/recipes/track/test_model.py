@@ -12,12 +12,17 @@ from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.track import model
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
+from jaxtrain.recipes.track.pretrained import load_pretrained_backbone
 from jaxtrain.trees import named_leaves
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import named_noise, original_tensors, reference
 
 DLA = reference("track/dla34.npz")
+
+
+def settings_of(spec, overrides):
+    return model.ModelSettings.from_config(jaxtrain.load_config(spec, overrides))
 
 
 def shapes_of(spec, overrides=None):
@@ -36,15 +41,15 @@ def test_dla34_gives_the_originals_outputs(mode, tolerance):
     assert to_torch(variables).keys() == tensors.keys()
     frames = (rng.standard_normal((2, 3, 64, 96)).transpose(0, 2, 3, 1) for _ in range(2))
     inputs = dict(
-        zip(("image", "pre_img"), (255 * (x * model.DEVIATION + model.MEAN)[..., ::-1] for x in frames), strict=True)
+        zip(("image", "pre_img"), (255 * (x * model.BGR_STD + model.BGR_MEAN)[..., ::-1] for x in frames), strict=True)
     )
     inputs["pre_hm"] = rng.uniform(0, 1, (2, 1, 64, 96)).transpose(0, 2, 3, 1)
 
     @jax.jit
     def everywhere(variables, inputs):
-        network = model.CenterTrack(jaxtrain.load_config("track:mot17", {"precision": "fp32"}))
+        network = model.CenterTrack(settings_of("track:mot17", {"precision": "fp32"}))
         [outputs], _ = network.apply(variables, inputs, mutable=["batch_stats"] * (mode == "train"))
-        return outputs.maps | outputs.at(np.tile(np.arange(16 * 24), (2, 1)))
+        return outputs.heatmaps | outputs.at(np.tile(np.arange(16 * 24), (2, 1)))
 
     for head, x in everywhere(variables, inputs).items():
         np.testing.assert_allclose(
@@ -68,12 +73,12 @@ def test_history_reads_the_nearest_cell_inside_the_map():
 
 
 def test_earlier_frames_leave_the_running_statistics_alone():
-    config = jaxtrain.load_config("track:smoke,history", {"model.node": "conv", "model.history.frames": 1})
-    shapes, rng = jax.eval_shape(partial(model.random_variables, config), jax.random.key(0)), np.random.default_rng(0)
+    settings = settings_of("track:smoke,history", {"model.node": "conv", "model.history.frames": 1})
+    shapes, rng = jax.eval_shape(partial(model.init_variables, settings), jax.random.key(0)), np.random.default_rng(0)
     variables, inputs = jax.tree.map(
-        lambda x: rng.random(x.shape, np.float32), (shapes, model.blank_inputs(config, 16, 16))
+        lambda x: rng.random(x.shape, np.float32), (shapes, model.dummy_inputs(settings, 16, 16))
     )
-    updated = jax.jit(lambda x: model.CenterTrack(config).apply(variables, x, mutable="batch_stats")[1])
+    updated = jax.jit(lambda x: model.CenterTrack(settings).apply(variables, x, mutable="batch_stats")[1])
     plain, earlier, current = (
         named_leaves(jax.device_get(updated(inputs | {name: 255 * inputs[name] for name in names})))
         for names in ([], ["history_images"], ["image"])
@@ -89,10 +94,8 @@ def loaded(spec, file, overrides=None, starting=True):
 
 
 def test_the_originals_checkpoint_loads_with_its_classifier_and_a_forks_roots(tmp_path):
-    torch, tensors = (
-        pytest.importorskip("torch", reason="needs the `torch` extra"),
-        named_noise(shapes_of("track:smoke")),
-    )
+    torch = pytest.importorskip("torch", reason="needs the `torch` extra")
+    tensors = named_noise(shapes_of("track:smoke"))
     roots = {name: name.replace("base.", "backbone.").replace("dla_up.", "neck.dla_up.") for name in tensors}
     state = {f"module.{roots[name]}": torch.tensor(x) for name, x in tensors.items()}
     torch.save({"epoch": 70, "state_dict": state | {"module.base.fc.bias": torch.zeros(9)}}, tmp_path / "a.pth")
@@ -118,13 +121,13 @@ def test_an_imagenet_backbone_leaves_the_further_stems_alone(tmp_path):
     own = {name[5:]: x for name, x in named_noise(shapes).items() if name.startswith("base.") and ".pre_" not in name}
     safetensors.numpy.save_file(own, file)
     np.testing.assert_equal(
-        to_torch(model.pretrained_backbone(str(file), shapes)), {f"base.{k}": x for k, x in own.items()}
+        to_torch(load_pretrained_backbone(str(file), shapes)), {f"base.{k}": x for k, x in own.items()}
     )
 
 
 @pytest.mark.parametrize("node", ["conv", "dcn", "gcn"])
 @pytest.mark.parametrize("recipe", ["smoke", "quick"])
 def test_every_neck_has_the_kernel_that_gradnorm_reads(recipe, node):
-    config = jaxtrain.load_config(f"track:{recipe}", {"model.node": node})
-    shapes = jax.eval_shape(partial(model.random_variables, config), jax.random.key(0))
-    assert model.last_shared_kernel(config.model) in named_leaves(shapes["params"])
+    settings = settings_of(f"track:{recipe}", {"model.node": node})
+    shapes = jax.eval_shape(partial(model.init_variables, settings), jax.random.key(0))
+    assert settings.last_shared_kernel in named_leaves(shapes["params"])

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxtrain
-from jaxtrain.recipes.track import decode, geometry, losses, radar, targets
-from jaxtrain.recipes.track.heads import CHOICES, from_maps, loss_weights
-from jaxtrain.recipes.track.objects import MIRRORED_JOINTS, Objects
+from jaxtrain.recipes.track import decode, geometry, heatmaps, losses, radar, targets
+from jaxtrain.recipes.track.heads import HEAD_GROUPS, Outputs, head_weights
+from jaxtrain.recipes.track.objects import FLIPPED_JOINTS, Objects
 from jaxtrain.recipes.track.tracker import Tracker
 from tests.support import reference
 
 TARGETS, LOSSES, DECODED, RADAR = (reference(f"track/{x}.npz") for x in ("targets", "losses", "decode", "radar"))
-CONFIG = jaxtrain.load_config("track:mot17", {"model.heads": list(CHOICES), "loss.rot_over_all_slots": True})
-HEADS, SIZE, GRID = loss_weights(CONFIG), (64, 96), (16, 24)
-CROP = geometry.central_crop((256, 384), SIZE, whole=False)
+CONFIG = jaxtrain.load_config("track:mot17", {"model.heads": list(HEAD_GROUPS), "loss.rot_over_all_slots": True})
+HEADS, SIZE, GRID = head_weights(CONFIG), (64, 96), (16, 24)
+CROP = geometry.central_crop((256, 384), SIZE, whole_frame=False)
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
@@ -32,18 +32,18 @@ BATCH = {name: channels_last(x) for name, x in TARGETS.items() if not name.start
 
 def test_gaussians_and_crops():
     values, heat = reference("track/gaussian.npz"), np.zeros(GRID, np.float32)
-    close(targets.radii(values["hw"]), values["radius"])
+    close(heatmaps.gaussian_radii(values["hw"]), values["radius"])
     for splat in values["splats"].astype(int):
-        targets.splat(heat, *splat)
+        heatmaps.draw_gaussian(heat, *splat)
     close(heat, values["heatmap"])
     for (x, y, span, degrees), expected in zip(values["affine_args"], values["affine"], strict=True):
-        close(geometry.similarity((x, y), span, SIZE, degrees), expected, atol=1e-4)
+        close(geometry.crop_matrix((x, y), span, SIZE, degrees), expected, atol=1e-4)
 
 
 def labelled(image, prefix):
     given = {name.removeprefix("ann_"): x[image] for name, x in TARGETS.items() if name.startswith("ann_")}
     boxes, crowds = TARGETS[f"{prefix}_bbox"][image], given["iscrowd"] > 0
-    return Objects.labelled(
+    return Objects.from_labels(
         boxes + np.pad(boxes[:, :2], ((0, 0), (2, 0))),
         [{4: 1, 9: -1}.get(category, category - 1) for category in given["category"]],
         TARGETS[f"{prefix}_track_id"][image],
@@ -57,11 +57,11 @@ def labelled(image, prefix):
 
 @pytest.mark.parametrize("image", [0, 1])
 def test_targets_of_all_heads(image):
-    previous = labelled(image, "pre").only(TARGETS["pre_present"][image]).mapped(CROP)
-    prior, previous = targets.noisy_prior(previous, SIZE, (0, 0, 0), np.random.default_rng(0))
+    previous = labelled(image, "pre").select(TARGETS["pre_present"][image]).transform(CROP)
+    prior, previous = heatmaps.render_noisy_prior(previous, SIZE, heatmaps.PriorNoise(), np.random.default_rng(0))
     close(prior[..., 0], TARGETS["pre_hm"][image, 0])
-    earlier = dict(zip(previous["id"], previous.middles / 4, strict=True))
-    ours = targets.targets(labelled(image, "ann").mapped(CROP / 4), GRID, 3, HEADS, 8, earlier)
+    earlier = dict(zip(previous["id"], previous.box_centres / 4, strict=True))
+    ours = targets.make_targets(labelled(image, "ann").transform(CROP / 4), GRID, 3, HEADS, 8, earlier)
     assert ours.keys() == BATCH.keys()
     order = np.argsort(-BATCH["mask"][image], kind="stable")  # The original leaves a slot empty for what it skips.
     for name, x in ours.items():
@@ -72,7 +72,7 @@ def test_targets_of_all_heads(image):
 @jax.jit
 def loss_and_gradients(raw, batch):
     def total(raw):
-        loss = losses.weighted(CONFIG, [from_maps(raw)], batch)
+        loss = losses.weighted_loss(losses.LossSettings.from_config(CONFIG), [Outputs.from_maps(raw)], batch)
         return loss.value, {"loss_tot": loss.value, **loss.metrics}
 
     return jax.grad(total, has_aux=True)(raw)
@@ -85,7 +85,10 @@ def test_losses_and_their_gradients():
         close(term, LOSSES[name], err_msg=name)
     for head, gradient in gradients.items():
         close(gradient, channels_last(LOSSES[f"grad_{head}"]), err_msg=head)
-    close(jax.jit(lambda: losses.loss_terms(from_maps(RAW), BATCH, ["rot"]))()["rot"], LOSSES["loss_rot_valid_only"])
+    close(
+        jax.jit(lambda: losses.loss_terms(Outputs.from_maps(RAW), BATCH, ["rot"]))()["rot"],
+        LOSSES["loss_rot_valid_only"],
+    )
 
 
 def test_losses_without_objects():
@@ -95,13 +98,13 @@ def test_losses_without_objects():
     assert all(np.isfinite(x).all() for x in gradients.values())
 
 
-DECODED_HEADS = {"ddd": ("tracking", *CHOICES["ddd"], "nuscenes_att", "velocity"), "pose": CHOICES["pose"]}
+DECODED_HEADS = {"ddd": ("tracking", *HEAD_GROUPS["ddd"], "nuscenes_att", "velocity"), "pose": HEAD_GROUPS["pose"]}
 DECODED_HEADS |= {"amodal": ("tracking", "ltrb_amodal"), "ltrb": ("ltrb",)}
 
 
 def peaks_of(raw, flip=False):
-    outputs = decode.activated(from_maps(raw))
-    return decode.peaks(decode.flip_averaged(outputs) if flip else outputs, 10)
+    outputs = decode.activate(Outputs.from_maps(raw))
+    return decode.top_peaks(decode.average_with_flipped(outputs) if flip else outputs, 10)
 
 
 @pytest.mark.parametrize("case", DECODED_HEADS)
@@ -110,14 +113,14 @@ def test_decoding(case):
     columns = {"scores": "score", "clses": "label", "cts": "point", "bboxes": "box", "kps_score": "pose_score"}
     for image in (0, 1):
         found = {name: x[image] for name, x in peaks.items()}
-        objects = decode.described(found)
+        objects = decode.peaks_to_objects(found)
         found |= {key: objects[name] for key, name in columns.items() if name in objects}
         found |= {"hps": objects["joints"][..., :2].reshape(10, -1)} if case == "pose" else {}
         found |= {"xs": found["cts"][:, 0], "ys": found["cts"][:, 1], "bboxes_amodal": found["bboxes"]}
         for name in (name for name in DECODED if name.startswith(f"{case}_")):
             close(found[name.removeprefix(f"{case}_")], DECODED[name][image], err_msg=name)
         if case == "ddd":
-            objects = decode.in_frame(objects, CROP / 4, DECODED["calib"])
+            objects = decode.to_frame_coordinates(objects, CROP / 4, DECODED["calib"])
             np.testing.assert_equal(objects["label"] + 1, DECODED["post_class"][image])
             posts = {"ct": "point", "tracking": "tracking", "bbox": "box", "alpha": "alpha", "loc": "location"}
             for key, name in (posts | {"rot_y": "yaw"}).items():
@@ -128,8 +131,8 @@ def test_a_flip_test_of_a_network_that_mirrors_perfectly_changes_nothing():
     plain = {head: x[:1] for head, x in RAW.items()}
     mirrored = {head: x[:, :, ::-1] if head in ("hm", "wh", "dep", "dim") else 0 * x for head, x in plain.items()}
     mirrored["amodel_offset"] = plain["amodel_offset"][:, :, ::-1] * [-1, 1]
-    mirrored["hm_hp"] = plain["hm_hp"][:, :, ::-1, MIRRORED_JOINTS]
-    joints = plain["hps"].reshape(1, *GRID, 17, 2)[:, :, ::-1, MIRRORED_JOINTS]
+    mirrored["hm_hp"] = plain["hm_hp"][:, :, ::-1, FLIPPED_JOINTS]
+    joints = plain["hps"].reshape(1, *GRID, 17, 2)[:, :, ::-1, FLIPPED_JOINTS]
     mirrored["hps"] = (joints * [-1, 1]).reshape(plain["hps"].shape)
     both = {head: np.concatenate([x, mirrored[head]], dtype=np.float32) for head, x in plain.items()}
     jax.tree.map(close, jax.jit(partial(peaks_of, flip=True))(both), jax.jit(peaks_of)(plain))
@@ -146,7 +149,7 @@ def test_greedy_tracking(max_age, key):
     values, tracker = reference("track/tracker.npz"), Tracker(0.4, max_age=max_age)
     rows, ids = values["detections"], np.full(len(values[key]), -1)
     for frame in np.unique(rows[:, 0]):
-        tracked = tracker.step(detections(rows).having(row=np.arange(len(rows))).only(rows[:, 0] == frame))
+        tracked = tracker.step(detections(rows).with_columns(row=np.arange(len(rows))).select(rows[:, 0] == frame))
         ids[tracked["row"]] = tracked["id"]
     np.testing.assert_equal(ids, values[key])
 
@@ -177,28 +180,34 @@ def test_every_sure_detection_gets_an_id_of_its_own(frames, matching):
 
 @given(st.integers(0, 2**32 - 1))
 def test_mirroring_twice_changes_nothing(seed):
-    objects = labelled(1, "ann").mapped(geometry.similarity(np.random.default_rng(seed).uniform(0, 99, 2), 50, SIZE))
-    jax.tree.map(close, dict(objects.mirrored(96).mirrored(96)), dict(objects))
+    objects = labelled(1, "ann").transform(
+        geometry.crop_matrix(np.random.default_rng(seed).uniform(0, 99, 2), 50, SIZE)
+    )
+    jax.tree.map(close, dict(objects.flip(96).flip(96)), dict(objects))
 
 
 def test_radar_pillars_and_their_association():
-    painted = radar.pillars(RADAR["points"], RADAR["calib"], RADAR["affine"], (56, 100), (1.5, 0.2, 0.2))
+    painted = radar.render_pillars(RADAR["points"], RADAR["calib"], RADAR["affine"], (56, 100), (1.5, 0.2, 0.2))
     close(painted, np.moveaxis(RADAR["pc_dep"], 0, -1))
-    margins = radar.depth_margins(RADAR["gt_boxes"], RADAR["gt_dim"], RADAR["gt_alpha"], RADAR["calib"])
+    margins = radar.frustum_margins(RADAR["gt_boxes"], RADAR["gt_dim"], RADAR["gt_alpha"], RADAR["calib"])
     close(margins, RADAR["gt_threshold"])
-    matched = radar.matched(painted, RADAR["gt_boxes"], RADAR["gt_depth"], margins, 60)
+    matched = radar.associate(painted, RADAR["gt_boxes"], RADAR["gt_depth"], margins, 60)
     close(matched, np.moveaxis(RADAR["pc_hm_train"], 0, -1))
 
-    config = jaxtrain.load_config("track:centerfusion", {"test.top_k": 5})
     raw = {head: channels_last(RADAR[f"raw_{head}"]) for head in ("hm", "wh", "dep", "dim", "rot")}
-    inputs = {"pc_dep": painted[None], "calib": RADAR["calib"][None]}
-    inside = jax.jit(lambda raw, inputs: radar.matched_to_outputs(config, from_maps(raw), inputs))(raw, inputs)
+    depth_unit = jaxtrain.load_config("track:centerfusion").model.radar.depth_unit
+
+    @jax.jit
+    def associate(raw, pillar_maps, calibs):
+        return radar.associate_with_predictions(Outputs.from_maps(raw), pillar_maps, calibs, 5, depth_unit)
+
+    inside = associate(raw, painted[None], RADAR["calib"][None])
     close(inside[0], np.moveaxis(RADAR["pc_hm_eval"], 0, -1))
 
 
 def test_a_box_across_the_left_edge_gets_its_radar_and_no_points_or_boxes_give_none():
     painted, boxes, one = np.zeros((8, 8, 3), np.float32), np.array([[-3.0, -3, 4, 4]]), np.ones(1)
     painted[2, 2] = 30, 1, 2
-    assert radar.matched(painted, boxes, 30 * one, one, 60)[0, 0].tolist() == [0.5, 1, 2]
-    assert not radar.matched(painted, boxes[:0], one[:0], one[:0], 60).any()
-    assert not radar.pillars(np.zeros((0, 5)), RADAR["calib"], RADAR["affine"], (8, 8), (1, 1, 1)).any()
+    assert radar.associate(painted, boxes, 30 * one, one, 60)[0, 0].tolist() == [0.5, 1, 2]
+    assert not radar.associate(painted, boxes[:0], one[:0], one[:0], 60).any()
+    assert not radar.render_pillars(np.zeros((0, 5)), RADAR["calib"], RADAR["affine"], (8, 8), (1, 1, 1)).any()

@@ -1,1 +1,1 @@
-"""The data sets' published layouts, and the result files that their benchmarks take."""
+"""Readers for the data sets' published layouts, and writers for their benchmarks' result files."""

@@ -1,4 +1,4 @@
-"""CrowdHuman's layout. Its boxes are the whole bodies'."""
+"""CrowdHuman's layout. The full-body boxes are the ones that are read."""
 
 from pathlib import Path
 
@@ -15,20 +15,24 @@ LAYOUT = "CrowdHuman: annotation_{0}.odgt and Images/"
 
 
 def locate(root: Path, split: str) -> Path | None:
-    return file if (file := root / f"annotation_{split}.odgt").is_file() else None
+    """Returns the split's annotation file, if there is one."""
+    file = root / f"annotation_{split}.odgt"
+    return file if file.is_file() else None
 
 
 def read(config: ConfigDict, root: Path, split: str, file: Path, training: bool) -> Dataset:
-    """An image's id is its place in the file, from 1."""
-    own = root / f"CrowdHuman_{split}" / "Images"
-    folder, videos = own if own.is_dir() else root / "Images", list[Video]()
-    for where, entry in read_lines(file):
+    """Reads each image as a video of one frame. Its id is its position in the file, from 1."""
+    folder = root / f"CrowdHuman_{split}" / "Images"
+    if not folder.is_dir():
+        folder = root / "Images"
+    videos = []
+    for image_id, (where, entry) in enumerate(read_lines(file), 1):
         try:
             image = require_image(where, folder / f"{entry['ID']}.jpg")
             boxes = [coco_box(where, box["fbox"], 0).corners for box in entry["gtboxes"]]
-            crowds = [box["tag"] != "person" or box.get("extra", {}).get("ignore") == 1 for box in entry["gtboxes"]]
+            is_crowd = [box["tag"] != "person" or box.get("extra", {}).get("ignore") == 1 for box in entry["gtboxes"]]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UsageError(f"{where} is not as CrowdHuman has it ({error!r}).") from error
-        objects = Objects.labelled(boxes, ignored=crowds, crowd=crowds)
-        videos.append(Video(image.stem, [Frame(1, image, objects, len(videos) + 1)]))
+            raise UsageError(f"{where} is not in CrowdHuman's format ({error!r}).") from error
+        objects = Objects.from_labels(boxes, ignored=is_crowd, crowd=is_crowd)
+        videos.append(Video(image.stem, [Frame(1, image, objects, image_id)]))
     return Dataset("crowdhuman", str(file), CATEGORIES, videos)

@@ -1,0 +1,48 @@
+"""Loading an ImageNet backbone, and the checkpoints of CenterTrack and its forks."""
+
+import re
+
+import numpy as np
+
+from jaxtrain.patterns import matches
+from jaxtrain.recipes.track.heads import HEAD_CHANNELS, SECONDARY_HEADS
+from jaxtrain.recipes.track.model import ModelSettings
+from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.weights.files import read_pretrained
+from jaxtrain.weights.torch_layout import from_torch, misfits
+
+# The tensors that fine-tuning may initialise anew: heads, the stems of the previous frame, and the variants' layers.
+REPLACEABLE_TENSORS = (*(f"{head}.*" for head in HEAD_CHANNELS), "base.pre_*", "time_att.*", "padnet.*")
+# A classifier has no stems for the previous frame, and may lack two projections that never affect the output.
+_OPTIONAL_BACKBONE_TENSORS = ["base.pre_*", "base.level[34].project.*"]
+_RADAR_CHANNELS = 3
+
+
+def load_pretrained_backbone(source: str, shapes: Variables) -> Variables:
+    """Returns the backbone's variables from the weights of an ImageNet classifier."""
+    if not source:
+        return {}
+    tensors = {f"base.{name.removeprefix('base.')}": tensor for name, tensor in read_pretrained(source).items()}
+    backbone_shapes = {name: leaf for name, leaf in named_leaves(shapes).items() if matches(name, ["*s.base.*"])}
+    skipped = misfits(backbone_shapes, tensors, _OPTIONAL_BACKBONE_TENSORS)
+    loaded_shapes = {name: leaf for name, leaf in backbone_shapes.items() if name not in skipped}
+    return from_torch(loaded_shapes, tensors, f"model.pretrained={source}")
+
+
+def adapt_original_tensors(settings: ModelSettings, tensors: Tensors) -> Tensors:
+    """Fits the tensors of an original checkpoint to this network.
+
+    It drops the ImageNet classifier that those files keep, and renames the prefixes of the task-weighting fork. With
+    `model.radar.widen`, secondary heads that were trained without radar get zero weights for its channels.
+    """
+    adapted = {}
+    for original_name, tensor in tensors.items():
+        name = re.sub(r"^backbone\.", "base.", original_name.removeprefix("neck."))
+        if not name.startswith("base.fc."):
+            adapted[name] = tensor
+    if settings.radar.widen:
+        for head in SECONDARY_HEADS:
+            name = f"{head}.0.weight"
+            if name in adapted and adapted[name].shape[1] == settings.feature_width:
+                adapted[name] = np.pad(adapted[name], ((0, 0), (0, _RADAR_CHANNELS), (0, 0), (0, 0)))
+    return adapted
