@@ -1,1 +1,1 @@
-"""Optical flow from a supervised teacher, and a student that blur does not disturb."""
+"""Optical flow with LiteFlowNet: a supervised teacher, and a student that is robust to blur."""

@@ -1,57 +1,85 @@
-"""The teacher's loss against true flow, and the student's three against images and the teacher."""
+"""The teacher's supervised loss, and the student's photometric and distillation losses."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
-from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.liteflownet import LiteFlowNet
 from jaxtrain.nn.resize import padded_to_multiple
 from jaxtrain.nn.warp import warp
-from jaxtrain.recipes.flow.model import PAIRINGS, flows, network
+from jaxtrain.recipes.flow.model import PAIRINGS, ModelSettings, build_network, estimate_flows
 from jaxtrain.trees import Variables
 
-STUDENT_PAIRINGS = {"image": PAIRINGS, "image_ss": ("ss",), "flow_only": PAIRINGS}
+STUDENT_PAIRINGS = {"image": PAIRINGS, "image_ss": ("ss",), "flow_only": PAIRINGS}  # By `loss.name`.
 
 
-def supervised_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    """The end-point error at each level, in pixels of the full size. A level counts half as much as the next finer."""
-    model, frames = network(config), jnp.unstack(batch["sharp"] / 255, axis=1)
-    by_level: Any = model.apply(variables, frames, [(0, 1)], method=LiteFlowNet.by_level)
-    truth, errors = padded_to_multiple(batch["flow"], model.shape.multiple), {}
-    for level, flow in enumerate(by_level, config.model.finest):
-        cell = (2 ** (level - 1),) * 2
-        errors[f"epe_level{level}"] = jnp.sqrt(((flow - nn.avg_pool(truth, cell, cell)) ** 2).sum(-1) + 1e-6).mean()
-    return Loss(jnp.stack([error / 2**rank for rank, error in enumerate(errors.values())]).sum(), errors)
+@dataclass(frozen=True)
+class LossSettings:
+    """The config's `loss` section."""
+
+    name: str
+    masked_target: bool
 
 
-def student_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    found = flows(config, variables, batch, STUDENT_PAIRINGS[config.loss.name])
-    teachers = flows(config, variables["frozen"]["teacher"], batch, ["ss"])["ss"]
-    terms = student_terms(config.loss, found, teachers, batch["sharp"] / 255, context.axis)
-    averaged = config.loss.masked_target and config.loss.name != "flow_only"
-    return Loss(jnp.stack(list(terms.values())).sum() / (len(found) if averaged else 1), terms)
+def supervised_loss(model: ModelSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
+    """Returns the multi-scale end-point error, in full-size pixels. Each coarser level has half the weight."""
+    frames = jnp.unstack(batch["sharp"] / 255, axis=1)
+    flow_pyramid: Any = build_network(model).apply(variables, frames, [(0, 1)], method=LiteFlowNet.by_level)
+    true_flow = padded_to_multiple(batch["flow"], model.shape.multiple)
+    errors = {}
+    for level, flow in enumerate(flow_pyramid, model.shape.finest):
+        stride = 2 ** (level - 1)
+        target = nn.avg_pool(true_flow, (stride, stride), (stride, stride))
+        errors[f"epe_level{level}"] = jnp.sqrt(((flow - target) ** 2).sum(-1) + 1e-6).mean()
+    weighted_errors = [error / 2**index for index, error in enumerate(errors.values())]
+    return Loss(jnp.stack(weighted_errors).sum(), errors)
+
+
+def student_loss(
+    model: ModelSettings, settings: LossSettings, variables: Variables, batch: Batch, context: Context
+) -> Loss:
+    """Returns the sum of the student's terms or, for PVDNet's photometric loss, their mean over the pairings."""
+    student_flows = estimate_flows(model, variables, batch, STUDENT_PAIRINGS[settings.name])
+    teacher_flow = estimate_flows(model, variables["frozen"]["teacher"], batch, ["ss"])["ss"]
+    terms = student_terms(settings, student_flows, teacher_flow, batch["sharp"] / 255, context.axis)
+    takes_mean = settings.masked_target and settings.name != "flow_only"
+    divisor = len(student_flows) if takes_mean else 1
+    return Loss(jnp.stack(list(terms.values())).sum() / divisor, terms)
 
 
 def student_terms(
-    settings: ConfigDict, found: Mapping[str, Array], teachers: Array, sharp: Array, axis: str | None = None
+    settings: LossSettings,
+    student_flows: Mapping[str, Array],
+    teacher_flow: Array,
+    sharp: Array,
+    axis: str | None = None,
 ) -> dict[str, Array]:
-    """Flows are (B, H, W, 2), and the sharp frames (B, 2, H, W, 3) in [0, 1]. It is they that are warped."""
+    """Returns the student's loss terms by metric name.
+
+    Flows are (B, H, W, 2). The photometric terms always warp the `sharp` frames, (B, 2, H, W, 3) in [0, 1], even where
+    the flow was estimated from blurry ones.
+    """
     if settings.name == "flow_only":
-        return {f"distill_{pairing}": ((flow - teachers) ** 2).mean() for pairing, flow in found.items()}
-    (current, previous), terms = jnp.unstack(sharp, axis=1), {}
-    for pairing, flow in found.items():
+        return {f"distill_{pairing}": ((flow - teacher_flow) ** 2).mean() for pairing, flow in student_flows.items()}
+
+    current, previous = jnp.unstack(sharp, axis=1)
+    terms = {}
+    for pairing, flow in student_flows.items():
         warped, mask = warp(previous, flow)
         if settings.masked_target:
             mask = lax.stop_gradient(mask)
-            errors = (warped - current * mask) ** 2
+            squared_errors = (warped - current * mask) ** 2
         else:
-            errors = (warped * mask - current) ** 2
-            terms[f"mask_{pairing}"] = ((mask - warp(previous, teachers)[1]) ** 2).mean()
-        valid = lax.pmean(mask.mean(), axis) if axis else mask.mean()
-        terms[f"photo_{pairing}"] = errors.mean() / jnp.maximum(valid, 1e-6)
+            squared_errors = (warped * mask - current) ** 2
+            _, teacher_mask = warp(previous, teacher_flow)
+            terms[f"mask_{pairing}"] = ((mask - teacher_mask) ** 2).mean()
+        valid_fraction = mask.mean()
+        if axis:
+            valid_fraction = lax.pmean(valid_fraction, axis)
+        terms[f"photo_{pairing}"] = squared_errors.mean() / jnp.maximum(valid_fraction, 1e-6)
     return terms

@@ -1,4 +1,4 @@
-"""Frames and their flow, one sample to a row."""
+"""Pictures of frames and their flow, with one sample in each row."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,27 +12,42 @@ from jaxtrain.recipes.flow.data import Sample
 from jaxtrain.reports.drawing import sheet
 from jaxtrain.trees import Variables
 
-SHOWN = 6
+MAX_ROWS = 6
 
 
-def row(sample: Sample, found: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """The current frame as the network gets it; the sharp previous one, warped, and its mask; the sharp current one;
-    the flow; and the true flow, where it is known. Of several pairings, this shows the blurriest."""
-    flow, (current, previous) = found[min(found)], sample["sharp"]
+def draw_row(sample: Sample, flows: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """Returns the cells, each uint8 (H, W, 3), that show the blurriest pairing among `flows`.
+
+    They are the current frame as the network got it, the sharp previous frame, its warp, the warp's validity mask,
+    the sharp current frame, the estimated flow and, if there is one, the ground-truth flow.
+    """
+    pairing = "bb" if "bb" in flows else "ss"
+    flow = flows[pairing]
+    current, previous = sample["sharp"]
+    network_input = sample["blurry"][0] if pairing == "bb" else current
     warped, mask = jax.device_get(jax.jit(warp)(previous[None].astype(np.float32), flow[None]))
-    shown = [flow, *([sample["flow"]] if "flow" in sample else [])]
-    seen = sample["blurry"][0] if min(found) == "bb" else current
-    frames = [seen, previous, warped[0], 255 * mask[0].repeat(3, -1), current]
-    return [*(np.nan_to_num(x).astype(np.uint8) for x in frames), *(colour_wheel(x, longest(shown[-1])) for x in shown)]
+    frames = [network_input, previous, warped[0], 255 * mask[0].repeat(3, -1), current]
+    cells = [np.nan_to_num(frame).astype(np.uint8) for frame in frames]
+
+    # Both flows share one colour scale, which is the ground truth's if there is one.
+    max_length = longest(sample.get("flow", flow))
+    cells.append(colour_wheel(flow, max_length))
+    if "flow" in sample:
+        cells.append(colour_wheel(sample["flow"], max_length))
+    return cells
 
 
-def sheets(rows: Sequence[Sequence[np.ndarray]]) -> Pictures:
-    """One, unless the rows differ in size."""
+def draw_sheets(rows: Sequence[Sequence[np.ndarray]]) -> Pictures:
+    """Returns one picture of all rows or, if they differ in size, a picture for each."""
     if len({cells[0].shape for cells in rows}) == 1:
         return {"flow": sheet(rows)}
-    return {f"flow{number}": sheet([cells]) for number, cells in enumerate(rows)}
+    return {f"flow{index}": sheet([cells]) for index, cells in enumerate(rows)}
 
 
-def of_batch(estimate: Callable, variables: Variables, batch: Batch) -> Pictures:
-    samples = [{name: x[row] for name, x in batch.items()} for row in range(len(batch["sharp"]))[:SHOWN]]
-    return sheets([row(x, jax.device_get(estimate(variables, x))) for x in samples])
+def draw_batch(estimate_sample_flows: Callable, variables: Variables, batch: Batch) -> Pictures:
+    rows = []
+    for index in range(min(len(batch["sharp"]), MAX_ROWS)):
+        sample = {name: array[index] for name, array in batch.items()}
+        flows = jax.device_get(estimate_sample_flows(variables, sample))
+        rows.append(draw_row(sample, flows))
+    return draw_sheets(rows)

@@ -3,11 +3,10 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from ml_collections import ConfigDict
 
 from jaxtrain.nn.liteflownet import LiteFlowNet
 from jaxtrain.nn.resize import bilinear
-from jaxtrain.recipes.flow.losses import STUDENT_PAIRINGS, student_terms
+from jaxtrain.recipes.flow.losses import STUDENT_PAIRINGS, LossSettings, student_terms
 from tests.support import count_parameters, noise, reference, tame_noise
 
 VALUES = reference("video/flow_losses.npz")
@@ -23,33 +22,33 @@ def test_liteflownet_has_the_originals_parameters_and_flow():
     close(flows[0], reference("video/networks.npz")["flow"], atol=1e-4)
 
 
-def terms_of(halves, **settings):
-    whole = partial(bilinear, size=(16, 24), aligned=False)
-    found = {pairing: whole(flow) for pairing, flow in halves.items()}
-    return student_terms(ConfigDict(settings), found, whole(VALUES["flow_teacher"]), SHARP)
+def loss_terms(half_size_flows, **settings):
+    upsample = partial(bilinear, size=(16, 24), aligned=False)
+    flows = {pairing: upsample(flow) for pairing, flow in half_size_flows.items()}
+    return student_terms(LossSettings(**settings), flows, upsample(VALUES["flow_teacher"]), SHARP)
 
 
 @pytest.mark.parametrize("mode", STUDENT_PAIRINGS)
 def test_each_mode_has_the_originals_terms_and_gradients(mode):
-    def total(halves):
-        terms = terms_of(halves, name=mode, masked_target=False)
+    def total(half_size_flows):
+        terms = loss_terms(half_size_flows, name=mode, masked_target=False)
         return sum(terms.values()), terms
 
-    halves = {pairing: VALUES[f"flow_{pairing}"] for pairing in STUDENT_PAIRINGS[mode]}
-    (value, terms), gradients = jax.jit(jax.value_and_grad(total, has_aux=True))(halves)
-    ours = terms | {"total": value} | {f"grad_{pairing}": x for pairing, x in gradients.items()}
-    assert {f"{mode}__{name}" for name in ours} == {key for key in VALUES if key.startswith(f"{mode}__")}
-    for name, x in ours.items():
+    half_size_flows = {pairing: VALUES[f"flow_{pairing}"] for pairing in STUDENT_PAIRINGS[mode]}
+    (value, terms), gradients = jax.jit(jax.value_and_grad(total, has_aux=True))(half_size_flows)
+    actual = terms | {"total": value} | {f"grad_{pairing}": x for pairing, x in gradients.items()}
+    assert {f"{mode}__{name}" for name in actual} == {key for key in VALUES if key.startswith(f"{mode}__")}
+    for name, x in actual.items():
         close(x, VALUES[f"{mode}__{name}"], err_msg=name)
 
 
 def test_the_masked_target():
-    terms = terms_of({x: VALUES[f"flow_{x}"] for x in STUDENT_PAIRINGS["image"]}, name="image", masked_target=True)
+    terms = loss_terms({x: VALUES[f"flow_{x}"] for x in STUDENT_PAIRINGS["image"]}, name="image", masked_target=True)
     assert len(terms) == 4
     for name, x in terms.items():
         close(x, VALUES[f"masked_target__{name}"])
 
 
 def test_flow_that_leaves_the_frame_has_a_finite_loss():
-    terms = terms_of({"ss": np.full((2, 8, 12, 2), 1e3, np.float32)}, name="image_ss", masked_target=False)
+    terms = loss_terms({"ss": np.full((2, 8, 12, 2), 1e3, np.float32)}, name="image_ss", masked_target=False)
     assert np.isfinite(list(terms.values())).all()
