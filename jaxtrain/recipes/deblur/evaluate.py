@@ -1,6 +1,7 @@
-"""PSNR and SSIM of whole videos, frame by frame and as 8-bit pictures. The baseline returns its input."""
+"""Scores whole videos by the PSNR and SSIM of their 8-bit frames. The baseline is the blurry input."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,49 +12,60 @@ from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation
+from jaxtrain.engine.task import Case, Evaluation, Pictures
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.deblur.data import Video, held_out
-from jaxtrain.recipes.deblur.metrics import measured
-from jaxtrain.recipes.deblur.pictures import SHOWN, side_by_side
+from jaxtrain.recipes.deblur.data import HeldOutVideo, list_held_out_videos
+from jaxtrain.recipes.deblur.metrics import score_frame
+from jaxtrain.recipes.deblur.pictures import MAX_SHOWN, draw_rows
 from jaxtrain.recipes.deblur.predict import Restorer
 from jaxtrain.trees import Variables
 
-_Frames = Iterator[tuple[np.ndarray, Clip]]  # Each output, with its input and its truth.
+_Outputs = Iterator[tuple[np.ndarray, Clip]]  # Each restored frame, with its blurry input and its sharp target.
 
 
 class Evaluator:
+    """Scores a model, or a folder of restored frames, on the held-out videos."""
+
     def __init__(self, config: ConfigDict, restorer: Restorer):
-        self._videos, self._restorer = held_out(config), restorer
+        self._videos = list_held_out_videos(config)
+        self._restorer = restorer
 
     def __call__(self, variables: Variables) -> Evaluation:
-        def restored(video: Video) -> _Frames:
-            return alongside(lambda pairs: self._restorer(variables, (x.blurry for x in pairs)), video.frames())
+        def restore(pairs: Iterable[Clip]) -> Iterator[np.ndarray]:
+            return self._restorer(variables, (pair.blurry for pair in pairs))
 
-        return self._rated(restored)
+        return self._evaluate(lambda video: alongside(restore, video.read_pairs()))
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def saved(video: Video) -> _Frames:
-            files = {file.stem: file for file in list_frames(folder / video.name)}
-            for stem, pair in zip(video.stems, video.frames(), strict=True):
-                if stem not in files:
-                    raise UsageError(f"{folder / video.name} has no frame {stem}.")
-                if (output := read_frame(files[stem])).shape != pair.sharp.shape:
-                    raise UsageError(f"{files[stem]} has the shape {output.shape}, and its truth {pair.sharp.shape}.")
-                yield output, pair
+        return self._evaluate(partial(_read_saved_outputs, folder))
 
-        return self._rated(saved)
-
-    def _rated(self, frames_of: Callable[[Video], _Frames]) -> Evaluation:
-        own, pictures = [], dict[str, np.ndarray]()
+    def _evaluate(self, get_outputs: Callable[[HeldOutVideo], _Outputs]) -> Evaluation:
+        local_scores = []
+        pictures: Pictures = {}
         for position, video in multihost.share(list(enumerate(self._videos))):
-            scores = []
-            for output, pair in frames_of(video):
-                scores.append(measured(output, pair))
-            own.append((position, scores))
-            if len(pictures) < SHOWN:
-                pictures[f"video{position}"] = side_by_side([(pair.blurry, output, pair.sharp)])
-        by_video = multihost.gather_in_order(own)
-        overall = mean_scores([frame for frames in by_video for frame in frames])
-        cases: list = [{"video": video.name, **mean_scores(x)} for video, x in zip(self._videos, by_video, strict=True)]
-        return Evaluation(overall, overall["input_psnr"], pictures=pictures, cases=cases)
+            frame_scores = []
+            for output, pair in get_outputs(video):
+                frame_scores.append(score_frame(output, pair))
+            local_scores.append((position, frame_scores))
+            if len(pictures) < MAX_SHOWN:
+                last_frame = (pair.blurry, output, pair.sharp)
+                pictures[f"video{position}"] = draw_rows([last_frame])
+
+        all_frame_scores = []
+        cases: list[Case] = []
+        for video, frame_scores in zip(self._videos, multihost.gather_in_order(local_scores), strict=True):
+            all_frame_scores.extend(frame_scores)
+            cases.append({"video": video.name, **mean_scores(frame_scores)})
+        means = mean_scores(all_frame_scores)
+        return Evaluation(means, means["input_psnr"], pictures=pictures, cases=cases)
+
+
+def _read_saved_outputs(folder: Path, video: HeldOutVideo) -> _Outputs:
+    files = {file.stem: file for file in list_frames(folder / video.name)}
+    for stem, pair in zip(video.stems, video.read_pairs(), strict=True):
+        if stem not in files:
+            raise UsageError(f"{folder / video.name} has no frame {stem}.")
+        output = read_frame(files[stem])
+        if output.shape != pair.sharp.shape:
+            raise UsageError(f"{files[stem]} has the shape {output.shape}, but its target has {pair.sharp.shape}.")
+        yield output, pair

@@ -1,4 +1,4 @@
-"""Input, output and truth, one frame to a row."""
+"""Pictures of input, output and target, with one frame in each row."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,19 @@ from jaxtrain.recipes.deblur.predict import Restorer
 from jaxtrain.reports.drawing import sheet
 from jaxtrain.trees import Variables
 
-SHOWN = 6
+MAX_SHOWN = 6
 
 
-def side_by_side(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
-    return sheet(rows, int(np.clip(len(rows[0][0]), 128, 720)))
+def draw_rows(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Returns one picture of rows of uint8 frames (H, W, 3), scaled only if they are very small or very large."""
+    frame_height = len(rows[0][0])
+    return sheet(rows, int(np.clip(frame_height, 128, 720)))
 
 
-def of_batch(restorer: Restorer, variables: Variables, batch: Batch) -> Pictures:
-    """Each sample's three frames are restored as a video of their own."""
-    samples = zip(batch["blurry"][:SHOWN], batch["sharp"], strict=False)
-    return {"frames": side_by_side([(x[1], [*restorer(variables, x)][1], sharp) for x, sharp in samples])}
+def draw_batch(restorer: Restorer, variables: Variables, batch: Batch) -> Pictures:
+    """Restores each sample's three frames as a video of their own, and draws the middle one."""
+    rows = []
+    for blurry, sharp in zip(batch["blurry"][:MAX_SHOWN], batch["sharp"][:MAX_SHOWN], strict=True):
+        outputs = list(restorer(variables, blurry))
+        rows.append((blurry[1], outputs[1], sharp))
+    return {"frames": draw_rows(rows)}

@@ -1,4 +1,4 @@
-"""Restoring a video in order, with three frames in memory."""
+"""Deblurs a video frame by frame, with only three frames in memory."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,59 +11,78 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
 from jaxtrain.engine.task import Program, Request, floats, pixels
-from jaxtrain.recipes.deblur.data import held_out
-from jaxtrain.recipes.deblur.model import as_pixels, restored
-from jaxtrain.recipes.deblur.pixel_volume import grey
+from jaxtrain.recipes.deblur.data import list_held_out_videos
+from jaxtrain.recipes.deblur.model import ModelSettings, restore_frame, to_uint8
+from jaxtrain.recipes.deblur.pixel_volume import to_grey
 from jaxtrain.trees import Variables
 
-_NAME = "sharp"
+_OUTPUT_NAME = "sharp"
 
 
-def _with_neighbours(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """(3, H, W, 3) for each frame. At the ends it is its own neighbour."""
+class Restorer:
+    """Deblurs a stream of RGB uint8 frames (H, W, 3) of any one size."""
+
+    def __init__(self, model: ModelSettings):
+        self._step = jax.jit(partial(_step, model))
+
+    def __call__(self, variables: Variables, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        variables = jax.device_put(variables)
+        for time, window in enumerate(_sliding_windows(frames)):
+            if time == 0:
+                last_output = jax.device_put(np.zeros(window.shape[1:3], np.float32))
+            sharp, last_output = self._step(variables, window, last_output, np.bool_(time > 0))
+            yield np.asarray(sharp)
+
+
+def predict(config: ConfigDict, restorer: Restorer, variables: Variables, request: Request) -> None:
+    """Deblurs `--input` or, without it, each held-out video."""
+    request.refuse_mask()
+    if request.input:
+        footage_by_name = {_OUTPUT_NAME: open_footage(request.input)}
+    else:
+        request.destination.refuse_inside(config.data.root)
+        footage_by_name = _open_held_out_footage(config)
+
+    output_files = [file for name, footage in footage_by_name.items() for file in files_saved_like(footage, name)]
+    request.destination.require_free(output_files)
+    for name, footage in footage_by_name.items():
+        with saved_like(footage, request.output / name) as save:
+            for frame in restorer(variables, footage.watched()):
+                save(frame)
+
+
+def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    window = pixels(3, *config.export.size, 3)
+    last_output = floats(*config.export.size)
+    has_last_output = jax.ShapeDtypeStruct((), bool)
+    step = partial(_step, ModelSettings.from_config(config), variables)
+    return {"step": Program(step, (window, last_output, has_last_output))}
+
+
+def _step(
+    model: ModelSettings, variables: Variables, window: Array, last_output: Array, has_last_output: Array
+) -> tuple[Array, Array]:
+    """Restores the middle frame of a window (3, H, W, 3). Returns it as uint8, and in grey (H, W) for the next step."""
+    output = restore_frame(model, variables, window[None], last_output[None], has_last_output[None])[0]
+    return to_uint8(output), to_grey(output)
+
+
+def _sliding_windows(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields each frame between its neighbours, as (3, H, W, 3). The first and the last frame are repeated."""
     window = deque[np.ndarray](maxlen=3)
     for frame in frames:
-        window.extend([frame] if window else [frame, frame])
+        if not window:
+            window.append(frame)
+        window.append(frame)
         if len(window) == 3:
             yield np.stack(window)
     if window:
         yield np.stack([window[-2], window[-1], window[-1]])
 
 
-def _step(config: ConfigDict, variables: Variables, blurry: Array, earlier: Array, follows: Array) -> tuple[Array, ...]:
-    output = restored(config, variables, blurry[None], earlier[None], follows[None])[0]
-    return as_pixels(output), grey(output)
-
-
-class Restorer:
-    """RGB uint8 frames (H, W, 3) of any one size, in and out."""
-
-    def __init__(self, config: ConfigDict):
-        self._step = jax.jit(partial(_step, config))
-
-    def __call__(self, variables: Variables, frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        variables, earlier = jax.device_put(variables), None
-        for time, blurry in enumerate(_with_neighbours(frames)):
-            earlier = earlier if time else jax.device_put(np.zeros(blurry.shape[1:3], np.float32))
-            sharp, earlier = self._step(variables, blurry, earlier, np.bool_(time))
-            yield np.asarray(sharp)
-
-
-def predict(config: ConfigDict, restorer: Restorer, variables: Variables, request: Request) -> None:
-    request.refuse_mask()
-    if request.input:
-        named = {_NAME: open_footage(request.input)}
-    else:
-        request.destination.refuse_inside(config.data.root)
-        videos = held_out(config)
-        named = {x.name: Footage((pair.blurry for pair in x.frames()), len(x.stems), stems=x.stems) for x in videos}
-    request.destination.require_free([file for name, x in named.items() for file in files_saved_like(x, name)])
-    for name, footage in named.items():
-        with saved_like(footage, request.output / name) as save:
-            for frame in restorer(variables, footage.watched()):
-                save(frame)
-
-
-def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
-    arguments = pixels(3, *config.export.size, 3), floats(*config.export.size), jax.ShapeDtypeStruct((), bool)
-    return {"step": Program(partial(_step, config, variables), arguments)}
+def _open_held_out_footage(config: ConfigDict) -> dict[str, Footage]:
+    footage_by_name = {}
+    for video in list_held_out_videos(config):
+        blurry_frames = (pair.blurry for pair in video.read_pairs())
+        footage_by_name[video.name] = Footage(blurry_frames, len(video.stems), stems=video.stems)
+    return footage_by_name

@@ -1,6 +1,7 @@
 import json
 import tracemalloc
 from collections import deque
+from functools import partial
 
 import jax
 import numpy as np
@@ -13,10 +14,10 @@ from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.recipes.deblur.data import Recurrent
-from jaxtrain.recipes.deblur.losses import frame_loss
-from jaxtrain.recipes.deblur.model import as_pixels
-from jaxtrain.recipes.deblur.pixel_volume import grey
+from jaxtrain.recipes.deblur.data import RecurrentClips
+from jaxtrain.recipes.deblur.losses import CRITERIA, frame_loss
+from jaxtrain.recipes.deblur.model import ModelSettings, to_uint8
+from jaxtrain.recipes.deblur.pixel_volume import to_grey
 from jaxtrain.recipes.deblur.predict import Restorer
 from jaxtrain.weights.files import serialise
 from jaxtrain.weights.torch_layout import to_torch
@@ -24,8 +25,10 @@ from tests.support import real_data, tame_noise
 from tests.videos import RATE, pan, save_blur_pair, save_frames, save_video
 
 pytestmark = pytest.mark.xdist_group("deblur")
-CONFIG, ODD = jaxtrain.load_config("deblur:smoke"), (19, 37)
-RESTORER = Restorer(CONFIG)
+ODD = (19, 37)
+CONFIG = jaxtrain.load_config("deblur:smoke")
+MODEL = ModelSettings.from_config(CONFIG)
+RESTORER = Restorer(MODEL)
 
 
 @pytest.fixture(scope="module")
@@ -41,16 +44,19 @@ def model(variables, tmp_path_factory):
 
 
 def test_training_carries_what_prediction_does(variables):
-    clip = Recurrent(CONFIG.data).example(0, np.random.default_rng(0))
+    clip = RecurrentClips(CONFIG.data).example(0, np.random.default_rng(0))
     np.testing.assert_array_equal(clip["blurry"][1:, :2], clip["blurry"][:-1, 1:])
     clip["blurry"][0, 0] = clip["blurry"][0, 1]  # As at a video's start.
-    step = jax.jit(lambda batch, carry: frame_loss(CONFIG, variables, batch, jaxtrain.Context(0, 0, 0, carry=carry)))
-    carry, carried = {"grey": np.zeros((1, 16, 16), np.float32), "stamp": np.zeros(1, np.int32)}, []
+    loss_of = partial(frame_loss, MODEL, CRITERIA["mse"], variables)
+    step = jax.jit(lambda batch, carry: loss_of(batch, jaxtrain.Context(0, 0, 0, carry=carry)))
+    carry = {"grey": np.zeros((1, 16, 16), np.float32), "stamp": np.zeros(1, np.int32)}
+    carried = []
     for time, predicted in zip(range(3), RESTORER(variables, clip["blurry"][:, 1]), strict=False):
         loss = step({name: x[time, None] for name, x in clip.items()}, carry)
-        carry, carried = loss.carry, [*carried, loss.metrics["carried"]]
+        carry = loss.carry
+        carried.append(loss.metrics["carried"])
         unclipped = ((predicted > 0) & (predicted < 255)).all(-1)
-        np.testing.assert_allclose(grey(predicted)[unclipped], as_pixels(carry["grey"][0])[unclipped], atol=1.1)
+        np.testing.assert_allclose(to_grey(predicted)[unclipped], to_uint8(carry["grey"][0])[unclipped], atol=1.1)
     assert carried == [0, 1, 1]
     assert step({name: x[1, None] for name, x in clip.items()}, carry).metrics["carried"] == 0
 
@@ -68,7 +74,9 @@ def test_prediction_holds_only_a_few_frames(variables):
     def peak(count):
         tracemalloc.start()
         deque(RESTORER(variables, (np.zeros((16, 16, 3), np.uint8) for _ in range(count))), maxlen=0)
-        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak_bytes
 
     peak(2)
     assert peak(1000) < peak(100) + 100 * 16 * 16 * 3

@@ -5,14 +5,15 @@ import pytest
 import jaxtrain
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.recipes.deblur.model import PVDNet, adapt_tensors
-from jaxtrain.recipes.deblur.pixel_volume import grey, pixel_volume
+from jaxtrain.recipes.deblur.model import adapt_tensors
+from jaxtrain.recipes.deblur.network import PVDNet
+from jaxtrain.recipes.deblur.pixel_volume import pixel_volume, to_grey
 from tests.support import count_parameters, noise, reference, tame_noise
 
 
 def test_the_pixel_volume():
     values = reference("video/flow_ops.npz")
-    volume = jax.jit(pixel_volume)(grey(values["pv_previous"]), values["flow"], grey(values["pv_current"]))
+    volume = jax.jit(pixel_volume)(to_grey(values["pv_previous"]), values["flow"], to_grey(values["pv_current"]))
     np.testing.assert_allclose(volume, values["pixel_volume"], atol=1e-5)
 
 
