@@ -1,87 +1,116 @@
-"""Whole videos in closed loop, against the shaky input; and the loss's terms on held-out samples."""
+"""Scores whole videos in closed loop, and the loss on held-out samples. The baseline is the shaky input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import alongside
 from jaxtrain.data.footage import open_footage
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Batch, Evaluation
+from jaxtrain.engine.task import Batch, Evaluation, Pictures
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.stabilise import losses
-from jaxtrain.recipes.stabilise.data import Samples, Video, open_split, whole_videos
-from jaxtrain.recipes.stabilise.metrics import match_errors
-from jaxtrain.recipes.stabilise.model import offsets_of
-from jaxtrain.recipes.stabilise.pictures import SHOWN, Exposures
-from jaxtrain.recipes.stabilise.predict import Stabiliser
-from jaxtrain.recipes.stabilise.tracking import JitterComparison
+from jaxtrain.recipes.stabilise.data import Samples, SampleSettings, open_split
+from jaxtrain.recipes.stabilise.held_out import HeldOutVideo, ShakyFrame, list_held_out_videos
+from jaxtrain.recipes.stabilise.metrics import JitterComparison, match_errors
+from jaxtrain.recipes.stabilise.model import predict_offsets
+from jaxtrain.recipes.stabilise.objective import LossSettings, loss_from_offsets, network_input
+from jaxtrain.recipes.stabilise.pictures import MAX_SHOWN, LongExposure
+from jaxtrain.recipes.stabilise.predict import StabilisedFrame, Stabiliser
 from jaxtrain.trees import Variables
 
 Scores = dict[str, float]
-_means = partial(mean_scores, skip_unknown=True)  # Not every frame can be tracked, and not every video has matches.
-
-
-def _terms(config: ConfigDict, variables: Variables, batch: Batch) -> dict:
-    loss = losses.terms_of(config, variables, batch, offsets_of(config, variables, losses.network_input(batch)))
-    return {"loss": loss.value, **loss.metrics}
+# Some scores are NaN: not every frame can be tracked, and not every video has matches.
+_mean_of_known = partial(mean_scores, skip_unknown=True)
 
 
 class Evaluator:
+    """Scores a model, or a folder of stabilised videos, on the held-out split."""
+
     def __init__(self, config: ConfigDict, stabiliser: Stabiliser):
         split = open_split(config.data, config.data.split)
-        self._config, self._videos, self._samples = config, whole_videos(config, split), Samples(config, split)
-        self._stabiliser, self._terms = stabiliser, jax.jit(partial(_terms, config))
+        self._videos = list_held_out_videos(config, split)
+        self._samples = Samples(SampleSettings.from_config(config), split)
+        self._sample_count = config.test.samples if len(self._samples) else 0
+        self._metric = config.test.metric
+        self._stabiliser = stabiliser
+        self._loss_terms = jax.jit(partial(_loss_terms, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables, pictures = jax.device_put(variables), dict[str, np.ndarray]()
+        variables = jax.device_put(variables)
+        pictures: Pictures = {}
 
-        def in_closed_loop(video: Video) -> Scores:
-            jitter, exposures, rows = JitterComparison(), Exposures(), []
-            steadied = alongside(lambda pairs: self._stabiliser(variables, (x for x, _ in pairs)), video.frames())
-            for frame, (_, matches) in steadied:
-                exposures.add(frame)
-                errors = match_errors(np.asarray(frame.offsets), matches, frame.shaky.shape[:2])
-                rows.append(jitter.add(frame.shaky, frame.steady) | {"kept": frame.kept} | errors)
-            if len(pictures) < SHOWN:
-                pictures[f"video{len(pictures)}"] = exposures.picture()
-            return _means(rows)
+        def score_video(video: HeldOutVideo) -> Scores:
+            scores, exposure = self._run_closed_loop(variables, video)
+            if len(pictures) < MAX_SHOWN:
+                pictures[f"video{len(pictures)}"] = exposure.draw()
+            return scores
 
-        evaluation = self._rated(in_closed_loop)
-        evaluation.scores.update(self._as_in_training(variables))
-        evaluation.scores.setdefault(self._config.test.metric, np.nan)  # No video may be long enough for a sample.
+        evaluation = self._evaluate(score_video)
+        evaluation.scores.update(self._mean_loss_terms(variables))
+        evaluation.scores.setdefault(self._metric, np.nan)  # There is no loss if every video is too short for a sample.
         evaluation.pictures.update(pictures)
         return evaluation
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def saved(video: Video) -> Scores:
-            path = folder / video.name
-            path, jitter, rows = path if path.is_dir() else path.with_name(f"{path.name}.mp4"), JitterComparison(), []
-            for shaky, steady in zip_longest((frame for frame, _ in video.frames()), open_footage(path).frames):
-                if np.shape(shaky) != np.shape(steady):
-                    raise UsageError(f"{path} differs from the shaky video in its size or its number of frames.")
-                rows.append(jitter.add(shaky, steady))
-            return _means(rows)
+        return self._evaluate(partial(_score_saved_video, folder))
 
-        return self._rated(saved)
+    def _evaluate(self, score_video: Callable[[HeldOutVideo], Scores]) -> Evaluation:
+        local_videos = multihost.share(list(enumerate(self._videos)))
+        video_scores = multihost.gather_in_order([(position, score_video(video)) for position, video in local_videos])
+        # Jitter can be the ranking metric, so it is reported even when it is unknown.
+        means = {
+            name: mean for name, mean in _mean_of_known(video_scores).items() if np.isfinite(mean) or "jitter" in name
+        }
+        cases = [{"video": video.name, **scores} for video, scores in zip(self._videos, video_scores, strict=True)]
+        return Evaluation(means, means.get(f"input_{self._metric}"), cases=cases)
 
-    def _rated(self, scores_of: Callable[[Video], Scores]) -> Evaluation:
-        own = [(position, scores_of(video)) for position, video in multihost.share(list(enumerate(self._videos)))]
-        by_video = multihost.gather_in_order(own)
-        scores = {name: x for name, x in _means(by_video).items() if np.isfinite(x) or "jitter" in name}
-        cases = [{"video": video.name, **found} for video, found in zip(self._videos, by_video, strict=True)]
-        return Evaluation(scores, scores.get(f"input_{self._config.test.metric}"), cases=cases)
+    def _run_closed_loop(self, variables: Variables, video: HeldOutVideo) -> tuple[Scores, LongExposure]:
+        def stabilise(frames: Iterable[ShakyFrame]) -> Iterator[StabilisedFrame]:
+            return self._stabiliser(variables, (frame.image for frame in frames))
 
-    def _as_in_training(self, variables: Variables) -> Scores:
-        def terms(number: int) -> Scores:
-            sample = self._samples.example(number * len(self._samples) // count, np.random.default_rng(number))
-            return jax.tree.map(float, self._terms(variables, {name: x[None] for name, x in sample.items()}))
+        jitter = JitterComparison()
+        exposure = LongExposure()
+        frame_scores = []
+        for output, frame in alongside(stabilise, video.read_frames()):
+            exposure.add(output)
+            scores = jitter.add(output.shaky, output.steady)
+            scores["kept"] = output.kept
+            scores |= match_errors(np.asarray(output.offsets), frame.matches, output.shaky.shape[:2])
+            frame_scores.append(scores)
+        return _mean_of_known(frame_scores), exposure
 
-        count = self._config.test.samples if self._samples else 0
-        return _means(multihost.gather_in_order([(number, terms(number)) for number in multihost.share(range(count))]))
+    def _mean_loss_terms(self, variables: Variables) -> Scores:
+        """Returns the loss and its terms on evenly spaced samples, whose history is the true one as in training."""
+        local_terms = []
+        for index in multihost.share(range(self._sample_count)):
+            entry = index * len(self._samples) // self._sample_count
+            sample = self._samples.example(entry, np.random.default_rng(index))
+            batch = {name: array[None] for name, array in sample.items()}
+            local_terms.append((index, jax.tree.map(float, self._loss_terms(variables, batch))))
+        return _mean_of_known(multihost.gather_in_order(local_terms))
+
+
+def _loss_terms(settings: LossSettings, variables: Variables, batch: Batch) -> dict[str, Array]:
+    offsets = predict_offsets(settings.model, variables, network_input(batch))
+    loss = loss_from_offsets(settings, variables, batch, offsets)
+    return {"loss": loss.value, **loss.metrics}
+
+
+def _score_saved_video(folder: Path, video: HeldOutVideo) -> Scores:
+    path = folder / video.name
+    if not path.is_dir():
+        path = path.with_name(f"{path.name}.mp4")
+    jitter = JitterComparison()
+    frame_scores = []
+    for shaky, steady in zip_longest(video.read_images(), open_footage(path).frames):
+        if np.shape(shaky) != np.shape(steady):
+            raise UsageError(f"{path} differs from the shaky video in its size or its number of frames.")
+        frame_scores.append(jitter.add(shaky, steady))
+    return _mean_of_known(frame_scores)

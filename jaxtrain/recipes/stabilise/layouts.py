@@ -1,4 +1,7 @@
-"""Parallel trees `KIND/VIDEO/FRAME` of shaky frames and, where they exist, stable frames, flow and matches."""
+"""Lists real shaky videos on disk.
+
+They lie in parallel trees `KIND/VIDEO/FRAME`: one of shaky frames and, optionally, of stable frames, flow and matches.
+"""
 
 import re
 from collections.abc import Sequence
@@ -16,89 +19,58 @@ from jaxtrain.data.text import read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import UsageError, some
 
-# How each tree's name starts.
-_KINDS = {
+# A tree's kind is recognised by how its folder's name starts.
+_TREE_PREFIXES = {
     "shaky": ("unstab", "shaky"),
     "stable": ("stab",),
     "flow": ("flow", "optical_flow"),
     "matches": ("matches", "surf"),
 }
+_Trees = dict[str, Path]  # Each tree's folder, by kind.
 
 
 class ShakyVideo(NamedTuple):
     name: str
-    path: Path  # Of the shaky file or folder.
+    path: Path  # The shaky video's file or folder.
     shaky: Sequence[File]
-    stable: Sequence[File]  # Empty if there is no such tree.
-    flow: dict[str, Path]  # By the stem of the frame that it points into.
-    matches: dict[str, Path]
+    stable: Sequence[File]  # Empty if there is no stable tree.
+    flow_files: dict[str, Path]  # By the stem of the later frame, which the flow points into.
+    match_files: dict[str, Path]  # By the frame's stem.
 
 
-def _trees(folder: Path) -> dict[str, Path]:
-    trees: dict[str, Path] = {}
-    for path in list_folders(folder):
-        for kind, starts in _KINDS.items():
-            if path.name.lower().startswith(starts) and trees.setdefault(kind, path) != path:
-                raise UsageError(f"{path} and {trees[kind].name} could both be the {kind} tree. Move one away.")
-    return trees if "shaky" in trees else {}
-
-
-def _videos(tree: Path) -> dict[str, Path]:
-    return {path.name: path for path in list_folders(tree)} | {x.stem: x for x in list_files(tree, VIDEO_SUFFIXES)}
+class _VideoLocation(NamedTuple):
+    name: str
+    path: Path
+    trees: _Trees
 
 
 def list_videos(data: ConfigDict, split: str) -> list[ShakyVideo]:
-    """Checked. There are none if `data.root` has no shaky tree. With no stable one, every video is in every split."""
+    """Returns a split's videos, after checking that their trees agree, or nothing if `data.root` has no shaky tree.
+
+    Without a stable tree nothing can be trained on, so no videos are held out.
+    """
     if not data.root:
         return []
     root = data_folder(data)
-    if own := _trees(root):
-        parts = [own]
-    elif tops := {path.name: trees for path in list_folders(root) if (trees := _trees(path))}:
-        chosen = split_folders(root, tops, split)
-        parts, split = [tops[name] for name in chosen or tops], "all" if chosen else split
-    else:
+    tree_sets, split = _find_split_trees(root, split)
+    if not tree_sets:
         return []
-    found = [(name, path, trees) for trees in parts for name, path in _listed(trees).items()]
-    named = {video[1].relative_to(root).as_posix(): video for video in found}
+    locations = [location for trees in tree_sets for location in _locate_videos(trees)]
+    if "stable" in tree_sets[0]:
+        by_path = {location.path.relative_to(root).as_posix(): location for location in locations}
+        locations = share_of(by_path, data, split)
     store = FrameStore(data, data.max_side)
-    return [_video(store, root, *x) for x in (share_of(named, data, split) if "stable" in parts[0] else found)]
-
-
-def _listed(trees: dict[str, Path]) -> dict[str, Path]:
-    if not (shaky := _videos(trees["shaky"])):
-        raise UsageError(f"{trees['shaky']} holds no video file and no folder of frames.")
-    if "stable" in trees and (lone := sorted(shaky.keys() ^ _videos(trees["stable"]).keys())):
-        raise UsageError(f"Only one of {trees['shaky']} and {trees['stable']} has the video {some(lone)}.")
-    return shaky
-
-
-def _video(store: FrameStore, root: Path, name: str, path: Path, trees: dict[str, Path]) -> ShakyVideo:
-    shaky, stable = store.frames_of(path), list[File]()
-    if "stable" in trees:
-        stable += store.frames_of(other := _videos(trees["stable"])[name])
-        require_paired((path, other), shaky, stable)
-    elif not shaky:
-        raise UsageError(f"{path} has no frames.")
-    else:
-        require_one_size(shaky)
-    flow, matches = (
-        {file.stem: file for file in list_files(trees[kind] / name, (suffix,))} if kind in trees else {}
-        for kind, suffix in (("flow", ".npy"), ("matches", ".txt"))
-    )
-    if strays := (flow | matches).keys() - {file.stem for file in shaky}:
-        raise UsageError(f"{(flow | matches)[min(strays)]} is not named after a frame of {path}.")
-    return ShakyVideo((trees["shaky"].parent.relative_to(root) / name).as_posix(), path, shaky, stable, flow, matches)
+    return [_open_video(store, root, location) for location in locations]
 
 
 def read_flow(path: Path, size: Sequence[int]) -> np.ndarray:
-    """The file has shares of the width and the height, and the result pixels of `size`."""
+    """Returns flow (H, W, 2) in pixels at `size`, from a `.npy` file in fractions of the width and the height."""
     try:
         flow = np.load(path).astype(np.float32)
     except (OSError, ValueError, EOFError) as error:
         raise UsageError(f"Cannot read the flow {path}: {error}") from error
     if flow.ndim != 3 or flow.shape[2] != 2 or not flow.size:
-        raise UsageError(f"{path} has the shape {flow.shape}, and flow has (height, width, 2).")
+        raise UsageError(f"{path} has the shape {flow.shape}, but flow must have (height, width, 2).")
     if not (np.abs(flow) <= 1).all():
         raise UsageError(
             f"{path} has flow of {np.abs(flow).max():.3g}. It must be a share of the width and the height."
@@ -107,16 +79,100 @@ def read_flow(path: Path, size: Sequence[int]) -> np.ndarray:
 
 
 def read_matches(path: Path, size: Sequence[int]) -> np.ndarray:
-    """(N, 4) in pixels from 0. The file counts from 1."""
+    """Returns matches (N, 4) in pixels counted from 0, from a text file that counts them from 1."""
+    upper_bounds = np.tile(size[::-1], 2)
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        if cells := re.split(r"\s*[,;]\s*", line) if line.count(",") + line.count(";") >= 3 else line.split():
-            try:
-                rows.append(np.array(cells, np.float32).reshape(4) - 1)
-            except ValueError:
-                raise UsageError(
-                    f"{path}, line {number}, must be x_shaky y_shaky x_stable y_stable: {line!r:.80}"
-                ) from None
-            if not ((rows[-1] >= -1) & (rows[-1] <= np.tile(size[::-1], 2))).all():
-                raise UsageError(f"{path}, line {number}, has a point outside data.size={list(size)}: {line!r:.80}")
+        cells = _split_cells(line)
+        if not cells:
+            continue
+        try:
+            row = np.array(cells, np.float32).reshape(4) - 1
+        except ValueError:
+            raise UsageError(
+                f"{path}, line {number}, must be x_shaky y_shaky x_stable y_stable: {line!r:.80}"
+            ) from None
+        if not ((row >= -1) & (row <= upper_bounds)).all():
+            raise UsageError(f"{path}, line {number}, has a point outside data.size={list(size)}: {line!r:.80}")
+        rows.append(row)
     return np.reshape(rows, (-1, 4))
+
+
+def _split_cells(line: str) -> list[str]:
+    # Fewer than three commas cannot separate four numbers. They may be decimal commas, which must not parse.
+    if line.count(",") + line.count(";") >= 3:
+        return re.split(r"\s*[,;]\s*", line)
+    return line.split()
+
+
+def _find_split_trees(root: Path, split: str) -> tuple[list[_Trees], str]:
+    """Returns the trees in `root` or in its subfolders, and the split that is still to be taken from their videos."""
+    if trees := _find_trees(root):
+        return [trees], split
+    trees_by_folder = {}
+    for folder in list_folders(root):
+        if trees := _find_trees(folder):
+            trees_by_folder[folder.name] = trees
+    if not trees_by_folder:
+        return [], split
+    if split_folder_names := split_folders(root, trees_by_folder, split):
+        return [trees_by_folder[name] for name in split_folder_names], "all"
+    return list(trees_by_folder.values()), split
+
+
+def _find_trees(folder: Path) -> _Trees:
+    """Returns the trees directly inside a folder, or nothing if none of them is shaky."""
+    trees: _Trees = {}
+    for path in list_folders(folder):
+        for kind, prefixes in _TREE_PREFIXES.items():
+            if not path.name.lower().startswith(prefixes):
+                continue
+            if kind in trees:
+                raise UsageError(f"{path} and {trees[kind].name} could both be the {kind} tree. Move one away.")
+            trees[kind] = path
+    return trees if "shaky" in trees else {}
+
+
+def _videos_by_name(tree: Path) -> dict[str, Path]:
+    folders = {folder.name: folder for folder in list_folders(tree)}
+    files = {file.stem: file for file in list_files(tree, VIDEO_SUFFIXES)}
+    return folders | files
+
+
+def _locate_videos(trees: _Trees) -> list[_VideoLocation]:
+    shaky = _videos_by_name(trees["shaky"])
+    if not shaky:
+        raise UsageError(f"{trees['shaky']} holds no video file and no folder of frames.")
+    if "stable" in trees:
+        unpaired = sorted(shaky.keys() ^ _videos_by_name(trees["stable"]).keys())
+        if unpaired:
+            raise UsageError(f"Only one of {trees['shaky']} and {trees['stable']} has the video {some(unpaired)}.")
+    return [_VideoLocation(name, path, trees) for name, path in shaky.items()]
+
+
+def _open_video(store: FrameStore, root: Path, location: _VideoLocation) -> ShakyVideo:
+    name, path, trees = location
+    shaky = store.frames_of(path)
+    stable: Sequence[File] = []
+    if "stable" in trees:
+        stable_path = _videos_by_name(trees["stable"])[name]
+        stable = store.frames_of(stable_path)
+        require_paired((path, stable_path), shaky, stable)
+    elif not shaky:
+        raise UsageError(f"{path} has no frames.")
+    else:
+        require_one_size(shaky)
+
+    flow_files = _files_by_stem(trees.get("flow"), name, ".npy")
+    match_files = _files_by_stem(trees.get("matches"), name, ".txt")
+    annotations = flow_files | match_files
+    if stray_stems := annotations.keys() - {frame.stem for frame in shaky}:
+        raise UsageError(f"{annotations[min(stray_stems)]} is not named after a frame of {path}.")
+    full_name = (trees["shaky"].parent.relative_to(root) / name).as_posix()
+    return ShakyVideo(full_name, path, shaky, stable, flow_files, match_files)
+
+
+def _files_by_stem(tree: Path | None, video_name: str, suffix: str) -> dict[str, Path]:
+    if tree is None:
+        return {}
+    return {file.stem: file for file in list_files(tree / video_name, (suffix,))}

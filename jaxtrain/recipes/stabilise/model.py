@@ -1,94 +1,103 @@
-"""StabNet's regressor, the frozen encoder of the `cor` term, and where their first weights come from."""
+"""StabNet, which regresses the offsets of a spline's control points, and the frozen encoder of the `cor` term."""
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.nn.layers import TORCH_DEFAULT, Linear
 from jaxtrain.nn.norms import BatchNorm
-from jaxtrain.recipes.stabilise.spline import SIDE
-from jaxtrain.trees import Tensors, Variables
-from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch, to_torch
+from jaxtrain.recipes.stabilise.spline import GRID_SIDE
+from jaxtrain.trees import Variables
 
-HISTORY = (32, 16, 8, 4, 2, 1)  # How many frames ago the steady frames are that the network sees.
-_ENCODER_ADVICE = "Download its model.safetensors yourself and pass --config.loss.encoder.pretrained=FILE."
+HISTORY = (32, 16, 8, 4, 2, 1)  # The ages, in frames, of the steady frames that the network sees.
 
 
-class StabNet(nn.Module):
-    config: ConfigDict
-    axis: str | None = None  # The devices that BatchNorm takes its statistics over.
+@dataclass(frozen=True)
+class ModelSettings:
+    """The config's `model` section, with the `cor` term's encoder and the precision."""
 
-    @nn.compact
-    def __call__(self, frames: Array) -> Array:
-        """The history and then the shaky frame, (B, 7, H, W, 3) in 0..255 -> float32 offsets (B, 25, 2)."""
-        settings = self.config.model
-        *history, shaky = jnp.unstack(normalised(frames), axis=1)
-        history = [earlier - shaky for earlier in history] if settings.differences else history
-        x = jnp.concatenate([*history, shaky], -1).astype(compute_dtype(self.config.precision))
-        build = load_function("model.name", settings.name, BACKBONES)
-        x = build(norm=partial(BatchNorm, False, self.axis), name="backbone")(x)[-1].mean((1, 2), jnp.float32)
-        for index, width in enumerate(settings.hidden):
-            x = leaky_relu(Linear(width, name=f"hidden.{index}")(x), 0.2)
-        start = nn.initializers.zeros if settings.start_neutral else TORCH_DEFAULT
-        return settings.gain * Linear(2 * SIDE**2, start, nn.initializers.zeros, name="offsets")(x).reshape(
-            len(x), -1, 2
+    name: str
+    hidden: tuple[int, ...]
+    differences: bool
+    gain: float
+    start_neutral: bool
+    has_encoder: bool
+    encoder_name: str
+    precision: str
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        return settings_from(
+            cls,
+            config.model,
+            has_encoder=bool(config.loss.weights.cor),
+            encoder_name=config.loss.encoder.name,
+            precision=config.precision,
         )
 
 
-def offsets_of(config: ConfigDict, variables: Variables, frames: Array) -> Array:
-    """With the running statistics."""
-    offsets: Any = StabNet(config).apply({name: variables[name] for name in ("params", "batch_stats")}, frames)
+class StabNet(nn.Module):
+    """A backbone over the stacked frames, followed by global average pooling and an MLP."""
+
+    settings: ModelSettings
+    axis: str | None = None  # The device axis that BatchNorm synchronises its statistics over.
+
+    @nn.compact
+    def __call__(self, frames: Array) -> Array:
+        """Returns float32 offsets (B, 25, 2), from the history and then the shaky frame, (B, 7, H, W, 3) in 0..255."""
+        settings = self.settings
+        *history, shaky = jnp.unstack(normalised(frames), axis=1)
+        if settings.differences:
+            history = [frame - shaky for frame in history]
+        x = jnp.concatenate([*history, shaky], -1).astype(compute_dtype(settings.precision))
+
+        make_backbone = load_function("model.name", settings.name, BACKBONES)
+        feature_maps = make_backbone(norm=partial(BatchNorm, False, self.axis), name="backbone")(x)
+        x = feature_maps[-1].mean((1, 2), jnp.float32)
+        for index, width in enumerate(settings.hidden):
+            x = leaky_relu(Linear(width, name=f"hidden.{index}")(x), 0.2)
+
+        kernel_init = nn.initializers.zeros if settings.start_neutral else TORCH_DEFAULT
+        offsets = Linear(2 * GRID_SIDE**2, kernel_init, nn.initializers.zeros, name="offsets")(x)
+        return settings.gain * offsets.reshape(len(offsets), -1, 2)
+
+
+def init_variables(model: ModelSettings, key: Array) -> Variables:
+    frames = jnp.zeros((1, len(HISTORY) + 1, 32, 32, 3))
+    encoder_variables = {}
+    if model.has_encoder:
+        encoder_variables["fixed"] = {"encoder": _build_encoder(model).init(key, frames[:, 0])}
+    return {**StabNet(model).init(key, frames), **encoder_variables}
+
+
+def stabnet_variables(variables: Variables) -> Variables:
+    """Returns StabNet's own collections, without the frozen encoder and the flow network."""
+    return {"params": variables["params"], "batch_stats": variables["batch_stats"]}
+
+
+def predict_offsets(model: ModelSettings, variables: Variables, frames: Array) -> Array:
+    """Runs `StabNet` in evaluation mode, with BatchNorm's running statistics."""
+    offsets: Any = StabNet(model).apply(stabnet_variables(variables), frames)
     return offsets
 
 
-def _encoder(config: ConfigDict) -> nn.Module:
-    return load_function("loss.encoder.name", config.loss.encoder.name, BACKBONES)()
+def encode_images(model: ModelSettings, variables: Variables, images: Array) -> Array:
+    """Returns the frozen encoder's last feature map, float32 (B, h, w, C), for images (B, H, W, 3) in [0, 1]."""
+    x = normalised(255 * images).astype(compute_dtype(model.precision))
+    feature_maps: Any = _build_encoder(model).apply(variables["fixed"]["encoder"], x)
+    return feature_maps[-1].astype(jnp.float32)
 
 
-def encoded(config: ConfigDict, variables: Variables, images: Array) -> Array:
-    """(B, H, W, 3) in [0, 1] -> the frozen encoder's last map, in float32."""
-    x = normalised(255 * images).astype(compute_dtype(config.precision))
-    maps: Any = _encoder(config).apply(variables["fixed"]["encoder"], x)
-    return maps[-1].astype(jnp.float32)
-
-
-def random_variables(config: ConfigDict, key: Array) -> Variables:
-    frames = jnp.zeros((1, len(HISTORY) + 1, 32, 32, 3))
-    fixed = {"fixed": {"encoder": _encoder(config).init(key, frames[:, 0])}} if config.loss.weights.cor else {}
-    return {**StabNet(config).init(key, frames), **fixed}
-
-
-def pretrained_variables(config: ConfigDict, shapes: Variables) -> Variables:
-    given = {"fixed": {"encoder": _pretrained_encoder(config, shapes["fixed"]["encoder"])}} if "fixed" in shapes else {}
-    if source := config.model.pretrained:
-        wanted = {name: dict(shapes[name]["backbone"]) for name in ("params", "batch_stats")}
-        del wanted["params"]["conv1"]  # It has seven frames to read.
-        loaded = from_torch(wanted, read_pretrained(source), f"model.pretrained={source}")
-        given |= {name: {"backbone": x} for name, x in loaded.items()}
-    return given
-
-
-def _pretrained_encoder(config: ConfigDict, shapes: Variables) -> Variables:
-    key = "loss.encoder.pretrained"
-    return from_torch(shapes, read_pretrained(config[key], key, _ENCODER_ADVICE), f"{key}={config[key]}")
-
-
-def adapt_tensors(config: ConfigDict, tensors: Tensors) -> Tensors:
-    """A stage can follow one that had other frozen networks, or none."""
-    unused = ("encoder.",) * (not config.loss.weights.cor) + ("flow.",) * (not config.flow.weights)
-    tensors = {name: x for name, x in tensors.items() if not name.startswith(unused)}
-    if not config.loss.weights.cor or any(name.startswith("encoder.") for name in tensors):
-        return tensors
-    shapes = jax.eval_shape(partial(random_variables, config), jax.random.key(0))["fixed"]["encoder"]
-    return tensors | to_torch({"fixed": {"encoder": _pretrained_encoder(config, shapes)}})
+def _build_encoder(model: ModelSettings) -> nn.Module:
+    return load_function("loss.encoder.name", model.encoder_name, BACKBONES)()

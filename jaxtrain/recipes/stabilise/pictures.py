@@ -1,4 +1,4 @@
-"""Long exposures of whole videos, and what the loss sees of a training batch."""
+"""Long exposures of held-out videos, and pictures of what the loss sees in a training batch."""
 
 from collections import deque
 from functools import partial
@@ -8,49 +8,72 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from ml_collections import ConfigDict
 
 from jaxtrain.data.images import shrunk
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.nn.warp import warp
-from jaxtrain.recipes.stabilise import losses
-from jaxtrain.recipes.stabilise.model import offsets_of
-from jaxtrain.recipes.stabilise.predict import Steadied
+from jaxtrain.recipes.stabilise.model import predict_offsets
+from jaxtrain.recipes.stabilise.objective import (
+    LossSettings,
+    feature_correlations,
+    network_input,
+    stable_flow,
+    warp_batch,
+)
+from jaxtrain.recipes.stabilise.predict import StabilisedFrame
 from jaxtrain.reports.drawing import sheet
 from jaxtrain.trees import Variables
 
-SHOWN = 4
+MAX_SHOWN = 4
+_EXPOSURE_FRAMES = 6
+_EXPOSURE_MAX_SIDE = 640
 
 
-class Exposures:
-    """The mean of the last frames, shaky on the left and steady on the right. The steadier one is the sharper."""
+class LongExposure:
+    """The mean of a video's last frames, shaky on the left and stabilised on the right. Steadier video is sharper."""
 
     def __init__(self) -> None:
-        self._recent = deque[list[np.ndarray]](maxlen=6)
+        self._recent = deque[list[np.ndarray]](maxlen=_EXPOSURE_FRAMES)
 
-    def add(self, frame: Steadied) -> None:
-        self._recent.append([shrunk(frame.shaky, 640), shrunk(frame.steady, 640)])
+    def add(self, frame: StabilisedFrame) -> None:
+        self._recent.append([shrunk(frame.shaky, _EXPOSURE_MAX_SIDE), shrunk(frame.steady, _EXPOSURE_MAX_SIDE)])
 
-    def picture(self) -> np.ndarray:
+    def draw(self) -> np.ndarray:
         return sheet([np.mean(self._recent, 0).astype(np.uint8)], 288)
 
 
-def _columns(config: ConfigDict, variables: Variables, batch: Batch) -> list[Array]:
-    """For t - 1: the latest history, input, output, mask, target, and the next target warped onto it."""
-    frames = losses.network_input(batch)
-    x = losses.outputs_of(offsets_of(config, variables, frames), batch)
-    maps = losses.correlations(config, variables, x) if config.loss.weights.cor else ()
-    earlier = [column[::2] for column in (frames[:, -2] / 255, x.shaky, x.images, x.masks, x.stable)]
-    warped = warp(x.stable[1::2], losses.stable_flow(config, variables, batch))[0]
-    columns = [*earlier, warped, *(own[::2, ..., None] for own in maps)]
-    return [jnp.broadcast_to(255 * jnp.nan_to_num(own), (*own.shape[:3], 3)).astype(jnp.uint8) for own in columns]
+class BatchPictures:
+    """Draws the first samples of a training batch, one in each row."""
 
-
-class OfBatch:
-    def __init__(self, config: ConfigDict):
-        self._columns, self._size = jax.jit(partial(_columns, config)), config.data.size[::-1]
+    def __init__(self, settings: LossSettings, size: tuple[int, int]):
+        self._draw_columns = jax.jit(partial(_draw_columns, settings))
+        self._size = size
 
     def __call__(self, variables: Variables, batch: Batch) -> Pictures:
-        columns = jax.device_get(self._columns(variables, {name: x[:SHOWN] for name, x in batch.items()}))
-        resize = partial(cv2.resize, dsize=self._size, interpolation=cv2.INTER_NEAREST)
-        return {"samples": sheet([[*map(resize, row)] for row in zip(*columns, strict=True)], 144)}
+        first_samples = {name: array[:MAX_SHOWN] for name, array in batch.items()}
+        columns = jax.device_get(self._draw_columns(variables, first_samples))
+        resize = partial(cv2.resize, dsize=self._size[::-1], interpolation=cv2.INTER_NEAREST)
+        rows = [[resize(cell) for cell in row] for row in zip(*columns, strict=True)]
+        return {"samples": sheet(rows, 144)}
+
+
+def _draw_columns(settings: LossSettings, variables: Variables, batch: Batch) -> list[Array]:
+    """Returns columns of uint8 images (B, h, w, 3) for the time t - 1.
+
+    They show the newest frame of the history, the input, the output, its mask, the target, the next target warped back
+    along the flow and, if the `cor` term is enabled, its two correlation matrices.
+    """
+    frames = network_input(batch)
+    warped = warp_batch(predict_offsets(settings.model, variables, frames), batch)
+    newest_history = frames[:, -2] / 255
+    columns = [images[::2] for images in (newest_history, warped.shaky, warped.outputs, warped.masks, warped.stable)]
+    next_target, _ = warp(warped.stable[1::2], stable_flow(settings, variables, batch))
+    columns.append(next_target)
+    if settings.model.has_encoder:
+        columns += [matrix[::2, ..., None] for matrix in feature_correlations(settings.model, variables, warped)]
+    return [_to_rgb_uint8(column) for column in columns]
+
+
+def _to_rgb_uint8(images: Array) -> Array:
+    """Converts grey (B, h, w, 1) or RGB (B, h, w, 3) in [0, 1]."""
+    return jnp.broadcast_to(255 * jnp.nan_to_num(images), (*images.shape[:3], 3)).astype(jnp.uint8)

@@ -1,7 +1,8 @@
-"""A steady shot, and the same shot through a camera that shakes."""
+"""Synthetic camera shake: a steady shot, and the same shot through a shaking camera."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -11,43 +12,81 @@ from jaxtrain.data.motion.reels import Reel
 from jaxtrain.data.motion.shots import Shot, backdrop_of, homography, transformed
 
 
-def random_views(rng: np.random.Generator, shake: ConfigDict, size: Sequence[int], frames: int) -> list[np.ndarray]:
-    """Homographies from shaky pixels to steady ones. Each of their numbers is first-order autoregressive noise."""
-    radius, kept = math.hypot(*size) / 2, rng.uniform(*shake.correlation)
-    at_corner = radius * np.array([np.radians(shake.turn), shake.zoom, shake.tilt, shake.tilt])
-    deviations = rng.uniform(*shake.strength) * np.concatenate([shake.shift * np.array(size[::-1]), at_corner])
-    noise = rng.standard_normal((frames, 6))
-    noise[1:] *= np.sqrt(1 - kept**2)
-    return [homography(moves, size) for moves in deviations * lfilter([1], [1, -kept], noise, axis=0)]
+@dataclass(frozen=True)
+class ShakeSettings:
+    """The config's `data.shake` section."""
+
+    shift: float
+    turn: float
+    zoom: float
+    tilt: float
+    strength: tuple[float, float]
+    correlation: tuple[float, float]
 
 
-def plays_on(data: ConfigDict, reel: Reel) -> bool:
-    return data.steady and reel.length > 1
+@dataclass(frozen=True)
+class ShotSettings:
+    """The keys of the config's `data` section that a synthetic shot depends on."""
+
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    steady: bool
+    matches: int
+    shake: ShakeSettings
+    motion: ConfigDict  # `Shot` takes this section as it is.
+
+    def plays(self, reel: Reel) -> bool:
+        """Returns whether a reel plays as a video under the shake. Otherwise one frame of it is held still."""
+        return self.steady and reel.length > 1
 
 
 class ShakyShot:
-    """Times run from 0 to `frames`. Motion is as fast at any `size`, as a share of the frame."""
+    """A shot of `length` frames, with a reel's frame `start` as its first background."""
 
     def __init__(
         self,
         rng: np.random.Generator,
-        data: ConfigDict,
+        settings: ShotSettings,
         reels: Sequence[Reel],
-        place: tuple[int, int],
+        reel_index: int,
+        start: int,
         size: Sequence[int],
-        frames: int,
+        length: int,
     ):
-        reel, start = reels[place[0]], place[1]
-        factor = rng.uniform(*data.scale) * np.divide(size, reel.frame(start).shape[:2]).max()
-        motion = ConfigDict(data.motion.to_dict() | {"speed": [x * size[1] / data.size[1] for x in data.motion.speed]})
-        self.has_exact_flow = not plays_on(data, reel)
-        self.steady = Shot(rng, backdrop_of(reel, start, factor), reels, size, motion, int(plays_on(data, reel)))
-        self._views = random_views(rng, data.shake, size, frames)
-        self._points = rng.random((data.matches, 2)) * np.subtract(size[::-1], 1)
+        reel = reels[reel_index]
+        covering_scale = np.divide(size, reel.frame(start).shape[:2]).max()
+        backdrop = backdrop_of(reel, start, rng.uniform(*settings.scale) * covering_scale)
+        # Speeds are set in pixels at `data.size`. At any other size, they stay the same fraction of the frame.
+        speeds = [speed * size[1] / settings.size[1] for speed in settings.motion.speed]
+        motion = ConfigDict(settings.motion.to_dict() | {"speed": speeds})
+        stride = 1 if settings.plays(reel) else 0
+
+        self.has_exact_flow = stride == 0  # The motion within a real video is unknown.
+        self.steady = Shot(rng, backdrop, reels, size, motion, stride)
+        self._homographies = _random_shake(rng, settings.shake, size, length)
+        self._steady_points = rng.random((settings.matches, 2)) * np.subtract(size[::-1], 1)
 
     def shaky(self, time: int) -> np.ndarray:
-        return self.steady.sharp(time, self._views[time])
+        """Returns the shaking camera's frame, uint8 (H, W, 3)."""
+        return self.steady.sharp(time, self._homographies[time])
 
     def matches(self, time: int) -> np.ndarray:
-        """(N, 4) in pixels: a shaky point, and then the steady one."""
-        return np.hstack([transformed(self._points, np.linalg.inv(self._views[time])), self._points])
+        """Returns exact matches (N, 4) in pixels, each a shaky point and then its steady point."""
+        shaky_points = transformed(self._steady_points, np.linalg.inv(self._homographies[time]))
+        return np.hstack([shaky_points, self._steady_points])
+
+
+def _random_shake(rng: np.random.Generator, shake: ShakeSettings, size: Sequence[int], length: int) -> list[np.ndarray]:
+    """Returns each frame's homography from shaky pixels to steady ones. Its six parameters are AR(1) noise."""
+    correlation = rng.uniform(*shake.correlation)
+    strength = rng.uniform(*shake.strength)
+    # `homography` measures each parameter by how many pixels it moves a corner of the frame.
+    half_diagonal = math.hypot(*size) / 2
+    shift_deviations = shake.shift * np.array(size[::-1])
+    other_deviations = half_diagonal * np.array([np.radians(shake.turn), shake.zoom, shake.tilt, shake.tilt])
+    deviations = strength * np.concatenate([shift_deviations, other_deviations])
+
+    noise = rng.standard_normal((length, 6))
+    noise[1:] *= np.sqrt(1 - correlation**2)  # This keeps the filtered noise at unit variance in every frame.
+    trajectory = deviations * lfilter([1], [1, -correlation], noise, axis=0)
+    return [homography(parameters, size) for parameters in trajectory]

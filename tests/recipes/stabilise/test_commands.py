@@ -14,8 +14,8 @@ from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.stabilise import predict
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.layouts import read_matches
-from jaxtrain.recipes.stabilise.model import pretrained_variables
-from jaxtrain.recipes.stabilise.spline import in_pixels
+from jaxtrain.recipes.stabilise.pretrained import pretrained_variables
+from jaxtrain.recipes.stabilise.spline import to_pixels
 from jaxtrain.storage.checkpoint import read_checkpoint
 from jaxtrain.weights.files import serialise
 from jaxtrain.weights.torch_layout import from_torch, to_torch
@@ -44,7 +44,7 @@ def test_matches_and_flow_are_found_where_they_are_missing(tmp_path, caplog):
     sample = samples.example(0, np.random.default_rng(0))
     assert len(samples) == 2
     assert "passed over: train/short (33)" in caplog.text
-    matches = in_pixels(sample["matches"][sample["matched"]].reshape(-1, 2, 2), SIZE)
+    matches = to_pixels(sample["matches"][sample["matched"]].reshape(-1, 2, 2), SIZE)
     assert len(matches) > 20
     np.testing.assert_allclose(matches[:, 1] - matches[:, 0], [[SHIFT, 0]] * len(matches), atol=0.1)
     np.testing.assert_allclose(np.median(sample["flow"], (0, 1)), [-1, 0], atol=0.1)
@@ -89,13 +89,14 @@ def test_the_history_is_the_networks_own_outputs(monkeypatch):
     """A stand-in moves every frame by half a pixel, and notes one pixel of each frame that it sees."""
     seen = []
 
-    def offsets_of(config, variables, frames):
+    def predict_offsets(model, variables, frames):
         jax.debug.callback(seen.append, frames[0, :, 0, -1, 0])
         return np.full((1, 25, 2), [1 / 15, 0])  # Half of the last column then comes from outside.
 
-    monkeypatch.setattr(predict, "offsets_of", offsets_of)
+    monkeypatch.setattr(predict, "predict_offsets", predict_offsets)
     frames = [np.full((12, 16, 3), 100 + 2 * time, np.uint8) for time in range(40)]
-    assert len(list(predict.Stabiliser(jaxtrain.load_config("stabilise:smoke"))({}, frames))) == 40
+    stabiliser = predict.Stabiliser(predict.InferenceSettings.from_config(jaxtrain.load_config("stabilise:smoke")))
+    assert len(list(stabiliser({}, frames))) == 40
     expected = [[100] * 7, [50] * 6 + [102], [*(50 + 39 - np.array([32, 16, 8, 4, 2, 1])), 178]]
     np.testing.assert_allclose([seen[0], seen[1], seen[39]], expected, atol=0.01)
 
@@ -110,8 +111,8 @@ def backbone(tmp_path_factory):
 
 def test_all_of_the_backbone_but_its_first_layer_is_pretrained(backbone):
     config = jaxtrain.load_config("stabilise:smoke", {"model.pretrained": str(backbone)})
-    given = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
-    left = safetensors.numpy.load_file(backbone).keys() - {name.removeprefix("backbone.") for name in given}
+    loaded = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
+    left = safetensors.numpy.load_file(backbone).keys() - {name.removeprefix("backbone.") for name in loaded}
     assert left == {"conv1.weight", "fc.weight", "fc.bias"}
 
 
@@ -152,8 +153,8 @@ def test_a_video_keeps_its_size_rate_and_length(run, tmp_path):
 
 def test_real_shaky_footage_scored_against_itself(tmp_path, capsys):
     flags = ["--config=stabilise", f"--config.data.root={real_data('nus-shaky')}"]
-    given = f"--input={real_data('nus-shaky')}/unstable"
-    assert main(["--mode=score", *flags, given, f"--output={tmp_path}/scores.json"]) == 0
+    input_flag = f"--input={real_data('nus-shaky')}/unstable"
+    assert main(["--mode=score", *flags, input_flag, f"--output={tmp_path}/scores.json"]) == 0
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["jitter"] == scores["baseline"] > 0.5
     assert main([*flags, f"--workdir={tmp_path}/run"]) == 2

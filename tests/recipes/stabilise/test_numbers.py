@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import jaxtrain
 from jaxtrain.data.scenes import collage
-from jaxtrain.recipes.stabilise import losses, spline
+from jaxtrain.recipes.stabilise import losses, objective, spline
 from jaxtrain.recipes.stabilise.data import training_source
-from jaxtrain.recipes.stabilise.tracking import Jitter, JitterComparison
+from jaxtrain.recipes.stabilise.metrics import Jitter, JitterComparison
 from tests.support import noise, reference
 
 VALUES = reference("video/tps.npz")
@@ -21,40 +21,40 @@ close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 def test_the_spline():
     offsets, points = VALUES["offsets"], VALUES["control_points"]
     close(spline.CONTROL_POINTS, points)
-    close(spline.grid(offsets, 16, 24), VALUES["grid"])
-    for ours, name in zip(jax.jit(spline.transformed)(VALUES["image"], offsets), ("warped", "mask"), strict=True):
-        close(ours, VALUES[name])
-    close(jax.jit(spline.mapped)(offsets, np.stack([points] * 2)), points + offsets)
-    close(spline.mapped_on_host(offsets[0], points), points + offsets[0])
+    close(spline.sampling_grid(offsets, 16, 24), VALUES["grid"])
+    for actual, name in zip(jax.jit(spline.warp_images)(VALUES["image"], offsets), ("warped", "mask"), strict=True):
+        close(actual, VALUES[name])
+    close(jax.jit(spline.map_points)(offsets, np.stack([points] * 2)), points + offsets)
+    close(spline.map_points_on_host(offsets[0], points), points + offsets[0])
 
 
 def test_no_offsets_are_the_identity():
-    close(jax.jit(spline.transformed)(VALUES["image"], np.zeros((2, 25, 2)))[0], VALUES["image"])
+    close(jax.jit(spline.warp_images)(VALUES["image"], np.zeros((2, 25, 2)))[0], VALUES["image"])
 
 
 @given(st.floats(-3, 3), st.floats(0.5, 2), st.floats(-1, 1))
 def test_a_similarity_is_no_distortion(turn, zoom, shift):
     matrix = zoom * np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]])
     offsets = spline.CONTROL_POINTS @ matrix + shift - spline.CONTROL_POINTS
-    assert jax.jit(losses.distortion)(offsets[None]) < 1e-10
+    assert jax.jit(losses.distortion_loss)(offsets[None]) < 1e-10
 
 
 def test_a_stretch_is_distortion():
     """One leg of each triangle grows by a tenth of a quarter."""
-    close(losses.distortion(spline.CONTROL_POINTS[None] * [0.1, 0]), 0.025**2, atol=0)
+    close(losses.distortion_loss(spline.CONTROL_POINTS[None] * [0.1, 0]), 0.025**2, atol=0)
 
 
 def test_the_masked_error_is_a_mean_over_samples_and_an_empty_mask_counts_as_zero():
     masks = np.zeros((2, 4, 4, 1))
     masks[0, :2] = 0.5
-    close(losses.masked_error(np.ones((2, 4, 4, 3)), np.full((2, 4, 4, 3), 3.0), masks), (0.5 * 2) ** 2 / 0.5 / 2)
+    close(losses.masked_mse(np.ones((2, 4, 4, 3)), np.full((2, 4, 4, 3), 3.0), masks), (0.5 * 2) ** 2 / 0.5 / 2)
 
 
 def test_correlation_follows_its_formula():
     first, second = (noise(name, (1, 2, 3, 5)) for name in "ab")
     a, b = (x.reshape(6, 5) / np.linalg.norm(x.reshape(6, 5), axis=1, keepdims=True) for x in (first, second))
     products = (a @ b.T).clip(0) / np.linalg.norm((a @ b.T).clip(0), axis=0)
-    close(losses.correlation(first, second)[0], (products - products.min()) / np.ptp(products))
+    close(losses.feature_correlation(first, second)[0], (products - products.min()) / np.ptp(products))
 
 
 def test_the_true_offsets_undo_synthetic_shake_in_every_term():
@@ -64,11 +64,12 @@ def test_the_true_offsets_undo_synthetic_shake_in_every_term():
     points, batch = spline.CONTROL_POINTS, {name: x[None] for name, x in sample.items()}
     views = [cv2.findHomography(x[:, 2:], x[:, :2])[0] for x in sample["matches"]]
     true = np.stack([cv2.perspectiveTransform(points[None], view)[0] - points for view in views])
-    terms = jax.jit(lambda offsets: losses.terms_of(config, {}, batch, offsets).metrics)
+    loss_settings = objective.LossSettings.from_config(config)
+    terms = jax.jit(lambda offsets: objective.loss_from_offsets(loss_settings, {}, batch, offsets).metrics)
     undone, left = terms(true), terms(0 * true)
     assert all(undone[name] < 0.2 * left[name] for name in ("loss_image", "loss_temporal", "loss_surf"))
 
-    frames = losses.network_input(batch)
+    frames = objective.network_input(batch)
     np.testing.assert_array_equal(frames[:, -1], sample["shaky"])  # No target leaks into either time's input.
     np.testing.assert_array_equal(frames[1, -2], sample["stable"][-2])
 
