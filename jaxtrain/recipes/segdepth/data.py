@@ -1,196 +1,185 @@
-"""Samples, and the two streams of them that a step takes."""
+"""The training data: a first stream of images and, for the mean teacher, a second."""
 
 import logging
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 from ml_collections import ConfigDict
-from PIL import Image
 from tqdm import tqdm
 
-from jaxtrain.data.colour import jitter
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, require_choice, some
-from jaxtrain.recipes.segdepth.disparity import StoredDisparity
-from jaxtrain.recipes.segdepth.layouts import Still, class_names, list_stills
-from jaxtrain.recipes.segdepth.mixing import BY_DEPTH
+from jaxtrain.recipes.segdepth.disparity import DisparityCache
+from jaxtrain.recipes.segdepth.layouts import ImageRecord, class_names, list_records
+from jaxtrain.recipes.segdepth.mixing import DEPTH_MASKS
+from jaxtrain.recipes.segdepth.samples import SampleContents, SampleSettings, make_sample
 
 log = logging.getLogger(__name__)
 STREAMS = ("unlabelled", "labelled", "all", "video")
 
 
-class Needs(NamedTuple):
-    labels: bool
-    neighbours: bool
-    disparity: StoredDisparity | None
+class Stream(NamedTuple):
+    records: list[ImageRecord]
+    contents: SampleContents
 
 
-def resized(image: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    return np.asarray(Image.fromarray(image).resize((size[1], size[0]), Image.Resampling.LANCZOS))
+class TrainingStreams:
+    """The training source. An example holds a sample under `first` and, with a mean teacher, another under `second`.
 
-
-def _camera(data: ConfigDict, lens: tuple[float, ...], shape: tuple[int, ...]) -> np.ndarray:
-    """(3, 3) at `data.size`, for an image of that shape."""
-    (fx, fy, cx, cy), (height, width) = lens or (data.focal, data.focal * shape[1] / shape[0], 0.5, 0.5), data.size
-    return np.array([[fx * width, 0, cx * width - 0.5], [0, fy * height, cy * height - 0.5], [0, 0, 1]], np.float32)
-
-
-def make_sample(
-    config: ConfigDict, still: Still, needs: Needs, rng: np.random.Generator | None = None
-) -> dict[str, Any]:
-    """With `rng`, cropped, flipped and jittered. Images are uint8.
-
-    image (H, W, 3)             as the networks get it
-    labels (H, W), is_labelled  all VOID if it is not
-    neighbours (2, H, W, 3)     the previous and the next frame, and for the depth loss their `plain_neighbours`, the
-                                plain image's `pyramid` and the `camera` (3, 3)
-    disparity (H, W)            the stored one
+    An epoch passes over the first stream, which is the labelled images or, if only depth is learned, all of them. The
+    second stream is drawn from at random, with replacement.
     """
-    data, original = config.data, still.frame(0)
-    image, camera = resized(original, data.size), _camera(data, still.lens, original.shape)
-    (height, width), (top, left), flipped = data.size, (0, 0), False
-    if rng:
-        (height, width), flipped = data.crop, rng.random() < data.flip
-        top, left = rng.integers(np.subtract(data.size, data.crop) + 1)
-    camera[:2, 2] -= left, top
-    camera[0, 2] = width - 1 - camera[0, 2] if flipped else camera[0, 2]
-    colours = rng.spawn(1)[0] if rng and rng.random() < data.jitter else None
 
-    def cut(x: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(x[top : top + height, left : left + width][:, :: -1 if flipped else 1])
+    def __init__(self, config: ConfigDict):
+        self._settings = SampleSettings.from_config(config)
+        cache = DisparityCache(config) if needs_stored_disparity(config) else None
+        records = list_records(config.data, "train")
+        if config.loss.weights.segmentation:
+            records = _keep_chosen_labels(config, records)
+            check_labels(config.data, records)
+        else:
+            records = [record.without_labels() for record in records]
+        self.first = _first_stream(config, records, cache)
+        self.second = _second_stream(config, records, cache) if config.loss.weights.consistency else None
 
-    def tinted(x: np.ndarray) -> np.ndarray:
-        return jitter(x, deepcopy(colours), 0.2, 0.2, 0.2, 0.1) if colours else x
+    def __len__(self) -> int:
+        return len(self.first.records)
 
-    sample: dict[str, Any] = {"image": tinted(cut(image))}
-    if needs.labels:
-        labels = still.labels() if still.labels else np.full(data.size, VOID, np.uint8)
-        labels = cv2.resize(labels, data.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-        sample |= {"labels": cut(labels), "is_labelled": np.array(bool(still.labels))}
-    if needs.neighbours:
-        plain = [cut(resized(still.frame(time), data.size)) for time in (-1, 1)]
-        sizes = [(-(-height // 2**scale), -(-width // 2**scale)) for scale in range(config.loss.mono.scales)]
-        sample |= {"neighbours": np.stack([*map(tinted, plain)]), "plain_neighbours": np.stack(plain), "camera": camera}
-        sample["pyramid"] = [resized(cut(image), size) for size in sizes]
-    return sample | ({"disparity": cut(needs.disparity(image))} if needs.disparity else {})
+    def name(self, entry: int) -> str:
+        return self.first.records[entry].name
+
+    def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
+        first_record = self.first.records[entry]
+        if self.second is None:
+            return {"first": make_sample(self._settings, first_record, self.first.contents, rng)}
+        second_record = self.second.records[rng.integers(len(self.second.records))]
+        return {
+            "first": make_sample(self._settings, first_record, self.first.contents, rng),
+            "second": make_sample(self._settings, second_record, self.second.contents, rng),
+        }
 
 
-def require_sound_labels(data: ConfigDict, stills: Sequence[Still]) -> None:
-    """Reads them all, so that a mistake shows before training."""
-    if (own := class_names(data, required=False)) and own != list(data.classes):
-        raise UsageError(f"data.root={data.root!r} has the classes {some(own, 30)}, not {some(data.classes, 30)}.")
-    values = set[int]()
-    for still in tqdm([x for x in stills if x.labels], "Checking labels", delay=5, disable=None):
-        labels, size = still.labels(), still.frame(0).shape[:2]
-        if not alike(labels.shape, size):
-            found, expected = (f"{width}x{height}" for height, width in (labels.shape, size))
-            raise UsageError(f"The mask of {still.name} has {found} pixels, and its image {expected}.")
-        values.update(np.flatnonzero(np.bincount(labels.ravel())).tolist())
-    if values == {0, VOID}:
+def needs_stored_disparity(config: ConfigDict) -> bool:
+    return _mixes_by_stored_disparity(config) or bool(config.loss.weights.pseudo_depth)
+
+
+def check_labels(data: ConfigDict, records: Sequence[ImageRecord]) -> None:
+    """Checks the class names and reads every mask, so that a mistake shows before training."""
+    names_in_data = class_names(data, required=False)
+    if names_in_data and names_in_data != list(data.classes):
+        raise UsageError(
+            f"data.root={data.root!r} has the classes {some(names_in_data, 30)}, not {some(data.classes, 30)}."
+        )
+    values_seen = set[int]()
+    for record in tqdm(labelled_records(records), "Checking labels", delay=5, disable=None):
+        labels = record.read_labels()
+        height, width = record.read_frame(0).shape[:2]
+        if not same_aspect_ratio(labels.shape, (height, width)):
+            raise UsageError(
+                f"The mask of {record.name} has {labels.shape[1]}x{labels.shape[0]} pixels, "
+                f"and its image {width}x{height}."
+            )
+        values_seen.update(np.flatnonzero(np.bincount(labels.ravel())).tolist())
+    if values_seen == {0, VOID}:
         raise UsageError(
             f"The masks in {data.root} hold only 0 and {VOID}, which is ignored. Number the classes from 0."
         )
 
 
-def cache_ahead(config: ConfigDict, stored: StoredDisparity | None, stills: Sequence[Still]) -> None:
-    if stored and config.disparity.ahead:
-        for still in tqdm(stills, "Disparities", delay=5, disable=None):
-            stored(resized(still.frame(0), config.data.size))
+def labelled_records(records: Sequence[ImageRecord]) -> list[ImageRecord]:
+    return [record for record in records if record.read_labels]
 
 
-def alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """One may be a smaller copy."""
+def same_aspect_ratio(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Returns whether two sizes (height, width) could be of one picture, since a mask may be a scaled copy."""
     return abs(first[0] / first[1] * second[1] / second[0] - 1) < 0.01
 
 
-def _with_chosen_labels(config: ConfigDict, stills: list[Still]) -> list[Still]:
-    """The other labels are hidden."""
-    data, names = config.data, [still.name for still in stills if still.labels]
-    if data.labelled > len(names) and not data.labelled_list:
-        raise UsageError(f"data.labelled={data.labelled}, but only {len(names)} training images have labels.")
-    rng = np.random.default_rng(config.seed if data.labelled_seed < 0 else data.labelled_seed)
-    chosen = {names[index] for index in rng.permutation(len(names))[: data.labelled or None]}
-    if data.labelled_list:
-        by_key = {str(index): name for index, name in enumerate(names)} | {name: name for name in names}
-        for key in data.labelled_list:
-            require_choice("image in data.labelled_list", str(key), by_key)
-        chosen = {by_key[str(key)] for key in data.labelled_list}
-    log.info("Using the labels of %d of %d labelled images.", len(chosen), len(names))
-    return [still if still.name in chosen else still._replace(labels=None) for still in stills]
+def _mixes_by_stored_disparity(config: ConfigDict) -> bool:
+    return config.mix.mask in DEPTH_MASKS and not config.mix.online_depth
 
 
-def _usable(config: ConfigDict, stills: list[Still], needs: Needs, what: str) -> list[Still]:
-    if not stills:
+def _keep_chosen_labels(config: ConfigDict, records: list[ImageRecord]) -> list[ImageRecord]:
+    """Returns the records, without the labels of those that `data.labelled` or `data.labelled_list` leaves out."""
+    names = [record.name for record in labelled_records(records)]
+    if config.data.labelled_list:
+        chosen_names = _listed_names(config.data.labelled_list, names)
+    else:
+        seed = config.seed if config.data.labelled_seed < 0 else config.data.labelled_seed
+        chosen_names = _random_names(config.data.labelled, names, seed)
+    log.info("Using the labels of %d of %d labelled images.", len(chosen_names), len(names))
+    return [record if record.name in chosen_names else record.without_labels() for record in records]
+
+
+def _listed_names(keys: Sequence[int | str], names: list[str]) -> set[str]:
+    """Returns the names that the keys refer to, by name or else by position."""
+    names_by_key = {str(index): name for index, name in enumerate(names)} | {name: name for name in names}
+    for key in keys:
+        require_choice("image in data.labelled_list", str(key), names_by_key)
+    return {names_by_key[str(key)] for key in keys}
+
+
+def _random_names(count: int, names: list[str], seed: int) -> set[str]:
+    """Returns `count` of the names, or all of them if it is 0."""
+    if count > len(names):
+        raise UsageError(f"data.labelled={count}, but only {len(names)} training images have labels.")
+    order = np.random.default_rng(seed).permutation(len(names))
+    return {names[index] for index in order[: count or len(names)]}
+
+
+def _first_stream(config: ConfigDict, records: list[ImageRecord], cache: DisparityCache | None) -> Stream:
+    weights = config.loss.weights
+    labelled = labelled_records(records)
+    # If the labels are on photographs and the video is unlabelled, only the second stream can train depth.
+    depth_left_to_second = config.mix.online_depth and not any(record.has_neighbours for record in labelled)
+    with_neighbours = bool(weights.mono) and not depth_left_to_second
+    if not weights.pseudo_depth:
+        cache = None
+    if weights.segmentation:
+        return _make_stream(config, labelled, "labelled images", cache, labels=True, neighbours=with_neighbours)
+    return _make_stream(config, records, "images", cache, labels=False, neighbours=with_neighbours)
+
+
+def _second_stream(config: ConfigDict, records: list[ImageRecord], cache: DisparityCache | None) -> Stream:
+    mix = config.mix
+    if mix.stream == "labelled":
+        records = labelled_records(records)
+    elif mix.stream == "unlabelled":
+        records = [record for record in records if not record.read_labels]
+    elif mix.stream == "video":
+        records = [record for record in list_records(config.data, "train", every_frame=True) if record.has_neighbours]
+    if not _mixes_by_stored_disparity(config):
+        cache = None
+    description = f"images for mix.stream={mix.stream}"
+    return _make_stream(config, records, description, cache, labels=mix.true_labels, neighbours=mix.online_depth)
+
+
+def _make_stream(
+    config: ConfigDict,
+    records: list[ImageRecord],
+    description: str,
+    cache: DisparityCache | None,
+    *,
+    labels: bool,
+    neighbours: bool,
+) -> Stream:
+    """Returns a stream of those records that have what its samples need. Messages call them by `description`."""
+    if not records:
         raise UsageError(
-            f"data.root={config.data.root!r} with data.labelled={config.data.labelled} leaves no {what}. "
+            f"data.root={config.data.root!r} with data.labelled={config.data.labelled} leaves no {description}. "
             "data.labelled=N hides all other labels, and mix.stream=all mixes the labelled images too."
         )
-    lacking = [still.name for still in stills if needs.neighbours and not still.has_neighbours]
-    if len(lacking) == len(stills):
-        raise UsageError(
-            f"Depth is learned from neighbouring frames, and the {what} in {config.data.root} have none. "
-            "Give video, or choose a method without loss.weights.mono."
-        )
-    if lacking:
-        log.warning("These %s have no neighbouring frames, and are passed over: %s.", what, some(lacking))
-    stills = [still for still in stills if still.has_neighbours or not needs.neighbours]
-    cache_ahead(config, needs.disparity, stills)
-    return stills
-
-
-def _mixes_by_stored(config: ConfigDict) -> bool:
-    return config.mix.mask in BY_DEPTH and not config.mix.online_depth
-
-
-def needs_stored_disparity(config: ConfigDict) -> bool:
-    return _mixes_by_stored(config) or bool(config.loss.weights.pseudo_depth)
-
-
-class Streams:
-    """An entry is of the `first` stream: the labelled images, or all where no labels are learned.
-
-    With a mean teacher, it comes with a random one of the `second`.
-    """
-
-    def __init__(self, config: ConfigDict):
-        self._config, weights, mix = config, config.loss.weights, config.mix
-        stored = StoredDisparity(config) if needs_stored_disparity(config) else None
-        stills = list_stills(config.data, "train")
-        stills = (
-            _with_chosen_labels(config, stills) if weights.segmentation else [x._replace(labels=None) for x in stills]
-        )
-        if weights.segmentation:
-            require_sound_labels(config.data, stills)
-        labelled = [still for still in stills if still.labels]
-        # Labelled photographs beside unlabelled video leave depth to the second stream.
-        neighbours = bool(weights.mono) and (not mix.online_depth or any(still.has_neighbours for still in labelled))
-        self._needs = [Needs(bool(weights.segmentation), neighbours, stored if weights.pseudo_depth else None)]
-        first, what = (labelled, "labelled images") if weights.segmentation else (stills, "images")
-        self._streams = [_usable(config, first, self._needs[0], what)]
-        if weights.consistency:
-            second = {
-                "labelled": labelled,
-                "all": stills,
-                "unlabelled": [still for still in stills if not still.labels],
-            }
-            chosen = second[mix.stream] if mix.stream in second else _video_frames(config.data)
-            self._needs.append(Needs(mix.true_labels, mix.online_depth, stored if _mixes_by_stored(config) else None))
-            self._streams.append(_usable(config, chosen, self._needs[1], f"images for mix.stream={mix.stream}"))
-
-    def __len__(self) -> int:
-        return len(self._streams[0])
-
-    def name(self, entry: int) -> str:
-        return self._streams[0][entry].name
-
-    def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
-        stills = [self._streams[0][entry], *(stream[rng.integers(len(stream))] for stream in self._streams[1:])]
-        samples = [make_sample(self._config, *pair, rng) for pair in zip(stills, self._needs, strict=True)]
-        return dict(zip(("first", "second"), samples, strict=False))
-
-
-def _video_frames(data: ConfigDict) -> list[Still]:
-    return [still for still in list_stills(data, "train", every_frame=True) if still.has_neighbours]
+    if neighbours:
+        skipped_names = [record.name for record in records if not record.has_neighbours]
+        records = [record for record in records if record.has_neighbours]
+        if not records:
+            raise UsageError(
+                f"Depth is learned from neighbouring frames, and the {description} in {config.data.root} have none. "
+                "Give video, or choose a method without loss.weights.mono."
+            )
+        if skipped_names:
+            log.warning("These %s have no neighbouring frames, and are skipped: %s.", description, some(skipped_names))
+    if cache and config.disparity.ahead:
+        cache.precompute(records, config.data.size)
+    return Stream(records, SampleContents(labels, neighbours, cache))

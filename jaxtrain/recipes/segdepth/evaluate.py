@@ -1,115 +1,162 @@
-"""Scores at the labels' own size, against the commonest class and a constant depth; and the losses, uncropped."""
+"""Scores labels and depth at the ground truth's size, and reports the losses on uncropped images.
+
+The baselines are to predict the most frequent class, and a constant depth.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import cv2
 import jax
 import numpy as np
+from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Batch, Evaluation
+from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.paths import as_path
-from jaxtrain.recipes.segdepth import metrics, pictures
-from jaxtrain.recipes.segdepth.data import Needs, alike, cache_ahead, make_sample, require_sound_labels
-from jaxtrain.recipes.segdepth.disparity import StoredDisparity
-from jaxtrain.recipes.segdepth.inference import Prediction, at_size, finest
-from jaxtrain.recipes.segdepth.layouts import Still, list_stills, read_labels
-from jaxtrain.recipes.segdepth.model import infer
-from jaxtrain.recipes.segdepth.objective import direct_terms, network_inputs
+from jaxtrain.recipes.segdepth import metrics
+from jaxtrain.recipes.segdepth.data import check_labels, labelled_records, same_aspect_ratio
+from jaxtrain.recipes.segdepth.disparity import DisparityCache
+from jaxtrain.recipes.segdepth.inference import ImageMaps, Prediction, decode_prediction, first_image_maps
+from jaxtrain.recipes.segdepth.layouts import ImageRecord, list_records
+from jaxtrain.recipes.segdepth.mask_files import read_mask
+from jaxtrain.recipes.segdepth.model import run_inference
+from jaxtrain.recipes.segdepth.objective import LossSettings, network_inputs, sample_terms
+from jaxtrain.recipes.segdepth.pictures import draw_evaluation_row
+from jaxtrain.recipes.segdepth.samples import SampleContents, SampleSettings, make_sample, resize_labels
+from jaxtrain.reports.drawing import sheet
 from jaxtrain.trees import Variables
 
+Scores = dict[str, float]
+# From a record and a size (height, width) to the prediction at that size, and the image's losses.
+_Predict = Callable[[ImageRecord, tuple[int, ...]], tuple[Prediction, Scores]]
 
-def deciding_metric(config: ConfigDict) -> str:
+
+def main_metric(config: ConfigDict) -> str:
+    """Returns the score that ranks checkpoints."""
     weights = config.loss.weights
     if weights.segmentation:
         return "miou"
     if not config.data.root:
-        return "abs_rel"  # Only generated scenes have true depth.
+        return "abs_rel"  # Only generated scenes have ground-truth depth.
     return "loss_mono" if weights.mono else "loss_pseudo_depth"
 
 
-def _forward(config: ConfigDict, variables: Variables, sample: Batch) -> tuple[Any, dict]:
-    sample = jax.tree.map(lambda x: x[None], sample)
-    outputs, motions = infer(config, variables, *network_inputs(sample))
-    return finest(outputs), direct_terms(config, sample, outputs, motions, None, None)
-
-
 class Evaluator:
+    """Scores a model, or a folder of predicted masks, on the held-out images."""
+
     def __init__(self, config: ConfigDict):
-        weights, stills = config.loss.weights, list_stills(config.data, config.data.split)
-        if weights.segmentation:
-            require_sound_labels(config.data, stills := [still for still in stills if still.labels])
-        else:
-            stills = [still._replace(labels=None) for still in stills if still.has_neighbours or not weights.mono]
-        if not stills:
-            lacking = "labels" if weights.segmentation else "neighbouring frames"
-            raise NothingToScore(f"No image of data.split={config.data.split} in {config.data.root} has {lacking}.")
-        self._config, self._stills, self._forward = config, stills, jax.jit(partial(_forward, config))
-        # The other scores need no depth teacher, which may be gone by now.
-        teaches = weights.pseudo_depth and config.disparity.weights and as_path(config.disparity.weights).exists()
-        self._stored = StoredDisparity(config) if teaches else None
-        cache_ahead(config, self._stored, stills)
+        self._records = _list_scorable_records(config)
+        self._classes = config.data.classes
+        self._max_pictures = config.test.pictures
+        self._sample_settings = SampleSettings.from_config(config)
+        self._settings = LossSettings.from_config(config)
+        self._forward = jax.jit(partial(_forward, self._settings))
+
+        weights = self._settings.weights
+        has_neighbours = all(record.has_neighbours for record in self._records)
+        self._contents = SampleContents(
+            labels=bool(weights.segmentation),
+            neighbours=bool(weights.mono) and has_neighbours,
+            disparity=_open_disparity_cache(config, self._records),
+        )
 
     def __call__(self, variables: Variables) -> Evaluation:
-        config, weights, variables = self._config, self._config.loss.weights, jax.device_put(variables)
-        neighbours = bool(weights.mono) and all(still.has_neighbours for still in self._stills)
+        variables = jax.device_put(variables)
 
-        def predicted(still: Still, size: tuple[int, ...]) -> tuple[Prediction, dict[str, float]]:
-            sample = make_sample(config, still, Needs(bool(still.labels), neighbours, self._stored))
-            (logits, disparity), terms = self._forward(variables, sample)
-            return at_size(config, logits, disparity, size), {f"loss_{name}": float(x) for name, x in terms.items()}
+        def predict(record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
+            maps, terms = self._forward(variables, make_sample(self._sample_settings, record, self._contents))
+            losses = {f"loss_{name}": float(term) for name, term in terms.items()}
+            return decode_prediction(maps, size, self._settings.mono.depths), losses
 
-        return self._rated(predicted)
+        return self._evaluate(predict)
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def saved(still: Still, size: tuple[int, ...]) -> tuple[Prediction, dict[str, float]]:
-            labels = read_labels(path := folder / "labels" / f"{still.name}.png", len(self._config.data.classes))
-            if not alike(labels.shape, size) or labels.max() >= len(self._config.data.classes):
+        if not self._settings.weights.segmentation:
+            raise UsageError("--mode=score rates labels, and this config learns only depth.")
+
+        def read_prediction(record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
+            path = folder / "labels" / f"{record.name}.png"
+            labels = read_mask(path, len(self._classes))
+            if not same_aspect_ratio(labels.shape, size) or labels.max() >= len(self._classes):
                 raise UsageError(
                     f"{path} must give a class to every pixel, in the shape of its {size[1]}x{size[0]} truth."
                 )
-            labels = cv2.resize(labels, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-            return Prediction(labels, None), {}
+            return Prediction(resize_labels(labels, size), depth=None), {}
 
-        if not self._config.loss.weights.segmentation:
-            raise UsageError("--mode=score rates labels, and this config learns only depth.")
-        return self._rated(saved)
+        return self._evaluate(read_prediction)
 
-    def _rated(self, predicted: Callable[[Still, tuple[int, ...]], tuple[Prediction, dict[str, float]]]) -> Evaluation:
-        config, classes = self._config, self._config.data.classes
-        matrix, rows, shown = np.zeros((len(classes),) * 2, int), [], list[list[np.ndarray]]()
-        for still in multihost.share(self._stills):
-            truth = still.labels() if still.labels else None
-            prediction, scores = predicted(still, (still.frame(0) if truth is None else truth).shape[:2])
-            if truth is not None and prediction.labels is not None:
-                matrix += metrics.confusion(truth, prediction.labels, len(classes))
-            if still.depth and prediction.depth is not None:
-                guesses = {"abs_rel": prediction.depth, "constant_abs_rel": np.ones(1)}
-                scores |= {name: metrics.abs_rel(x, still.depth()) for name, x in guesses.items()}
-            rows.append(scores)
-            shown += [pictures.row(config, still, truth, prediction)] if len(shown) < config.test.pictures else []
-        rows = [row for part in multihost.gather(rows) for row in part]
-        scores = mean_scores(rows)
-        if not config.loss.weights.segmentation:
-            return Evaluation(scores, scores.get("constant_abs_rel"), pictures=pictures.sheets(shown))
-        matrix = np.sum(multihost.gather(matrix.tolist()), 0)
-        each = metrics.by_class(matrix)
-        cases: list = [
-            {"class": name, **{key: float(x[i]) for key, x in each.items()}} for i, name in enumerate(classes)
-        ]
-        baseline = metrics.label_scores(metrics.commonest_class(matrix))["miou"]
-        scores, details = metrics.label_scores(matrix) | scores, {"confusion": matrix.tolist()}
+    def _evaluate(self, predict: _Predict) -> Evaluation:
+        class_count = len(self._classes)
+        local_confusion = np.zeros((class_count, class_count), int)
+        local_scores = []
+        picture_rows: list[list[np.ndarray]] = []
+        for record in multihost.share(self._records):
+            true_labels = record.read_labels() if record.read_labels else None
+            size = record.read_frame(0).shape[:2] if true_labels is None else true_labels.shape
+            prediction, scores = predict(record, size)
+            if true_labels is not None and prediction.labels is not None:
+                local_confusion += metrics.confusion_matrix(true_labels, prediction.labels, class_count)
+            if record.read_depth and prediction.depth is not None:
+                scores |= metrics.depth_scores(prediction.depth, record.read_depth())
+            local_scores.append(scores)
+            if len(picture_rows) < self._max_pictures:
+                cell_size = self._sample_settings.size
+                picture_rows.append(draw_evaluation_row(record, true_labels, prediction, class_count, cell_size))
+
+        means = mean_scores([scores for process_scores in multihost.gather(local_scores) for scores in process_scores])
+        pictures = {"images": sheet(picture_rows)} if picture_rows else {}
+        if not self._settings.weights.segmentation:
+            return Evaluation(means, means.get("constant_abs_rel"), pictures=pictures)
+        confusion = np.sum(multihost.gather(local_confusion.tolist()), 0)
+        return self._segmentation_evaluation(confusion, means, pictures)
+
+    def _segmentation_evaluation(self, confusion: np.ndarray, other_scores: Scores, pictures: Pictures) -> Evaluation:
+        per_class = metrics.per_class_scores(confusion)
+        cases: list[Case] = []
+        for label, class_name in enumerate(self._classes):
+            class_scores = {name: float(values[label]) for name, values in per_class.items()}
+            cases.append({"class": class_name, **class_scores})
         return Evaluation(
-            scores,
-            baseline,
-            details=details,
-            pictures=pictures.sheets(shown),
+            scores=metrics.segmentation_scores(confusion) | other_scores,
+            baseline=metrics.segmentation_scores(metrics.majority_class_confusion(confusion))["miou"],
+            details={"confusion": confusion.tolist()},
+            pictures=pictures,
             cases=cases,
             badness=lambda case: -case["iou"],
         )
+
+
+def _forward(settings: LossSettings, variables: Variables, sample: Batch) -> tuple[ImageMaps, dict[str, Array]]:
+    batch = jax.tree.map(lambda array: array[None], sample)
+    outputs, poses = run_inference(settings.model, variables, *network_inputs(batch))
+    return first_image_maps(outputs), sample_terms(settings, batch, outputs, poses, noise_keys=None, axis=None)
+
+
+def _list_scorable_records(config: ConfigDict) -> list[ImageRecord]:
+    """Returns the held-out images that have what the main metric needs."""
+    weights = config.loss.weights
+    records = list_records(config.data, config.data.split)
+    if weights.segmentation:
+        records = labelled_records(records)
+        check_labels(config.data, records)
+    else:
+        records = [record.without_labels() for record in records if record.has_neighbours or not weights.mono]
+    if not records:
+        missing = "labels" if weights.segmentation else "neighbouring frames"
+        raise NothingToScore(f"No image of data.split={config.data.split} in {config.data.root} has {missing}.")
+    return records
+
+
+def _open_disparity_cache(config: ConfigDict, records: list[ImageRecord]) -> DisparityCache | None:
+    """Returns the cache that `loss_pseudo_depth` needs. If its weights are gone, only that score is left out."""
+    source = config.disparity.weights
+    if not (config.loss.weights.pseudo_depth and source and as_path(source).exists()):
+        return None
+    cache = DisparityCache(config)
+    if config.disparity.ahead:
+        cache.precompute(records, config.data.size)
+    return cache

@@ -1,103 +1,97 @@
-"""Pasting a part of each image onto the next one, and disturbing the result. Masks are bool (B, H, W)."""
+"""ClassMix and DepthMix, which paste a part of each image onto the next one in the batch.
 
-from collections.abc import Callable
+A mask is bool (B, H, W), and is true where an image keeps its own pixel.
+"""
+
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from ml_collections import ConfigDict
 
 from jaxtrain.nn.channels import class_sums
 
-BY_DEPTH = ("depthcomp", "depth", "depthhist")
-MASKS = ("none", "class", *BY_DEPTH)
-_GREY = np.array([0.299, 0.587, 0.114], np.float32)
-_BINS, _JITTER, _BLUR_REACH = 100, 0.25, 5  # Beyond that reach, the widest Gaussian is below 1e-5.
+DEPTH_MASKS = ("depthcomp", "depth", "depthhist")
+MASKS = ("none", "class", *DEPTH_MASKS)
+_HISTOGRAM_BINS = 100
 
 
-def following(x: Array, axis: str | None) -> Array:
-    """Each example's successor in a ring over all devices."""
-    devices = lax.axis_size(axis) if axis else 0
-    first = lax.ppermute(x[:1], axis, [((i + 1) % devices, i) for i in range(devices)]) if axis else x[:1]
-    return jnp.concatenate([x[1:], first])
+@dataclass(frozen=True)
+class MixSettings:
+    """The keys of the config's `mix` section that the loss depends on."""
+
+    mask: str
+    true_labels: bool
+    online_depth: bool
+    unmixed_too: bool
+    margin: float
+    foreground: tuple[float, float]
+    jitter: bool
+    blur: bool
 
 
-def mixed(mask: Array, x: Array, axis: str | None = None) -> Array:
-    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 3)), x, following(x, axis))
+def next_examples(batch: Array, axis: str | None) -> Array:
+    """Returns the batch rolled by one, so that each row holds its successor. The roll spans all devices of `axis`."""
+    wrapped_row = batch[:1]
+    if axis:
+        devices = lax.axis_size(axis)
+        to_previous_device = [((device + 1) % devices, device) for device in range(devices)]
+        wrapped_row = lax.ppermute(wrapped_row, axis, to_previous_device)
+    return jnp.concatenate([batch[1:], wrapped_row])
 
 
-def stretched(disparity: Array) -> Array:
-    """(B, H, W): each image's from 0 to 1."""
-    above = disparity - disparity.min((1, 2), keepdims=True)
-    return above / jnp.maximum(above.max((1, 2), keepdims=True), 1e-12)
+def mix_with_next(mask: Array, batch: Array, axis: str | None = None) -> Array:
+    """Returns each example, (B, H, W) or (B, H, W, C), where its mask is true, and the next example elsewhere."""
+    if batch.ndim == 4:
+        mask = mask.reshape(*mask.shape, 1)
+    return jnp.where(mask, batch, next_examples(batch, axis))
 
 
-def _drawn(keys: Array, low: Array | float, high: Array | float) -> Array:
-    """(B, 1, 1)."""
+def normalise_disparity(disparity: Array) -> Array:
+    """Min-max normalises each disparity map (B, H, W) to [0, 1]."""
+    above_minimum = disparity - disparity.min((1, 2), keepdims=True)
+    return above_minimum / jnp.maximum(above_minimum.max((1, 2), keepdims=True), 1e-12)
+
+
+def class_mask(labels: Array, class_count: int, keys: Array) -> Array:
+    """Returns ClassMix's mask: the pixels of a random half of the classes that are in each image (B, H, W)."""
+    is_present = class_sums(jnp.ones(labels.shape), labels, class_count) > 0
+    priorities = jax.vmap(lambda key: jax.random.uniform(key, (class_count,)))(keys)
+    ranks = jnp.where(is_present, priorities, 2).argsort().argsort()  # Absent classes rank last.
+    is_chosen = ranks < is_present.sum(1, keepdims=True) // 2
+
+    def look_up(image_choices: Array, image_labels: Array) -> Array:
+        return image_choices.at[image_labels].get(mode="fill", fill_value=False)  # Ignored pixels are never chosen.
+
+    return jax.vmap(look_up)(is_chosen, labels)
+
+
+def depth_mask(settings: MixSettings, disparity: Array, keys: Array, axis: str | None = None) -> Array:
+    """Returns the mask of each image's near pixels, from its disparity (B, H, W) in [0, 1], where 1 is nearest."""
+    if settings.mask == "depthcomp":
+        is_in_front = disparity >= next_examples(disparity, axis) - settings.margin
+        return is_in_front & (disparity >= _random_thresholds(keys, *settings.foreground))
+    if settings.mask == "depth":
+        return disparity >= _random_thresholds(keys, 0.1, 0.4)
+    log_disparity = jnp.log1p(disparity)
+    low, high = jax.vmap(_histogram_threshold_range)(log_disparity)
+    return log_disparity >= _random_thresholds(keys, low, high)
+
+
+def _random_thresholds(keys: Array, low: Array | float, high: Array | float) -> Array:
+    """Returns a uniform draw for each image, as (B, 1, 1)."""
     return (low + (high - low) * jax.vmap(jax.random.uniform)(keys))[:, None, None]
 
 
-def class_mask(labels: Array, classes: int, keys: Array) -> Array:
-    """A random half of the classes that each image has."""
-    present = class_sums(jnp.ones(labels.shape), labels, classes) > 0
-    ranks = jnp.where(present, jax.vmap(lambda key: jax.random.uniform(key, (classes,)))(keys), 2).argsort().argsort()
-    chosen = ranks < present.sum(1, keepdims=True) // 2
-    return jax.vmap(lambda own, where: own.at[where].get(mode="fill", fill_value=False))(chosen, labels)
+def _histogram_threshold_range(values: Array) -> tuple[Array, Array]:
+    """Returns the range of `depthhist`'s threshold for one image.
 
-
-def _histogram_range(values: Array) -> tuple[Array, Array]:
-    """From where 40% lie below, to the last dense bin but the top one."""
-    counts, edges = jnp.histogram(values, _BINS)
+    It starts at the bin of the 40th percentile, and ends after the highest bin, except the last, whose density is
+    above 1.5.
+    """
+    counts, edges = jnp.histogram(values, _HISTOGRAM_BINS)
     low = edges[jnp.argmax(counts.cumsum() > 0.4 * values.size)]
-    dense = (counts > 1.5 * values.size * jnp.diff(edges))[:-1]
-    return low, jnp.where(dense.any(), jnp.where(dense, edges[1:-1], -jnp.inf).max(), low)
-
-
-def depth_mask(settings: ConfigDict, disparity: Array, keys: Array, axis: str | None = None) -> Array:
-    """Disparity (B, H, W) is in [0, 1], and large is near."""
-    if settings.mask == "depthcomp":
-        nearer = disparity >= following(disparity, axis) - settings.margin
-        return nearer & (disparity >= _drawn(keys, *settings.foreground))
-    if settings.mask == "depth":
-        return disparity >= _drawn(keys, 0.1, 0.4)
-    return jnp.log1p(disparity) >= _drawn(keys, *jax.vmap(_histogram_range)(jnp.log1p(disparity)))
-
-
-def turned_hue(image: Array, turns: Array) -> Array:
-    """(..., 3), keeping HSV's saturation and value."""
-    (red, green, blue), top = jnp.unstack(image, axis=-1), image.max(-1)
-    span = top - image.min(-1)
-    sixths = jnp.select([top == red, top == green], [green - blue, blue - red + 2 * span], red - green + 4 * span)
-    place = ((sixths / jnp.maximum(span, 1e-12) + 6 * turns)[..., None] + np.array([5, 3, 1])) % 6
-    return top[..., None] - span[..., None] * jnp.minimum(place, 4 - place).clip(0, 1)
-
-
-def _jittered(image: Array, key: Array) -> Array:
-    brightness, contrast, saturation, hue = jax.random.uniform(key, (4,), minval=-_JITTER, maxval=_JITTER)
-    image = (image * (1 + brightness)).clip(0, 1)
-    image = (image + contrast * (image - (image @ _GREY).mean())).clip(0, 1)
-    return turned_hue((image + saturation * (image - (image @ _GREY)[..., None])).clip(0, 1), hue)
-
-
-def blurred(images: Array, sigma: Array) -> Array:
-    """The kernel spans about a tenth of each side."""
-    for axis in (1, 2):
-        side = images.shape[axis]
-        reach = min(side // 20, _BLUR_REACH)
-        taps = jax.nn.softmax(-(np.arange(-reach, reach + 1) ** 2) / (2 * sigma**2))
-        padded = jnp.pad(images, [(reach * (own == axis),) * 2 for own in range(4)], "reflect")
-        images = sum((tap * lax.slice_in_dim(padded, i, i + side, axis=axis) for i, tap in enumerate(taps)), 0 * images)
-    return images
-
-
-def disturbed(settings: ConfigDict, images: Array, keys: Array, shared_key: Array) -> Array:
-    """Whether to jitter and how to blur is decided for the whole batch."""
-    jitters, blurs, width = jax.random.uniform(shared_key, (3,))
-    changes: list[tuple[bool, Array, Callable]] = [
-        (settings.jitter, jitters < 0.8, lambda x: jax.vmap(_jittered)(x, keys)),
-        (settings.blur, blurs < 0.5, lambda x: blurred(x, 0.15 + width)),
-    ]
-    for enabled, chosen, change in changes:
-        images = lax.cond(chosen, change, lambda x: x, images) if enabled else images
-    return images
+    is_dense = (counts > 1.5 * values.size * jnp.diff(edges))[:-1]
+    has_dense_bin = is_dense.any()
+    highest_dense_edge = jnp.where(is_dense, edges[1:-1], -jnp.inf).max()
+    return low, jnp.where(has_dense_bin, highest_dense_edge, low)

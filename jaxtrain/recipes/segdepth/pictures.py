@@ -1,82 +1,114 @@
-"""Labels, disparity and mixing, one image to a row."""
+"""Pictures of labels, disparity and mixing, with one image in each row."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import cv2
 import jax
+import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxtrain.data.masks import VISIBLE_PALETTE
 from jaxtrain.engine.task import Batch, Context, Pictures
 from jaxtrain.recipes.segdepth.inference import Prediction
-from jaxtrain.recipes.segdepth.layouts import Still
-from jaxtrain.recipes.segdepth.model import infer
-from jaxtrain.recipes.segdepth.objective import Mix, mix_of, teachers_labels
+from jaxtrain.recipes.segdepth.layouts import ImageRecord
+from jaxtrain.recipes.segdepth.model import run_inference
+from jaxtrain.recipes.segdepth.objective import LossSettings, MixedBatch, mix_batch, teacher_pseudo_labels
 from jaxtrain.reports.drawing import sheet
 from jaxtrain.trees import Variables
 
-PALETTE = np.roll(VISIBLE_PALETTE, -1, 0)  # Every class has a colour of its own, and void is black.
+PALETTE = np.roll(VISIBLE_PALETTE, -1, 0)  # The roll moves black from class 0 to VOID.
 
 
-def coloured(labels: np.ndarray, classes: int) -> np.ndarray:
-    """Pixels of no class are black."""
-    return PALETTE[labels] * (labels < classes)[..., None]
+class BatchPictures:
+    """Draws training batches."""
+
+    def __init__(self, settings: LossSettings, max_rows: int):
+        self._class_count = settings.model.class_count
+        self._max_rows = max(max_rows, 1)
+        self._mix = jax.jit(partial(_mix_without_teacher, settings))
+
+    def preview(self, batch: Batch) -> Pictures:
+        """Draws each stream's images, with their labels and stored disparity."""
+        return {stream: self._draw_samples(samples) for stream, samples in batch.items()}
+
+    def __call__(self, variables: Variables, batch: Batch) -> Pictures:
+        """Draws the first stream, and the second stream's mixed images with their masks, labels and disparity."""
+        pictures = {"first": self._draw_samples(batch["first"])}
+        if "second" in batch:
+            mixed = jax.device_get(self._mix(variables, batch["second"]))
+            pictures["mixing"] = self._draw_mixed(mixed)
+        return pictures
+
+    def _draw_samples(self, samples: Batch) -> np.ndarray:
+        columns = [np.asarray(samples["image"])]
+        if "labels" in samples:
+            columns.append(_colour_labels(samples["labels"], self._class_count))
+        if "disparity" in samples:
+            columns.append(np.stack([_colour_disparity(disparity) for disparity in samples["disparity"]]))
+        return self._draw_columns(columns)
+
+    def _draw_mixed(self, mixed: MixedBatch) -> np.ndarray:
+        columns = [
+            _to_uint8(np.asarray(mixed.images)),
+            _to_uint8(np.asarray(mixed.mask)[..., None].repeat(3, -1)),
+            _colour_labels(np.asarray(mixed.targets.labels), self._class_count),
+        ]
+        if mixed.disparity is not None:
+            columns.append(np.stack([_colour_disparity(disparity) for disparity in np.asarray(mixed.disparity)]))
+        return self._draw_columns(columns)
+
+    def _draw_columns(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        rows = list(zip(*columns, strict=True))
+        return sheet(rows[: self._max_rows])
 
 
-def shaded(disparity: np.ndarray) -> np.ndarray:
-    """Near is bright."""
-    low, high = np.percentile(disparity := np.nan_to_num(disparity), [1, 99])
+def draw_prediction(prediction: Prediction, class_count: int) -> list[np.ndarray]:
+    """Returns an RGB image of the labels and one of the depth, where the prediction has them."""
+    images = []
+    if prediction.labels is not None:
+        images.append(_colour_labels(prediction.labels, class_count))
+    if prediction.depth is not None:
+        images.append(_colour_disparity(1 / prediction.depth))
+    return images
+
+
+def draw_evaluation_row(
+    record: ImageRecord, true_labels: np.ndarray | None, prediction: Prediction, class_count: int, size: Sequence[int]
+) -> list[np.ndarray]:
+    """Returns RGB cells at `size`: the image, its ground truth, and the prediction."""
+    true_depth = record.read_depth() if record.read_depth and prediction.depth is not None else None
+    cells = [
+        record.read_frame(0),
+        *draw_prediction(Prediction(true_labels, true_depth), class_count),
+        *draw_prediction(prediction, class_count),
+    ]
+    return [cv2.resize(cell, size[::-1], interpolation=cv2.INTER_AREA) for cell in cells]
+
+
+def _mix_without_teacher(settings: LossSettings, variables: Variables, samples: Batch) -> MixedBatch:
+    """Mixes a batch as training does, but with fixed keys, and with the given variables in the teacher's place."""
+    keys = jax.random.split(jax.random.key(0), len(samples["image"]))
+    context = Context(jnp.int32(0), keys, shared_key=jax.random.key(1))
+    outputs = None
+    if settings.mix.online_depth:
+        outputs, _ = run_inference(settings.model, variables, samples["image"] / 255)
+    targets = teacher_pseudo_labels(settings, variables, samples, context)
+    return mix_batch(settings, samples, targets, outputs, context)
+
+
+def _colour_labels(labels: np.ndarray, class_count: int) -> np.ndarray:
+    """Returns RGB (..., 3) for labels (...). Ignored pixels are black."""
+    return PALETTE[labels] * (labels < class_count)[..., None]
+
+
+def _colour_disparity(disparity: np.ndarray) -> np.ndarray:
+    """Returns RGB (H, W, 3), in which near is bright."""
+    disparity = np.nan_to_num(disparity)
+    low, high = np.percentile(disparity, [1, 99])
     levels = 255 * ((disparity - low) / max(high - low, 1e-12)).clip(0, 1)
     return cv2.applyColorMap(levels.astype(np.uint8), cv2.COLORMAP_MAGMA)[..., ::-1]
 
 
-def of_prediction(config: ConfigDict, prediction: Prediction) -> list[np.ndarray]:
-    labels = [] if prediction.labels is None else [coloured(prediction.labels, len(config.data.classes))]
-    return labels + ([] if prediction.depth is None else [shaded(1 / prediction.depth)])
-
-
-def row(config: ConfigDict, still: Still, truth: np.ndarray | None, prediction: Prediction) -> list[np.ndarray]:
-    """The image, what is known of it, and the prediction."""
-    known = Prediction(truth, still.depth() if still.depth and prediction.depth is not None else None)
-    cells = [still.frame(0), *of_prediction(config, known), *of_prediction(config, prediction)]
-    return [cv2.resize(cell, config.data.size[::-1], interpolation=cv2.INTER_AREA) for cell in cells]
-
-
-def sheets(rows: Sequence[Sequence[np.ndarray]]) -> Pictures:
-    return {"images": sheet(rows)} if rows else {}
-
-
-def preview(config: ConfigDict, batch: Batch) -> Pictures:
-    """Each stream's images with their labels and stored disparity."""
-    classes = len(config.data.classes)
-    draw: dict = {"image": np.asarray, "labels": partial(coloured, classes=classes), "disparity": shaded}
-    columns = {name: [map(draw[key], x[key]) for key in draw if key in x] for name, x in batch.items()}
-    return {name: sheet(list(zip(*own, strict=True))[: config.test.pictures or 1]) for name, own in columns.items()}
-
-
-def _mix(config: ConfigDict, variables: Variables, sample: Batch) -> Mix:
-    """The student stands in for the teacher."""
-    context = Context(np.int32(0), jax.random.split(jax.random.key(0), len(sample["image"])), jax.random.key(1))  # type: ignore[arg-type]
-    online = infer(config, variables, sample["image"] / 255)[0] if config.mix.online_depth else None
-    return mix_of(config, sample, *teachers_labels(config, variables, sample, context), online, context)
-
-
-class OfBatch:
-    """The first stream, and the second one's mixed image, mask, labels and disparity."""
-
-    def __init__(self, config: ConfigDict):
-        self._config, self._mix = config, jax.jit(partial(_mix, config))
-
-    def __call__(self, variables: Variables, batch: Batch) -> Pictures:
-        pictures, classes = preview(self._config, {"first": batch["first"]}), len(self._config.data.classes)
-        if "second" in batch:
-            mix = jax.device_get(self._mix(variables, batch["second"]))
-            images, masks = (
-                (255 * np.nan_to_num(x)).astype(np.uint8) for x in (mix.images, mix.mask[..., None].repeat(3, -1))
-            )
-            columns = [images, masks, coloured(mix.labels, classes)]
-            columns += [] if mix.disparity is None else [[*map(shaded, mix.disparity)]]
-            pictures["mixing"] = sheet(list(zip(*columns, strict=True))[: self._config.test.pictures or 1])
-        return pictures
+def _to_uint8(images: np.ndarray) -> np.ndarray:
+    return (255 * np.nan_to_num(images)).astype(np.uint8)

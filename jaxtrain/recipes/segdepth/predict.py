@@ -1,7 +1,6 @@
-"""Labels and depth for pictures, a video or a split."""
+"""Writes predicted labels and depth for pictures, a video, or a split of the data."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,44 +13,57 @@ from jaxtrain.data.masks import write_mask
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.segdepth import pictures
 from jaxtrain.recipes.segdepth.inference import Prediction, Predictor
-from jaxtrain.recipes.segdepth.layouts import list_stills
+from jaxtrain.recipes.segdepth.layouts import list_records
+from jaxtrain.recipes.segdepth.pictures import PALETTE, draw_prediction
 from jaxtrain.trees import Variables
 
-_VIDEO, _SHOWN_SIDE = "side_by_side.mp4", 1024
-_Images = Iterator[tuple[str, np.ndarray]]
+_COMPARISON_FILE = "side_by_side.mp4"
+_MAX_COMPARISON_SIDE = 1024
+_NamedImages = Iterator[tuple[str, np.ndarray]]
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
+    """Writes each image's labels and depth, and shows them beside it in a picture or, for a video, in a video."""
     request.refuse_mask()
-    source, output, predictor, writer = request.input, request.output, Predictor(config, variables), None
+    source = request.input
     request.destination.refuse_inside(source)
-    with ExitStack() as stack:
-        if source is None:
-            images: _Images = ((x.name, x.frame(0)) for x in list_stills(config.data, config.data.split))
-        elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
-            images = _pictures(source)
-        else:
-            request.destination.require_free([_VIDEO])
-            video = open_footage(source)
-            images = ((video.stem(time), frame) for time, frame in enumerate(video.frames))
-            writer = stack.enter_context(VideoWriter(output / _VIDEO, video.rate))
+    predictor = Predictor(config, variables)
+    class_count = len(config.data.classes)
+
+    def save_and_draw(name: str, image: np.ndarray) -> np.ndarray:
+        prediction = predictor(image)
+        _save_prediction(request.output, name, prediction)
+        cells = [image, *draw_prediction(prediction, class_count)]
+        return np.hstack([shrunk(cell, _MAX_COMPARISON_SIDE) for cell in cells])
+
+    if source and not source.is_dir() and source.suffix.lower() not in PICTURE_SUFFIXES:
+        request.destination.require_free([_COMPARISON_FILE])
+        video = open_footage(source)
+        with VideoWriter(request.output / _COMPARISON_FILE, video.rate) as writer:
+            for time, frame in tqdm(enumerate(video.frames), unit="image", disable=None):
+                writer.write(save_and_draw(video.stem(time), frame))
+    else:
+        images = _read_pictures(source) if source else _read_split(config.data)
         for name, image in tqdm(images, unit="image", disable=None):
-            _save(output, name, prediction := predictor(image))
-            shown = np.hstack([shrunk(x, _SHOWN_SIDE) for x in (image, *pictures.of_prediction(config, prediction))])
-            writer.write(shown) if writer else write_picture(output / "pictures" / f"{name}.jpg", shown)
+            write_picture(request.output / "pictures" / f"{name}.jpg", save_and_draw(name, image))
 
 
-def _pictures(source: Path) -> _Images:
-    if not (files := by_stem(source) if source.is_dir() else {source.stem: source}):
+def _read_split(data: ConfigDict) -> _NamedImages:
+    return ((record.name, record.read_frame(0)) for record in list_records(data, data.split))
+
+
+def _read_pictures(source: Path) -> _NamedImages:
+    files = by_stem(source) if source.is_dir() else {source.stem: source}
+    if not files:
         raise UsageError(f"--input={source} holds no pictures.")
     return ((name, read_frame(file, side=PHOTO_SIDE)) for name, file in files.items())
 
 
-def _save(output: Path, name: str, prediction: Prediction) -> None:
+def _save_prediction(output: Path, name: str, prediction: Prediction) -> None:
     if prediction.labels is not None:
-        write_mask(output / "labels" / f"{name}.png", prediction.labels, pictures.PALETTE)
+        write_mask(output / "labels" / f"{name}.png", prediction.labels, PALETTE)
     if prediction.depth is not None:
-        (path := output / "depth" / f"{name}.npy").parent.mkdir(parents=True, exist_ok=True)
+        path = output / "depth" / f"{name}.npy"
+        path.parent.mkdir(parents=True, exist_ok=True)
         np.save(path, prediction.depth)

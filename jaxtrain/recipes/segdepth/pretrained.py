@@ -1,4 +1,4 @@
-"""Where each group's first weights come from."""
+"""Loads each parameter group's initial weights, from ImageNet or from an earlier stage."""
 
 from functools import partial
 
@@ -8,56 +8,83 @@ from ml_collections import ConfigDict
 
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import as_path
-from jaxtrain.recipes.segdepth.model import random_variables
+from jaxtrain.recipes.segdepth.model import ModelSettings, init_variables
 from jaxtrain.trees import Tensors, Variables, named_leaves
 from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, refuse_extra_tensors, to_torch, torch_name
 
-
-def _taken(shapes: Variables, prefix: str, tensors: Tensors, origin: str) -> Variables:
-    """All variables whose tensors' names start so, by dotted name."""
-    wanted = {name: leaf for name, leaf in named_leaves(shapes).items() if torch_name(name).startswith(prefix)}
-    if not wanted:
-        raise UsageError(f"This model has no {prefix.rstrip('.')} to take from {origin}. Pass it as --weights.")
-    refuse_extra_tensors(wanted, {x: tensors[x] for x in tensors if x.startswith(prefix) and ".fc." not in x}, origin)
-    return from_torch(wanted, tensors, origin)
-
-
-def _hub(config: ConfigDict, key: str) -> Tensors:
-    return read_pretrained(config[key], key, f"Download its model.safetensors yourself and pass --config.{key}=FILE.")
-
-
-def _imagenet(config: ConfigDict, shapes: Variables) -> Variables:
-    """The frozen encoder of the feature distance."""
-    origin = f"model.pretrained={config.model.pretrained}"
-    return {"fixed": {"imagenet": from_torch(shapes["fixed"]["imagenet"], _hub(config, "model.pretrained"), origin)}}
+_OPTIONAL_GROUPS = {"depth", "segmentation", "pose", "imagenet"}
 
 
 def pretrained_variables(config: ConfigDict, shapes: Variables) -> Variables:
-    given, model = _imagenet(config, shapes) if "fixed" in shapes else {}, config.model
+    """Returns the part of the variables that the `pretrained` keys and `model.load` provide. The latter wins."""
+    model = config.model
+    variables: Variables = {}
+    if "fixed" in shapes:
+        variables |= _load_imagenet_encoder(config, shapes)
     if model.pretrained and not model.load.encoder:
-        tensors = {f"encoder.{name}": x for name, x in _hub(config, "model.pretrained").items()}
-        given |= _taken(shapes, "encoder.", tensors, f"model.pretrained={model.pretrained}")
+        variables |= _load_encoder(config, shapes)
     if model.pose.pretrained and "pose" in shapes["params"] and not model.load.pose:
-        tensors, frames = _hub(config, "model.pose.pretrained"), 3 if model.pose.frames == "all" else 2
-        tensors["conv1.weight"] = np.tile(tensors["conv1.weight"], (1, frames, 1, 1)) / frames
-        tensors = {f"pose.encoder.{name}": x for name, x in tensors.items()}
-        given |= _taken(shapes, "pose.encoder.", tensors, f"model.pose.pretrained={model.pose.pretrained}")
+        variables |= _load_pose_encoder(config, shapes)
     for group, source in model.load.items():
-        given |= _taken(shapes, f"{group}.", *Weights(as_path(source)).read()) if source else {}
-    return given
+        if source:
+            tensors, origin = Weights(as_path(source)).read()
+            variables |= _load_under_prefix(shapes, f"{group}.", tensors, origin)
+    return variables
 
 
 def adapt_tensors(config: ConfigDict, tensors: Tensors) -> Tensors:
-    """A stage takes the groups that it has from the one before, and lets the others go."""
-    shapes, model = jax.eval_shape(partial(random_variables, config), jax.random.key(0)), config.model
-    groups = {torch_name(name).partition(".")[0] for name in named_leaves(shapes)}
-    present = {name.partition(".")[0] for name in tensors}
-    if model.from_depth and "segmentation" in groups - present:
-        decoder = {name: x for name, x in tensors.items() if name.startswith("depth.decoder.")}
-        tensors = tensors | {name.replace("depth", "segmentation", 1): x for name, x in decoder.items()}
-    if "imagenet" in groups - present:
-        tensors = tensors | to_torch(_imagenet(config, shapes))
-    unused = {"depth", "segmentation", "pose", "imagenet"} - groups
-    return {name: x for name, x in tensors.items() if name.partition(".")[0] not in unused}
+    """Adapts an earlier stage's tensors to this stage: adds the groups that can be derived, and drops unused ones."""
+    shapes = jax.eval_shape(partial(init_variables, ModelSettings.from_config(config)), jax.random.key(0))
+    model_groups = {_group_of(torch_name(name)) for name in named_leaves(shapes)}
+    missing_groups = model_groups - {_group_of(name) for name in tensors}
+    if config.model.from_depth and "segmentation" in missing_groups:
+        depth_decoder = {name: tensor for name, tensor in tensors.items() if name.startswith("depth.decoder.")}
+        tensors = tensors | {name.replace("depth", "segmentation", 1): tensor for name, tensor in depth_decoder.items()}
+    if "imagenet" in missing_groups:
+        tensors = tensors | to_torch(_load_imagenet_encoder(config, shapes))
+    unused_groups = _OPTIONAL_GROUPS - model_groups
+    return {name: tensor for name, tensor in tensors.items() if _group_of(name) not in unused_groups}
+
+
+def _group_of(tensor_name: str) -> str:
+    return tensor_name.partition(".")[0]
+
+
+def _read_pretrained(config: ConfigDict, key: str) -> tuple[Tensors, str]:
+    """Returns the tensors that a config key names, and how messages should refer to them."""
+    advice = f"Download its model.safetensors yourself and pass --config.{key}=FILE."
+    return read_pretrained(config[key], key, advice), f"{key}={config[key]}"
+
+
+def _load_imagenet_encoder(config: ConfigDict, shapes: Variables) -> Variables:
+    """Loads the frozen encoder that the feature distance is measured to."""
+    tensors, origin = _read_pretrained(config, "model.pretrained")
+    return {"fixed": {"imagenet": from_torch(shapes["fixed"]["imagenet"], tensors, origin)}}
+
+
+def _load_encoder(config: ConfigDict, shapes: Variables) -> Variables:
+    tensors, origin = _read_pretrained(config, "model.pretrained")
+    tensors = {f"encoder.{name}": tensor for name, tensor in tensors.items()}
+    return _load_under_prefix(shapes, "encoder.", tensors, origin)
+
+
+def _load_pose_encoder(config: ConfigDict, shapes: Variables) -> Variables:
+    tensors, origin = _read_pretrained(config, "model.pose.pretrained")
+    # The first convolution reads several stacked frames, so it is initialised to respond to their mean.
+    frame_count = 3 if config.model.pose.frames == "all" else 2
+    tensors["conv1.weight"] = np.tile(tensors["conv1.weight"], (1, frame_count, 1, 1)) / frame_count
+    tensors = {f"pose.encoder.{name}": tensor for name, tensor in tensors.items()}
+    return _load_under_prefix(shapes, "pose.encoder.", tensors, origin)
+
+
+def _load_under_prefix(shapes: Variables, prefix: str, tensors: Tensors, origin: str) -> Variables:
+    """Loads every variable whose tensor's name starts with the prefix, and returns them by dotted name."""
+    wanted = {name: shape for name, shape in named_leaves(shapes).items() if torch_name(name).startswith(prefix)}
+    if not wanted:
+        raise UsageError(f"This model has no {prefix.rstrip('.')} to take from {origin}. Pass it as --weights.")
+    # An ImageNet file's classifier, `fc`, is expected to be left over.
+    offered = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix) and ".fc." not in name}
+    refuse_extra_tensors(wanted, offered, origin)
+    return from_torch(wanted, tensors, origin)

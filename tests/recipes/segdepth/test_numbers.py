@@ -10,10 +10,11 @@ from scipy.ndimage import gaussian_filter, uniform_filter
 from skimage.color import hsv2rgb, rgb2hsv
 
 import jaxtrain
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.recipes.segdepth import geometry, losses, metrics, mixing, monodepth
-from jaxtrain.recipes.segdepth.model import infer
+from jaxtrain.recipes.segdepth import augment, geometry, losses, metrics, mixing, monodepth
+from jaxtrain.recipes.segdepth.model import ModelSettings, run_inference
 from tests.support import reference
 
 DEPTH, LABELS = reference("segdepth/monodepth.npz"), reference("segdepth/segmentation.npz")
@@ -25,42 +26,40 @@ KEYS = jax.random.split(jax.random.key(0), 2)
 close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
-def published(section, **overrides):
+def published(kind, section, **overrides):
     settings = {f"{section}.{key}": x for key, x in overrides.items()}
-    return jaxtrain.load_config("segdepth:published,depth1", settings)[section]
+    return settings_from(kind, jaxtrain.load_config("segdepth:published,depth1", settings)[section])
 
 
 def motions(learned):
     poses = {side: jnp.hstack([learned[f"axisangle_{side}"], learned[f"translation_{side}"]]) for side in SIDES}
-    return jnp.stack([geometry.rigid_motion(pose, side == "prev") for side, pose in poses.items()], 1)
+    return jnp.stack([geometry.pose_matrix(pose, side == "prev") for side, pose in poses.items()], 1)
 
 
 def by_scale(learned, **options):
     disparities = [learned[f"disp_s{scale}"] for scale in range(4)]
-    settings = published("loss.mono", **options)
+    settings = published(monodepth.MonodepthSettings, "loss.mono", **options)
     return monodepth.losses_by_scale(settings, disparities, PYRAMID, NEIGHBOURS, CAMERA, motions(learned))
 
 
 def test_each_step_of_the_depth_loss():
     @jax.jit
     def steps(learned):
-        depth, moves = geometry.as_depth(learned["disp_s0"], (0.1, 100)), motions(learned)
-        points, warped = (
-            geometry.points_at(depth, CAMERA),
-            monodepth.warped_neighbours(depth, NEIGHBOURS, CAMERA, moves),
-        )
+        depth, moves = geometry.disparity_to_depth(learned["disp_s0"], (0.1, 100)), motions(learned)
+        points = geometry.backproject(depth, CAMERA)
+        warped = monodepth.warp_neighbours(depth, NEIGHBOURS, CAMERA, moves)
         errors, unmoved = (monodepth.photometric_error(x, PYRAMID[0][:, None]) for x in (warped, NEIGHBOURS))
-        found = {"depth_s0": depth, "points_s0": points, "automask_s0": errors.min(1) < unmoved.min(1)}
+        actual = {"depth_s0": depth, "points_s0": points, "automask_s0": errors.min(1) < unmoved.min(1)}
         for i, side in enumerate(SIDES):
-            grid = geometry.projected(points, CAMERA, moves[:, i]) / np.array([23.5, 15.5]) - 1
-            found |= {f"T_{side}": moves[:, i], f"grid_{side}_s0": grid, f"warped_{side}_s0": warped[:, i]}
-            found[f"photo_{side}_s0"] = errors[:, i, ..., None]
-        rough = [monodepth.smoothness(learned[f"disp_s{scale}"], image) for scale, image in enumerate(PYRAMID)]
-        return found | {"smooth_per_scale": rough, "loss_per_scale": by_scale(learned)}
+            grid = geometry.project(points, CAMERA, moves[:, i]) / np.array([23.5, 15.5]) - 1
+            actual |= {f"T_{side}": moves[:, i], f"grid_{side}_s0": grid, f"warped_{side}_s0": warped[:, i]}
+            actual[f"photo_{side}_s0"] = errors[:, i, ..., None]
+        penalties = [monodepth.smoothness_loss(learned[f"disp_s{scale}"], image) for scale, image in enumerate(PYRAMID)]
+        return actual | {"smooth_per_scale": penalties, "loss_per_scale": by_scale(learned)}
 
-    for name, found in steps(LEARNED).items():
+    for name, actual in steps(LEARNED).items():
         # The original's float32 variances are themselves up to 2.1e-5 from exact. The next test is exact.
-        close(found, DEPTH[name], err_msg=name, atol=3e-5 if name.startswith("photo") else 1e-5)
+        close(actual, DEPTH[name], err_msg=name, atol=3e-5 if name.startswith("photo") else 1e-5)
 
 
 @pytest.mark.parametrize("side", SIDES)
@@ -100,9 +99,9 @@ def test_berhu():
 def test_what_is_zero_has_finite_gradients():
     x, ignored = LABELS["student_logits"], np.full((2, 20, 24), 255)
 
-    def total(own):
-        terms = losses.berhu(own, x, 1), losses.feature_distance(own, x), losses.cross_entropy([own], ignored)
-        return sum(terms) + geometry.rigid_motion((own - x)[0, 0, :6, 0])[0, 1]
+    def total(logits):
+        terms = losses.berhu(logits, x, 1), losses.feature_distance(logits, x), losses.cross_entropy([logits], ignored)
+        return sum(terms) + geometry.pose_matrix((logits - x)[0, 0, :6, 0])[0, 1]
 
     value, gradient = jax.jit(jax.value_and_grad(total))(x)
     assert value == pytest.approx(0, abs=1e-5)
@@ -110,19 +109,21 @@ def test_what_is_zero_has_finite_gradients():
 
 
 def test_cross_entropy():
-    of = jax.jit(lambda *logits: losses.cross_entropy(logits, LABELS["labels"]))
-    close(of(LABELS["student_logits"]), LABELS["ce"])
-    close(of(LABELS["student_logits"], LABELS["small_logits"]), (LABELS["ce"] + LABELS["ce_small"]) / 2)
+    loss = jax.jit(lambda *logits: losses.cross_entropy(logits, LABELS["labels"]))
+    close(loss(LABELS["student_logits"]), LABELS["ce"])
+    close(loss(LABELS["student_logits"], LABELS["small_logits"]), (LABELS["ce"] + LABELS["ce_small"]) / 2)
 
 
 def test_depthmix_and_the_pseudo_label_loss():
     disparity = LABELS["disparity"][..., 0]
     for name, least in (("depthcomp_mask_ft04", 0.4), ("depthcomp_mask", 0.0)):
-        mask = mixing.depth_mask(published("mix", mask="depthcomp", foreground=[least] * 2), disparity, KEYS)
+        mask = mixing.depth_mask(
+            published(mixing.MixSettings, "mix", mask="depthcomp", foreground=[least] * 2), disparity, KEYS
+        )
         np.testing.assert_array_equal(mask, LABELS[name])
-    close(mixing.mixed(mask, LABELS["images"]), LABELS["mixed_images"])
-    close(mixing.mixed(mask, LABELS["teacher_probs"]), LABELS["mixed_probs"])
-    labels, top = (mixing.mixed(mask, x) for x in jax.jit(losses.pseudo_labels)(LABELS["teacher_probs"]))
+    close(mixing.mix_with_next(mask, LABELS["images"]), LABELS["mixed_images"])
+    close(mixing.mix_with_next(mask, LABELS["teacher_probs"]), LABELS["mixed_probs"])
+    labels, top = (mixing.mix_with_next(mask, x) for x in jax.jit(losses.pseudo_labels)(LABELS["teacher_probs"]))
     np.testing.assert_array_equal(labels, LABELS["pseudo_label"].clip(0, 5))
     close((top >= 0.968).mean(), LABELS["confident_share"])
     value, gradient = jax.jit(jax.value_and_grad(losses.pseudo_label_loss))(
@@ -144,42 +145,42 @@ def test_the_threshold_masks_stay_in_their_ranges():
     ramp = np.linspace(0, 1, 1000, dtype=np.float32).reshape(1, 20, 50) ** 3
     keys, disparity = jax.random.split(jax.random.key(0), 200), ramp.repeat(200, 0)
     density, edges = np.histogram(np.log1p(ramp), 100, density=True)
-    low, high = (
-        edges[np.argmax(density.cumsum() / density.sum() > 0.4)],
-        edges[np.flatnonzero(density[:-1] > 1.5)[-1] + 1],
-    )
+    low = edges[np.argmax(density.cumsum() / density.sum() > 0.4)]
+    high = edges[np.flatnonzero(density[:-1] > 1.5)[-1] + 1]
     for mask, ends in (("depth", (0.1, 0.4)), ("depthhist", np.expm1([low, high]))):
-        masks = jax.jit(partial(mixing.depth_mask, published("mix", mask=mask)))(disparity, keys)
+        masks = jax.jit(partial(mixing.depth_mask, published(mixing.MixSettings, "mix", mask=mask)))(disparity, keys)
         thresholds = np.where(masks, disparity, 1).min((1, 2))
         close([thresholds.min(), thresholds.max()], ends, atol=0.01)
 
 
 def test_the_ring_of_images_spans_the_devices():
     x = np.arange(6).reshape(2, 3)
-    np.testing.assert_array_equal(jax.vmap(lambda x: mixing.following(x, "d"), axis_name="d")(x), (x + 1) % 6)
+    np.testing.assert_array_equal(jax.vmap(lambda x: mixing.next_examples(x, "d"), axis_name="d")(x), (x + 1) % 6)
 
 
 @given(st.floats(-0.25, 0.25), st.floats(0.15, 1.15))
 def test_hue_and_blur_are_those_of_scipy(turns, sigma):
     image = np.tile(LABELS["images"][0], (3, 3, 1))
-    close(jax.jit(mixing.turned_hue)(image, turns), hsv2rgb((rgb2hsv(image) + [turns, 0, 0]) % [1, 2, 2]), atol=1e-4)  # noqa: RUF005
+    close(jax.jit(augment.rotate_hue)(image, turns), hsv2rgb((rgb2hsv(image) + [turns, 0, 0]) % [1, 2, 2]), atol=1e-4)  # noqa: RUF005
     expected = gaussian_filter(image, sigma, mode="mirror", radius=3, axes=(0, 1))
-    close(jax.jit(mixing.blurred)(image[None], sigma)[0], expected)
+    close(jax.jit(augment.gaussian_blur)(image[None], sigma)[0], expected)
 
 
 def test_the_scores():
-    matrix = metrics.confusion(LABELS["labels"], LABELS["prediction"], 5)
+    matrix = metrics.confusion_matrix(LABELS["labels"], LABELS["prediction"], 5)
     np.testing.assert_array_equal(matrix, LABELS["confusion"])
-    close(metrics.by_class(matrix)["iou"], LABELS["class_iou"])
-    scores = metrics.label_scores(matrix)
+    close(metrics.per_class_scores(matrix)["iou"], LABELS["class_iou"])
+    scores = metrics.segmentation_scores(matrix)
     close([scores[name] for name in ("accuracy", "class_accuracy", "weighted_iou", "miou")], LABELS["scores"])
 
 
 def test_the_published_decoder_and_its_maps_at_any_size():
     config = jaxtrain.load_config("segdepth:published,depth1")
     shapes = variable_shapes(unresolved_task(config))
-    own = [x for name, x in shapes["params"].items() if name.startswith("depth.")]
-    assert sum(x.size for x in jax.tree.leaves(own)) == 22_066_628
-    outputs, _ = jax.eval_shape(partial(infer, config), shapes, np.zeros((1, 50, 70, 3), np.float32))
+    depth_params = [x for name, x in shapes["params"].items() if name.startswith("depth.")]
+    assert sum(x.size for x in jax.tree.leaves(depth_params)) == 22_066_628
+    outputs, _ = jax.eval_shape(
+        partial(run_inference, ModelSettings.from_config(config)), shapes, np.zeros((1, 50, 70, 3), np.float32)
+    )
     assert outputs.features.shape == (1, 4, 5, 2048)
     assert [x.shape[1:3] for x in outputs.disparities] == [(50, 70), (25, 35), (13, 18), (7, 9)]

@@ -14,7 +14,7 @@ from jaxtrain.data.video_files import VideoFile
 from jaxtrain.engine.build import build, make_loader, unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.backbones.resnet import ResNet
-from jaxtrain.recipes.segdepth.data import Streams
+from jaxtrain.recipes.segdepth.data import TrainingStreams
 from jaxtrain.recipes.segdepth.pretrained import adapt_tensors, pretrained_variables
 from jaxtrain.weights.files import read_metadata, serialise
 from jaxtrain.weights.torch_layout import to_torch
@@ -62,10 +62,10 @@ def test_each_group_loads_on_its_own(depth, imagenet, tmp_path):
     config = config_of(
         "depth1", {"model.load.depth": f"{tmp_path}/depth.safetensors", "model.pose.pretrained": str(imagenet)}
     )
-    given = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
-    np.testing.assert_equal({name: x for name, x in given.items() if not name.startswith("pose.encoder.")}, decoder)
+    loaded = to_torch(pretrained_variables(config, variable_shapes(unresolved_task(config))))
+    np.testing.assert_equal({name: x for name, x in loaded.items() if not name.startswith("pose.encoder.")}, decoder)
     stem = safetensors.numpy.load_file(imagenet)["conv1.weight"]
-    np.testing.assert_allclose(given["pose.encoder.conv1.weight"], np.hstack([stem, stem]) / 2)
+    np.testing.assert_allclose(loaded["pose.encoder.conv1.weight"], np.hstack([stem, stem]) / 2)
 
 
 def test_transfer_starts_its_decoder_from_depths(depth, tmp_path):
@@ -82,7 +82,7 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
             "disparity.cache": f"{tmp_path}/cache",
             "loss.weights.pseudo_depth": 1.0,
         }
-        Streams(config := config_of("depthmix", settings | {"model.depth": True, "mix.mask": "depthhist"}))
+        TrainingStreams(config := config_of("depthmix", settings | {"model.depth": True, "mix.mask": "depthhist"}))
         return config, {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*/*.png")}
 
     tensors = exported(depth, same := tmp_path / "same.safetensors")
