@@ -12,52 +12,58 @@ from jaxtrain.data.labelled.settings import data_settings
 
 def defaults() -> ConfigDict:
     config = base_config()
-    config.task = "jaxtrain.recipes.classify.task:make_task"
-    config.batch_size, config.history = 64, True
+    config.update(task="jaxtrain.recipes.classify.task:make_task", batch_size=64, history=True)
     config.model = dict(
-        name="resnet20",  # Or `file.py:function` that builds a backbone.
-        pretrained="",  # A hub name or a file.
-        init="own",  # Of the kernels: own, xavier, he, lecun or orthogonal.
-        dropout=0.0,  # Before the last layer.
-        shared_bn=True,  # BatchNorm takes its statistics over all devices.
-        train_outputs=[],  # Each a `file.py:function` that the outputs go through in training,
-        test_outputs=[],  # or in evaluation and prediction.
+        name="resnet20",  # The backbone: a ResNet such as resnet18, or a `file.py:function` that builds one.
+        pretrained="",  # A hub name or a file with weights to fine-tune; empty trains from scratch.
+        init="own",  # The kernels' initialiser: own (each layer's default), xavier, he, lecun or orthogonal.
+        dropout=0.0,  # The dropout rate before the last layer.
+        shared_bn=True,  # Whether BatchNorm is synchronised across devices.
+        train_outputs=[],  # Functions (`file.py:function`) that transform the outputs in training.
+        test_outputs=[],  # Functions (`file.py:function`) that transform the outputs in evaluation and prediction.
     )
-    config.loss = dict(name="auto", smoothing=0.0)  # `auto` follows `data.kind`; `smoothing` is of the labels.
+    config.loss = dict(
+        # The loss: cross_entropy, binary_cross_entropy, mse, l1, huber, `file.py:function`, or auto to choose by
+        # `data.kind`.
+        name="auto",
+        smoothing=0.0,  # The amount of label smoothing.
+    )
     config.mix = dict(
-        mixup=0.0,  # The alpha of the Beta distribution that the share is drawn from, usually 1; 0: off.
-        cutmix=0.0,  # Likewise.
-        chance=1.0,  # The chance of any mixing.
-        switch=0.5,  # The chance of CutMix when both are on.
-        mode="batch",  # What gets a share of its own: each batch, pair or element.
+        mixup=0.0,  # Mixup draws its ratio from Beta(alpha, alpha) with this alpha, usually 1; 0 turns Mixup off.
+        cutmix=0.0,  # CutMix draws its ratio from Beta(alpha, alpha) with this alpha, usually 1; 0 turns CutMix off.
+        chance=1.0,  # The probability of applying Mixup or CutMix.
+        switch=0.5,  # The probability of choosing CutMix when Mixup is on too.
+        mode="batch",  # Whether the mixing is drawn once per batch, per pair or per element.
     )
     config.data.update(data_settings())
     config.test = dict(
-        batch_size=100,  # In evaluation and prediction.
-        metrics=[],  # The first decides the best checkpoint; empty: accuracy and macro_f1, or mae and rmse.
-        errors=[],  # Those of your own metrics that should fall.
-        batch_statistics=False,  # BatchNorm uses the batch's statistics instead of its running ones.
-        number_classes_from=-1,  # predictions.csv gives numbers from this one on; -1: names.
+        batch_size=100,  # The batch size in evaluation and prediction.
+        # The metrics to report, of which the first decides the best checkpoint; empty means accuracy and macro_f1, or
+        # mae and rmse in regression.
+        metrics=[],
+        errors=[],  # The names of your own metrics for which lower is better.
+        batch_statistics=False,  # Whether BatchNorm uses each test batch's statistics instead of its running ones.
+        number_classes_from=-1,  # The first class's number in predictions.csv; -1 writes the classes' names.
     )
     return config
 
 
 SGD = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.decay_vectors": True, "data.drop_last": True}
-PHOTOS = {
+IMAGENET_TRANSFORMS = {
     "data.train_transforms": ["random_resized_crop", "flip"],
     "data.test_transforms": ["resize=1.143", "centre_crop"],
 }
 
 MODELS = ("resnet8", "resnet20", "resnet18", "resnet34", "resnet50")
 RECIPES: dict[str, dict] = {
-    # Ours: a few hundred small images, on a CPU.
+    # Our recipe for training from scratch on a few hundred small images, on a CPU.
     "small": {
         "model.name": "resnet8",
         "steps": 600,
         "optimizer.lr": 4e-3,
         "optimizer.weight_decay": 0.05,
     },
-    # Ours: from ImageNet weights, with the layers that cost the most and matter the least frozen.
+    # Our recipe for fine-tuning ImageNet weights. It freezes the first layers, which cost the most and matter least.
     "finetune": {
         "model.name": "resnet18",
         "steps": 200,
@@ -69,9 +75,9 @@ RECIPES: dict[str, dict] = {
         "data.size": 128,
         "data.train_transforms": ["resize", "cache", "random_resized_crop=0.6", "flip"],
     },
-    # The schedules of He et al. (2016).
-    "cifar": SGD
-    | {
+    # The CIFAR-10 schedule of He et al. (2016).
+    "cifar": {
+        **SGD,
         "steps": 64_000,
         "batch_size": 128,
         "eval_epochs": 1.0,
@@ -81,9 +87,10 @@ RECIPES: dict[str, dict] = {
         "schedule.milestones": [32_000, 48_000],
         "schedule.warmup_ratio": 0.0,
     },
-    "imagenet": SGD
-    | PHOTOS
-    | {
+    # The ImageNet schedule of He et al. (2016).
+    "imagenet": {
+        **SGD,
+        **IMAGENET_TRANSFORMS,
         "model.name": "resnet50",
         "epochs": 90.0,
         "batch_size": 256,
@@ -97,7 +104,7 @@ RECIPES: dict[str, dict] = {
         "data.split": "val",
         "data.threads": 16,
     },
-    # A check of seconds that everything runs.
+    # A smoke test that takes seconds.
     "smoke": {
         "model.name": "resnet8",
         "steps": 30,
@@ -116,7 +123,9 @@ PRESETS = (*MODELS, *RECIPES)
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
-    config.update_from_flattened_dict(RECIPES[recipe or "quick"] | ({"model.name": model} if model else {}))
+    config.update_from_flattened_dict(RECIPES[recipe or "quick"])
+    if model:
+        config.model.name = model
     if recipe == "finetune":
         if config.model.name in ("resnet8", "resnet20"):
             raise UsageError(f"The presets {model} and finetune cannot go together: {model} has no ImageNet weights.")

@@ -1,6 +1,7 @@
-"""Scoring a classifier, or saved predictions, on the held-out split."""
+"""Scores a classifier, or saved predictions, on the held-out split."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -11,57 +12,82 @@ from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.classify import metrics
-from jaxtrain.recipes.classify.losses import criterion, soft_targets
-from jaxtrain.recipes.classify.pictures import SHOWN, labelled_sheet
+from jaxtrain.recipes.classify.losses import LossSettings, evaluation_losses
+from jaxtrain.recipes.classify.pictures import draw_predictions
 from jaxtrain.recipes.classify.predict import Predictor, read_predictions
 from jaxtrain.reports import plots
 from jaxtrain.trees import Variables
 
-_MOST_CLASSES_IN_A_MATRIX = 2000
+_MAX_CONFUSION_CLASSES = 2000
+_DRAWN_EXAMPLES = 40
 
 
 class Evaluator:
-    """The baseline gives every image the same answer."""
+    """The evaluator of the held-out split. Its baseline gives every image the same answer."""
 
     def __init__(self, config: ConfigDict):
-        self._config, self._predictor = config, Predictor(config)
+        self._config = config
+        self._batch_size = config.test.batch_size
+        self._predictor = Predictor(config)
         self._images = LabelledImages.of_split(config.data, config.data.split)
-        self._losses = jax.jit(lambda outputs, targets: criterion(config)(outputs, soft_targets(config.data, targets)))
+        self._losses = jax.jit(partial(evaluation_losses, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> Evaluation:
-        config, entries, size = self._config, range(len(self._images)), self._config.test.batch_size
-        # Whole batches are shared out, so that batch statistics are the same in any number of processes.
-        own = [entry for first in multihost.share(entries[::size]) for entry in entries[first : first + size]]
-        variables, results, loss = jax.device_put(variables), list[tuple](), 0.0
-        for batch in self._images.batches(size, own):
-            outputs = self._predictor(variables, batch["image"])
-            loss += float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
-            results += zip(metrics.decide(config.data.kind, outputs).tolist(), batch["target"].tolist(), strict=True)
-        everyones = multihost.gather_in_order(list(zip(own, results, strict=True)))
-        predicted, targets = map(np.array, zip(*everyones, strict=True))
-
-        result = self._rated(predicted, targets)
-        shown = np.random.default_rng(0).permutation(len(entries))[:SHOWN].tolist()
-        images = [image for batch in self._images.batches(size, shown) for image in batch["image"]]
-        result.pictures["examples"] = labelled_sheet(config, images, predicted[shown], targets[shown])
-        return replace(result, scores=result.scores | {"loss": sum(multihost.gather(loss))})
+        predicted, targets, loss = self._predict_split(jax.device_put(variables))
+        evaluation = self._score(predicted, targets)
+        evaluation.scores["loss"] = loss
+        evaluation.pictures["examples"] = self._draw_examples(predicted, targets)
+        return evaluation
 
     def score_file(self, path: Path) -> Evaluation:
-        return self._rated(read_predictions(self._config, path, self._images.names), self._images.targets)
+        return self._score(read_predictions(self._config, path, self._images.names), self._images.targets)
 
-    def _rated(self, predicted: np.ndarray, targets: np.ndarray) -> Evaluation:
-        config, classes = self._config, self._config.data.classes
-        trivial = metrics.scores(config, metrics.best_constant(config.data.kind, targets), targets)
-        result = Evaluation(metrics.scores(config, predicted, targets), baseline=next(iter(trivial.values())))
+    def _predict_split(self, variables: Variables) -> tuple[np.ndarray, np.ndarray, float]:
+        """Returns the predictions, the targets and the mean loss of the whole split, gathered from all processes."""
+        entries = range(len(self._images))
+        # Processes take whole batches, so that batch statistics do not depend on the number of processes.
+        batch_starts = multihost.share(entries[:: self._batch_size])
+        local_entries = [entry for start in batch_starts for entry in entries[start : start + self._batch_size]]
+        local_pairs: list[tuple] = []
+        local_loss = 0.0
+        for batch in self._images.batches(self._batch_size, local_entries):
+            outputs = self._predictor(variables, batch["image"])
+            local_loss += float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
+            batch_predicted = metrics.to_predictions(self._config.data.kind, outputs)
+            local_pairs += zip(batch_predicted.tolist(), batch["target"].tolist(), strict=True)
+        pairs = multihost.gather_in_order(list(zip(local_entries, local_pairs, strict=True)))
+        predicted, targets = zip(*pairs, strict=True)
+        return np.array(predicted), np.array(targets), sum(multihost.gather(local_loss))
+
+    def _draw_examples(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        entries = np.random.default_rng(0).permutation(len(self._images))[:_DRAWN_EXAMPLES].tolist()
+        images = [image for batch in self._images.batches(self._batch_size, entries) for image in batch["image"]]
+        return draw_predictions(self._config, images, predicted[entries], targets[entries])
+
+    def _score(self, predicted: np.ndarray, targets: np.ndarray) -> Evaluation:
+        config = self._config
+        classes = config.data.classes
+        baselines = metrics.compute_scores(config, metrics.baseline_predictions(config.data.kind, targets), targets)
+        scores = metrics.compute_scores(config, predicted, targets)
+        evaluation = Evaluation(scores, baseline=next(iter(baselines.values())))
         if config.data.kind != "regression":
-            counts = metrics.class_counts(predicted, targets, len(classes)).T.tolist()
-            result.details["per_class"] = {
-                name: {"precision": metrics.ratio(right, found), "recall": metrics.ratio(right, true), "count": true}
-                for name, (right, found, true) in zip(classes, counts, strict=True)
-            }
-            cases = [{"class": name, **own} for name, own in result.details["per_class"].items() if own["count"]]
-            result = replace(result, cases=cases, badness=lambda case: -case["recall"])
-        if targets.ndim == 1 and len(classes) <= _MOST_CLASSES_IN_A_MATRIX:
-            pairs = np.bincount(targets * len(classes) + predicted, minlength=len(classes) ** 2)
-            result.pictures["confusion"] = plots.confusion_matrix(pairs.reshape(len(classes), -1), classes)
-        return result
+            per_class = _per_class_scores(predicted, targets, classes)
+            evaluation.details["per_class"] = per_class
+            cases = [{"class": name, **row} for name, row in per_class.items() if row["count"]]
+            evaluation = replace(evaluation, cases=cases, badness=lambda case: -case["recall"])
+        if targets.ndim == 1 and len(classes) <= _MAX_CONFUSION_CLASSES:
+            counts = np.bincount(targets * len(classes) + predicted, minlength=len(classes) ** 2)
+            evaluation.pictures["confusion"] = plots.confusion_matrix(counts.reshape(len(classes), -1), classes)
+        return evaluation
+
+
+def _per_class_scores(predicted: np.ndarray, targets: np.ndarray, classes: list[str]) -> dict[str, dict[str, float]]:
+    counts = metrics.class_counts(predicted, targets, len(classes)).T.tolist()
+    per_class = {}
+    for name, (true_positives, predicted_count, target_count) in zip(classes, counts, strict=True):
+        per_class[name] = {
+            "precision": metrics.rounded_ratio(true_positives, predicted_count),
+            "recall": metrics.rounded_ratio(true_positives, target_count),
+            "count": target_count,
+        }
+    return per_class

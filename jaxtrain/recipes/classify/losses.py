@@ -1,7 +1,8 @@
-"""The training loss."""
+"""The training loss of classification and regression."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,50 +11,92 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss, PerExample
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.imagenet import normalised
-from jaxtrain.recipes.classify.metrics import accuracy, decide
-from jaxtrain.recipes.classify.mixing import mixed
-from jaxtrain.recipes.classify.model import make_model, transformed
+from jaxtrain.recipes.classify.metrics import accuracy, to_predictions
+from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
+from jaxtrain.recipes.classify.model import ModelSettings, make_model, transform_outputs
 from jaxtrain.trees import Variables
 
-# From outputs and targets (B, K) to values whose mean is the loss.
-_LOSSES: dict[str, Callable] = {
+# Each maps outputs and targets, both (B, K), to values whose mean is the loss.
+_CRITERIA: dict[str, Callable] = {
     "cross_entropy": optax.softmax_cross_entropy,
     "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
     "mse": optax.squared_error,
     "l1": lambda outputs, targets: jnp.abs(outputs - targets),
     "huber": optax.huber_loss,
 }
-_USUAL = {"multiclass": "cross_entropy", "regression": "mse"}
+_DEFAULT_CRITERIA = {
+    "multiclass": "cross_entropy",
+    "binary": "binary_cross_entropy",
+    "multilabel": "binary_cross_entropy",
+    "regression": "mse",
+}
 
 
-def criterion(config: ConfigDict) -> Callable[[Array, Array], Array]:
-    name = _USUAL.get(config.data.kind, "binary_cross_entropy") if config.loss.name == "auto" else config.loss.name
-    return load_function("loss.name", name, _LOSSES)
+@dataclass(frozen=True)
+class LossSettings:
+    """The config's `loss` section, and the other settings that the loss depends on."""
+
+    name: str
+    smoothing: float
+    target_kind: str  # The config's `data.kind`.
+    class_count: int
+    frozen: tuple[str, ...]
+    mix: MixSettings
+    model: ModelSettings
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        return settings_from(
+            cls,
+            config.loss,
+            target_kind=config.data.kind,
+            class_count=len(config.data.classes),
+            frozen=tuple(config.optimizer.frozen),
+            mix=settings_from(MixSettings, config.mix),
+            model=ModelSettings.from_config(config),
+        )
 
 
-def soft_targets(data: ConfigDict, targets: Array, smoothing: float = 0.0) -> Array:
-    """Float32 (B, outputs)."""
-    if data.kind == "multiclass":
-        return jnp.asarray(optax.smooth_labels(jax.nn.one_hot(targets, len(data.classes)), smoothing))
+def load_criterion(settings: LossSettings) -> Callable[[Array, Array], Array]:
+    """Returns the function that `loss.name` selects."""
+    name = _DEFAULT_CRITERIA[settings.target_kind] if settings.name == "auto" else settings.name
+    return load_function("loss.name", name, _CRITERIA)
+
+
+def soft_targets(settings: LossSettings, targets: Array, smoothing: float = 0.0) -> Array:
+    """Returns the targets as float32 (B, K), the shape of the network's outputs, with label smoothing."""
+    if settings.target_kind == "multiclass":
+        return jnp.asarray(optax.smooth_labels(jax.nn.one_hot(targets, settings.class_count), smoothing))
     return targets.reshape(len(targets), -1).astype(jnp.float32) * (1 - smoothing) + smoothing / 2
 
 
-def classification_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    images, targets = normalised(batch["image"]), soft_targets(config.data, batch["target"], config.loss.smoothing)
-    if config.mix.mixup or config.mix.cutmix:
-        images, targets = mixed(config.mix, images, targets, context)
-    model = make_model(config).clone(axis=context.axis if config.model.shared_bn else None)
-    with evaluation_mode(config.optimizer.frozen):
-        (outputs, _), mutable = model.apply(variables, images, context.keys, mutable=["batch_stats"])
-    outputs = transformed(config, "model.train_outputs", outputs)
+def evaluation_losses(settings: LossSettings, outputs: Array, targets: Array) -> Array:
+    """Returns the criterion's unreduced values, without label smoothing."""
+    return load_criterion(settings)(outputs, soft_targets(settings, targets))
 
-    # A mixed image counts as what it mostly shows.
-    decided = decide(config.data.kind, outputs)
-    truth = decide(config.data.kind, targets if config.data.kind == "regression" else targets - 0.5)
-    metrics: dict[str, Any] = {"predicted": PerExample(decided), "target": PerExample(truth)}
-    if config.data.kind != "regression":
-        metrics["accuracy"] = accuracy(decided, truth)
-    return Loss(criterion(config)(outputs, targets).mean(), metrics, mutable)
+
+def classification_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
+    images = normalised(batch["image"])
+    targets = soft_targets(settings, batch["target"], settings.smoothing)
+    if settings.mix.enabled:
+        images, targets = mix_batch(settings.mix, images, targets, context)
+    model = make_model(settings.model, context.axis)
+    with evaluation_mode(settings.frozen):
+        (outputs, _), mutable = model.apply(variables, images, context.keys, mutable=["batch_stats"])
+    outputs = transform_outputs(outputs, settings.model.train_outputs, "model.train_outputs")
+    metrics = _training_metrics(settings.target_kind, outputs, targets)
+    return Loss(load_criterion(settings)(outputs, targets).mean(), metrics, mutable)
+
+
+def _training_metrics(kind: str, outputs: Array, targets: Array) -> dict[str, Any]:
+    """Returns the batch's accuracy, and the predictions and targets from which an epoch's scores are computed."""
+    predicted = to_predictions(kind, outputs)
+    if kind == "regression":
+        return {"predicted": PerExample(predicted), "target": PerExample(targets)}
+    # Shifted soft targets can be read like logits, so a mixed image counts as the class that it mostly shows.
+    labels = to_predictions(kind, targets - 0.5)
+    return {"predicted": PerExample(predicted), "target": PerExample(labels), "accuracy": accuracy(predicted, labels)}

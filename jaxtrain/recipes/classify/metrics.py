@@ -1,4 +1,7 @@
-"""Scores of all of a split's predictions. Both they and the targets are class numbers (N,), or (N, K)."""
+"""Scores over a whole split.
+
+Predictions and targets have the same shape: class indices (N,), or multi-label indicators or regressed values (N, K).
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,38 +11,45 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
 
-ERRORS = ("mae", "rmse")  # Of regression. They should fall, and the others rise.
+REGRESSION_METRICS = ("mae", "rmse")  # Lower is better.
+_CLASSIFICATION_METRICS = ("accuracy", "macro_f1")  # Higher is better.
 
 
-def decide(kind: str, outputs: Any) -> Any:
-    """From a network's outputs (N, K) to predictions in the form of the targets."""
+def to_predictions(kind: str, outputs: Any) -> Any:
+    """Converts a network's outputs (N, K), a NumPy or a JAX array, to predictions in the form of the targets."""
     if kind == "multiclass":
         return outputs.argmax(-1).astype(np.int32)
     if kind == "binary":
         return (outputs[:, 0] > 0).astype(np.int32)
-    return (outputs > 0).astype(np.float32) if kind == "multilabel" else outputs
+    if kind == "multilabel":
+        return (outputs > 0).astype(np.float32)
+    return outputs
 
 
 def accuracy(predicted: Any, targets: Any) -> Any:
-    """Of several labels, all must be right."""
+    """Returns the fraction of examples that are right. A multi-label example must have every label right."""
     return (predicted == targets).reshape(len(targets), -1).all(1).mean()
 
 
-def class_counts(predicted: np.ndarray, targets: np.ndarray, classes: int = 0) -> np.ndarray:
-    """(3, K): how often each class was rightly predicted, predicted, and true."""
+def class_counts(predicted: np.ndarray, targets: np.ndarray, class_count: int = 0) -> np.ndarray:
+    """Returns the counts (3, K) of each class's true positives, predictions and targets."""
     if targets.ndim == 2:
-        return np.stack([(x > 0.5).sum(0) for x in (predicted * targets, predicted, targets)])
-    classes = max(classes, predicted.max() + 1, targets.max() + 1)
-    return np.stack([np.bincount(x, minlength=classes) for x in (targets[predicted == targets], predicted, targets)])
+        return np.stack([(indicators > 0.5).sum(0) for indicators in (predicted * targets, predicted, targets)])
+    class_count = max(class_count, predicted.max() + 1, targets.max() + 1)
+    correct = targets[predicted == targets]
+    return np.stack([np.bincount(labels, minlength=class_count) for labels in (correct, predicted, targets)])
 
 
 def macro_f1(predicted: np.ndarray, targets: np.ndarray) -> float:
-    """Over the classes that occur or were predicted."""
-    right, found, true = class_counts(predicted, targets)
-    return (2 * right / (found + true).clip(1)).sum() / max(np.count_nonzero(found + true), 1)
+    """Returns the mean F1 of the classes that occur among the targets or the predictions."""
+    true_positives, predicted_counts, target_counts = class_counts(predicted, targets)
+    occurrences = predicted_counts + target_counts
+    f1 = 2 * true_positives / occurrences.clip(1)
+    return f1.sum() / max(np.count_nonzero(occurrences), 1)
 
 
-def ratio(part: float, whole: float) -> float:
+def rounded_ratio(part: float, whole: float) -> float:
+    """Returns part / whole to three decimals, or 0 if `whole` is 0."""
     return round(float(part / whole), 3) if whole else 0.0
 
 
@@ -51,18 +61,19 @@ _METRICS: dict[str, Callable] = {
 }
 
 
-def chosen_metrics(config: ConfigDict) -> dict[str, Callable]:
-    """The first decides which checkpoint is best."""
-    names = config.test.metrics or (ERRORS if config.data.kind == "regression" else ("accuracy", "macro_f1"))
+def load_metrics(config: ConfigDict) -> dict[str, Callable]:
+    """Returns the functions of `test.metrics` by name. The first one decides which checkpoint is best."""
+    defaults = REGRESSION_METRICS if config.data.kind == "regression" else _CLASSIFICATION_METRICS
+    names = config.test.metrics or defaults
     return {name.rpartition(":")[2]: load_function("test.metrics", name, _METRICS) for name in names}
 
 
-def scores(config: ConfigDict, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    return {name: float(metric(predicted, targets)) for name, metric in chosen_metrics(config).items()}
+def compute_scores(config: ConfigDict, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    return {name: float(metric(predicted, targets)) for name, metric in load_metrics(config).items()}
 
 
-def best_constant(kind: str, targets: np.ndarray) -> np.ndarray:
-    """Predictions that ignore the image: the commonest target, or in regression the median."""
+def baseline_predictions(kind: str, targets: np.ndarray) -> np.ndarray:
+    """Returns predictions that ignore the image: the most common target or, in regression, the median."""
     if kind == "regression":
         return np.broadcast_to(np.median(targets, 0), targets.shape)
     values, counts = np.unique(targets, axis=0, return_counts=True)

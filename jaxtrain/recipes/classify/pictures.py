@@ -1,21 +1,22 @@
-"""What a classifier makes of some images."""
+"""Draws images with a classifier's predictions."""
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.recipes.classify.predict import cells
+from jaxtrain.recipes.classify.predict import prediction_cells
 from jaxtrain.reports.drawing import captioned, grid
 
-SHOWN = 40
-_BLACK, _RED = (0, 0, 0), (210, 0, 0)
+_BLACK = (0, 0, 0)
+_RED = (210, 0, 0)
 
 
-def labelled_sheet(
+def draw_predictions(
     config: ConfigDict, images: list[np.ndarray], predicted: np.ndarray, targets: np.ndarray
 ) -> np.ndarray:
-    """Each image over its prediction, which is red if it is the wrong class."""
-    shown = []
-    for image, said, truth in zip(images, predicted, targets, strict=True):
-        wrong = config.data.kind != "regression" and np.any(said != truth)
-        shown.append(captioned(image, " ".join(map(str, cells(config, said))), _RED if wrong else _BLACK))
-    return grid(shown, columns=10)
+    """Draws a grid of the images, each captioned with its prediction. A wrong class is red."""
+    tiles = []
+    for image, prediction, target in zip(images, predicted, targets, strict=True):
+        caption = " ".join(str(cell) for cell in prediction_cells(config, prediction))
+        is_wrong = config.data.kind != "regression" and np.any(prediction != target)
+        tiles.append(captioned(image, caption, _RED if is_wrong else _BLACK))
+    return grid(tiles, columns=10)

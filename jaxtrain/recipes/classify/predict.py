@@ -1,4 +1,4 @@
-"""Running a classifier over images, and `predictions.csv`."""
+"""Runs a classifier on images, and writes and reads `predictions.csv`."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,69 +19,82 @@ from jaxtrain.engine.task import Program, Request, pixels
 from jaxtrain.errors import UsageError, some
 from jaxtrain.nn.behaviour import normalising_by
 from jaxtrain.nn.imagenet import normalised
-from jaxtrain.recipes.classify.metrics import decide
-from jaxtrain.recipes.classify.model import make_model, transformed
+from jaxtrain.recipes.classify.metrics import to_predictions
+from jaxtrain.recipes.classify.model import ModelSettings, make_model, transform_outputs
 from jaxtrain.trees import Variables
 
-FILE = "predictions.csv"
+PREDICTIONS_FILE = "predictions.csv"
 
 
-def _outputs(config: ConfigDict, variables: Variables, images: Array) -> Array:
-    with normalising_by("batch") if config.test.batch_statistics else nullcontext():
-        outputs, _ = make_model(config).apply(variables, normalised(images))
-    return transformed(config, "model.test_outputs", outputs)
+def _forward(settings: ModelSettings, batch_statistics: bool, variables: Variables, images: Array) -> Array:
+    """Returns the outputs (B, K) for RGB uint8 images (B, H, W, 3), in inference mode."""
+    with normalising_by("batch") if batch_statistics else nullcontext():
+        outputs, _ = make_model(settings).apply(variables, normalised(images))
+    return transform_outputs(outputs, settings.test_outputs, "model.test_outputs")
 
 
 class Predictor:
+    """The classifier's compiled forward pass."""
+
     def __init__(self, config: ConfigDict):
-        self._config, self._forward = config, jax.jit(partial(_outputs, config))
+        self._batch_size = config.test.batch_size
+        self._batch_statistics = config.test.batch_statistics
+        self._forward = jax.jit(partial(_forward, ModelSettings.from_config(config), self._batch_statistics))
 
     def __call__(self, variables: Variables, images: np.ndarray) -> np.ndarray:
-        """RGB uint8 (B, H, W, 3), no more than `test.batch_size` -> outputs (B, K)."""
-        test = self._config.test
-        batch = images if test.batch_statistics else filled(images, test.batch_size)
+        """Returns the outputs (B, K) for at most `test.batch_size` RGB uint8 images (B, H, W, 3)."""
+        # Padding saves a compilation for a short batch, but would distort the batch's statistics.
+        batch = images if self._batch_statistics else filled(images, self._batch_size)
         return np.asarray(self._forward(variables, batch))[: len(images)]
 
 
-def cells(config: ConfigDict, predicted: np.ndarray) -> list:
-    """One prediction as it is written: a class, several of them in one cell, or a number for each quantity."""
-    if config.data.kind == "regression":
-        return [float(f"{value:.6g}") for value in predicted]
-    chosen = np.flatnonzero(predicted) if config.data.kind == "multilabel" else [predicted]
-    return [SEPARATOR.join(_written_class(config, int(index)) for index in chosen)]
-
-
-def _written_class(config: ConfigDict, index: int) -> str:
-    first = config.test.number_classes_from
-    return config.data.classes[index] if first < 0 else str(first + index)
-
-
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
-    """On an image or a folder of them, or else on the held-out split."""
+    """Writes `predictions.csv` for the image or folder in `--input`, or else for the held-out split."""
     request.refuse_mask()
-    request.destination.require_free([FILE])
+    request.destination.require_free([PREDICTIONS_FILE])
     listing = list_unlabelled(request.input) if request.input else list_split(config.data, config.data.split)
-    images, predictor = LabelledImages(config.data, listing._replace(labels=[])), Predictor(config)
+    images = LabelledImages(config.data, listing._replace(labels=[]))
+    predictor = Predictor(config)
     variables = jax.device_put(variables)
-    outputs = np.concatenate([predictor(variables, batch["image"]) for batch in images.batches(config.test.batch_size)])
-    decided = zip(images.names, decide(config.data.kind, outputs), strict=True)
-    write_table(request.output / FILE, ([name, *cells(config, predicted)] for name, predicted in decided))
+    outputs = [predictor(variables, batch["image"]) for batch in images.batches(config.test.batch_size)]
+    predicted = to_predictions(config.data.kind, np.concatenate(outputs))
+    rows = (
+        [name, *prediction_cells(config, prediction)] for name, prediction in zip(images.names, predicted, strict=True)
+    )
+    write_table(request.output / PREDICTIONS_FILE, rows)
+
+
+def prediction_cells(config: ConfigDict, prediction: np.ndarray) -> list:
+    """Returns one prediction's CSV cells: one cell with its class or classes, or a number for each regressed value."""
+    if config.data.kind == "regression":
+        return [float(f"{value:.6g}") for value in prediction]
+    indices = np.flatnonzero(prediction) if config.data.kind == "multilabel" else [prediction]
+    return [SEPARATOR.join(_class_text(config, int(index)) for index in indices)]
+
+
+def _class_text(config: ConfigDict, index: int) -> str:
+    """Returns a class as `predictions.csv` spells it: by name, or by number."""
+    first_number = config.test.number_classes_from
+    return config.data.classes[index] if first_number < 0 else str(first_number + index)
 
 
 def read_predictions(config: ConfigDict, path: Path, names: Sequence[str]) -> np.ndarray:
-    """Of the named images, in the form of the targets."""
-    path, known = path / FILE if path.is_dir() else path, set(names)
-    found = {}
-    for where, (name, *values) in read_table(path, lambda name: as_written(name) in known):
-        if as_written(name) in found:
+    """Reads the saved predictions of the named images, in that order and in the form of the targets."""
+    if path.is_dir():
+        path = path / PREDICTIONS_FILE
+    known_names = set(names)
+    labels = {}
+    for where, (name, *cells) in read_table(path, lambda name: as_written(name) in known_names):
+        if as_written(name) in labels:
             raise UsageError(f"{where}: {name!r} has an earlier row too.")
-        found[as_written(name)] = Label(where, list(map(as_written, values)))
-    if missing := [name for name in names if name not in found]:
+        labels[as_written(name)] = Label(where, [as_written(cell) for cell in cells])
+    if missing := [name for name in names if name not in labels]:
         raise UsageError(f"{path} has no row for {some(missing)}.")
-    classes = [_written_class(config, index) for index in range(len(config.data.classes))]
-    return encode(config.data.kind, [found[name] for name in names], [], classes)
+    classes = [_class_text(config, index) for index in range(len(config.data.classes))]
+    return encode(config.data.kind, [labels[name] for name in names], [], classes)
 
 
-def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    forward = partial(_forward, ModelSettings.from_config(config), config.test.batch_statistics, variables)
     images = pixels(config.export.batch_size, config.data.size, config.data.size, 3)
-    return {"outputs": Program(partial(_outputs, config, variables), (images,))}
+    return {"outputs": Program(forward, (images,))}

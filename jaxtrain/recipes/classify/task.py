@@ -1,4 +1,4 @@
-"""The recipe as the engine sees it."""
+"""Builds the `Task` of image classification and regression, and checks its settings."""
 
 from functools import partial
 from math import inf
@@ -15,13 +15,16 @@ from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.recipes.classify import metrics, mixing
 from jaxtrain.recipes.classify.evaluate import Evaluator
-from jaxtrain.recipes.classify.losses import classification_loss, criterion
+from jaxtrain.recipes.classify.losses import LossSettings, classification_loss, load_criterion
 from jaxtrain.recipes.classify.model import INITIALISERS, pretrained_variables, random_variables
-from jaxtrain.recipes.classify.predict import predict, programs
+from jaxtrain.recipes.classify.predict import export_programs, predict
 
 _BOUNDS = {
-    **dict.fromkeys(("mix.mixup", "mix.cutmix"), (0, inf)),
-    **dict.fromkeys(("mix.chance", "mix.switch", "loss.smoothing"), (0, 1)),
+    "mix.mixup": (0, inf),
+    "mix.cutmix": (0, inf),
+    "mix.chance": (0, 1),
+    "mix.switch": (0, 1),
+    "loss.smoothing": (0, 1),
     "model.dropout": (0, 0.99),
     "test.batch_size": (1, inf),
     "test.number_classes_from": (-1, inf),
@@ -30,38 +33,41 @@ _BOUNDS = {
 
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    _check(config)
-    metric = next(iter(metrics.chosen_metrics(config)))
+    _check_settings(config)
+    settings = LossSettings.from_config(config)
+    metric = next(iter(metrics.load_metrics(config)))
     return Task(
         from_data={"data.classes": partial(training_classes, config.data)},
         weights_depend_on=("data.kind",),
-        init=partial(random_variables, config),
+        init=partial(random_variables, settings.model),
         pretrained=partial(pretrained_variables, config.model.pretrained),
-        objectives={"classify": make_objective(config, partial(classification_loss, config))},
+        objectives={"classify": make_objective(config, partial(classification_loss, settings))},
         source=partial(LabelledImages.of_split, config.data, config.data.train_split, training=True),
-        summarise_epoch=lambda epoch: metrics.scores(config, epoch["predicted"], epoch["target"]),
+        summarise_epoch=lambda epoch: metrics.compute_scores(config, epoch["predicted"], epoch["target"]),
         evaluator=partial(Evaluator, config),
         metric=metric,
-        higher_is_better=metric not in (*metrics.ERRORS, *config.test.errors),
+        higher_is_better=metric not in (*metrics.REGRESSION_METRICS, *config.test.errors),
         predict=partial(predict, config),
-        programs=partial(programs, config),
+        programs=partial(export_programs, config),
         score=lambda path: Evaluator(config).score_file(path),
         may_change_on_resume=(FirstWeightsKey("model.pretrained"), "data.cached_gb", "test.batch_size"),
         memory_settings=("data.size", "test.batch_size"),
     )
 
 
-def _check(config: ConfigDict) -> None:
+def _check_settings(config: ConfigDict) -> None:
     check_data(config.data)
     require_bounds(config, _BOUNDS)
     require_choice("model.init", config.model.init, INITIALISERS)
     require_choice("mix.mode", config.mix.mode, mixing.MODES)
     load_function("model.name", config.model.name, BACKBONES)
-    criterion(config)
-    regression, single = config.data.kind == "regression", config.data.kind == "multiclass"
-    if regression and config.loss.smoothing:
+    load_criterion(LossSettings.from_config(config))
+    is_regression = config.data.kind == "regression"
+    if is_regression and config.loss.smoothing:
         refuse_together(config, "loss.smoothing", "data.kind", "Only classes can be smoothed.")
-    if config.loss.name == "cross_entropy" and not single:
+    if config.loss.name == "cross_entropy" and config.data.kind != "multiclass":
         refuse_together(config, "loss.name", "data.kind", "It is a softmax over classes of which one is true.")
-    if any((name in metrics.ERRORS) != regression for name in config.test.metrics if ":" not in name):
-        refuse_together(config, "test.metrics", "data.kind", f"Regression has {' and '.join(metrics.ERRORS)}.")
+    built_in_metrics = [name for name in config.test.metrics if ":" not in name]
+    if any((name in metrics.REGRESSION_METRICS) != is_regression for name in built_in_metrics):
+        regression_metrics = " and ".join(metrics.REGRESSION_METRICS)
+        refuse_together(config, "test.metrics", "data.kind", f"Regression has {regression_metrics}.")

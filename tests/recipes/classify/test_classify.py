@@ -8,13 +8,14 @@ from jax.sharding import PartitionSpec as P
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.parallel import data_parallel
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.classify import metrics
-from jaxtrain.recipes.classify.mixing import mixed
+from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
 from jaxtrain.recipes.classify.predict import Predictor
 from jaxtrain.trees import named_leaves
 from tests.support import read_rows, reference
@@ -59,11 +60,12 @@ def test_initialisers(init, std):
 
 @pytest.mark.parametrize("mode", ["batch", "pair", "element"])
 def test_mixing_shares_targets_as_it_shares_pixels_on_any_devices(mode):
-    settings = jaxtrain.load_config("classify", {"mix.mixup": 1.0, "mix.cutmix": 1.0, "mix.mode": mode}).mix
+    config = jaxtrain.load_config("classify", {"mix.mixup": 1.0, "mix.cutmix": 1.0, "mix.mode": mode})
+    settings = settings_from(MixSettings, config.mix)
     images, targets = jnp.broadcast_to(jnp.eye(8)[:, None, None], (8, 10, 12, 8)), jnp.eye(8)
 
     def mix(images, targets, keys, shared, axis=None):
-        return mixed(settings, images, targets, jaxtrain.Context(0, keys, shared, axis=axis))
+        return mix_batch(settings, images, targets, jaxtrain.Context(0, keys, shared, axis=axis))
 
     alone, spec = jax.jit(mix), P(data_parallel.AXIS)
     split = jax.jit(
@@ -93,7 +95,7 @@ def test_scores():
     predicted, targets = np.array([0, 0, 1, 2]), np.array([0, 1, 1, 1])
     assert metrics.macro_f1(predicted, targets) == pytest.approx((2 / 3 + 1 / 2 + 0) / 3)
     assert metrics.accuracy(np.array([[1, 0], [1, 1]]), np.array([[1, 0], [0, 1]])) == 0.5
-    assert (metrics.ratio(2, 3), metrics.ratio(0, 0)) == (0.667, 0)
+    assert (metrics.rounded_ratio(2, 3), metrics.rounded_ratio(0, 0)) == (0.667, 0)
 
 
 def test_test_time_batch_norm_looks_at_the_batch_and_only_then():
