@@ -1,4 +1,4 @@
-"""What `invert` trains on: not images, but the places of those that it optimises."""
+"""The training data of the goal `invert`, whose images are parameters rather than inputs."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Slots:
-    """The optimised images as training data: which they are, and what they should show."""
+class ImageIndices:
+    """A `Source` whose examples are the index of an optimised image and the class that it should show."""
 
     labels: np.ndarray
 

@@ -1,7 +1,6 @@
-"""Scoring the images under the classifier that shaped them, and under a judge that had no part in it."""
+"""Scores the images with the classifier that they were optimised against, and with an independent judge."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -14,68 +13,99 @@ from jaxtrain.engine.task import Evaluation
 from jaxtrain.nn.image_quality import psnr, ssim
 from jaxtrain.nn.imagenet import as_pixels
 from jaxtrain.recipes.invert import model
-from jaxtrain.recipes.invert.features import network
-from jaxtrain.recipes.invert.pictures import judged
+from jaxtrain.recipes.invert.features import make_classifier, make_judge
+from jaxtrain.recipes.invert.pictures import caption_with_classes
+from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.reports.drawing import captioned, grid
 from jaxtrain.trees import Variables
 
-_COLUMNS, _MOST_SHOWN = 10, 100
+_COLUMNS = 10
+_MAX_DRAWN_IMAGES = 100
+Predictions = dict[str, Array]  # The classes (B,) that the `judge` and the `classifier` predict.
 
 
-def _verdicts(config: ConfigDict, variables: Variables, images: Array) -> dict[str, Array]:
-    """Each network's class (B,) for normalised images, under the name of its score."""
-    return {
-        score: network(config, name).apply(variables["frozen"][name], images)[0].argmax(-1)
-        for name, score in (("judge", "judge_accuracy"), ("classifier", "accuracy"))
-    }
+def _classify(settings: InversionSettings, variables: Variables, images: Array) -> Predictions:
+    """Classifies normalised images (B, H, W, 3) with both frozen networks."""
+    networks = {"judge": make_judge(settings), "classifier": make_classifier(settings)}
+    return {name: network.apply(variables["frozen"][name], images)[0].argmax(-1) for name, network in networks.items()}
 
 
-def inversion_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
-    """The baseline is chance."""
-    verdicts, labels = jax.jit(partial(_verdicts, config)), model.intended_classes(config)
+class InversionEvaluator:
+    """The evaluator of the optimised images. Its baseline is chance."""
 
-    def evaluate(variables: Variables) -> Evaluation:
-        images, size = np.asarray(variables["params"]["images"]), config.test.batch_size
-        parts = [verdicts(variables, images[first : first + size]) for first in range(0, len(images), size)]
-        said = jax.tree.map(lambda *x: np.concatenate(x), *parts)
-        shown = zip(as_pixels(images[:_MOST_SHOWN]), labels, said["judge_accuracy"], strict=False)
-        return Evaluation(
-            {score: float(np.mean(said[score] == labels)) for score in ("judge_accuracy", "accuracy")},
-            baseline=1 / len(config.data.classes),
-            pictures={"images": grid([judged(config, *x) for x in shown], _COLUMNS)},
-        )
+    def __init__(self, config: ConfigDict):
+        settings = InversionSettings.from_config(config)
+        self._classes = config.data.classes
+        self._batch_size = config.test.batch_size
+        self._classify = jax.jit(partial(_classify, settings))
+        self._labels = model.target_labels(settings)
 
-    return evaluate
+    def __call__(self, variables: Variables) -> Evaluation:
+        images = np.asarray(variables["params"]["images"])
+        starts = range(0, len(images), self._batch_size)
+        batches = [self._classify(variables, images[start : start + self._batch_size]) for start in starts]
+        predicted = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+        scores = {
+            "judge_accuracy": float(np.mean(predicted["judge"] == self._labels)),
+            "accuracy": float(np.mean(predicted["classifier"] == self._labels)),
+        }
+        drawn = as_pixels(images[:_MAX_DRAWN_IMAGES])
+        tiles = caption_with_classes(drawn, self._labels, predicted["judge"], self._classes)
+        return Evaluation(scores, baseline=1 / len(self._classes), pictures={"images": grid(tiles, _COLUMNS)})
 
 
-def reconstruction_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
-    """On the held-out split. The baseline, and the scores named `input_*`, are those without the correction."""
-    held_out = LabelledImages.of_split(config.data, config.data.split)
+def _reconstruct_and_classify(
+    settings: InversionSettings, variables: Variables, images: Array
+) -> dict[str, tuple[Array, Predictions]]:
+    """Returns the `distorted` and the `corrected` version of RGB uint8 images, normalised, each with its classes."""
+    distorted = model.distort(variables, images)
+    versions = {"corrected": model.correct(settings, variables, distorted), "distorted": distorted}
+    return {name: (version, _classify(settings, variables, version)) for name, version in versions.items()}
 
-    @jax.jit
-    def versions(variables: Variables, images: Array) -> dict[str, tuple[Array, dict[str, Array]]]:
-        distorted = model.distorted(variables, images)
-        both = {"": model.corrected(config, variables, distorted), "input_": distorted}
-        return {prefix: (x, _verdicts(config, variables, x)) for prefix, x in both.items()}
 
-    def evaluate(variables: Variables) -> Evaluation:
-        values: dict[str, list] = defaultdict(list)
-        rows: dict[str, list] = {}
-        for batch in held_out.batches(
-            config.test.batch_size, np.random.default_rng(0).permutation(len(held_out)).tolist()
-        ):
-            truth, labels = batch["image"], batch["target"]
-            rows.setdefault("true", [captioned(image, "") for image in truth[:_COLUMNS]])
-            for prefix, (images, said) in jax.device_get(versions(variables, truth)).items():
-                for score, classes in said.items():
-                    values[prefix + score] += list(classes == labels)
-                ours, true = as_pixels(images) / 255, truth / 255
-                values[prefix + "psnr"] += list(psnr(np.square(ours - true).mean((1, 2, 3))))
-                values[prefix + "ssim"] += list(ssim(ours, true))
-                shown = zip(as_pixels(images[:_COLUMNS]), labels, said["judge_accuracy"], strict=False)
-                rows.setdefault(prefix, [judged(config, *x) for x in shown])
-        scores = {name: float(np.mean(x)) for name, x in values.items()}
-        picture = grid([*rows["true"], *rows["input_"], *rows[""]], len(rows[""]))
+class ReconstructionEvaluator:
+    """The evaluator of the corrector on the held-out split. The baseline and `input_*` score the distorted images."""
+
+    def __init__(self, config: ConfigDict):
+        self._classes = config.data.classes
+        self._batch_size = config.test.batch_size
+        self._images = LabelledImages.of_split(config.data, config.data.split)
+        self._reconstruct = jax.jit(partial(_reconstruct_and_classify, InversionSettings.from_config(config)))
+
+    def __call__(self, variables: Variables) -> Evaluation:
+        per_image: dict[str, list] = defaultdict(list)
+        tiles: list[np.ndarray] = []
+        # The picture shows the first batch, which shuffling fills with several classes.
+        entries = np.random.default_rng(0).permutation(len(self._images)).tolist()
+        for batch in self._images.batches(self._batch_size, entries):
+            versions = jax.device_get(self._reconstruct(variables, batch["image"]))
+            for version, prefix in (("corrected", ""), ("distorted", "input_")):
+                images, predicted = versions[version]
+                for name, values in _score_images(images, predicted, batch).items():
+                    per_image[prefix + name].extend(values)
+            if not tiles:
+                tiles = self._draw_rows(batch, versions)
+        scores = {name: float(np.mean(values)) for name, values in per_image.items()}
+        picture = grid(tiles, columns=len(tiles) // 3)
         return Evaluation(scores, scores["input_judge_accuracy"], pictures={"true_distorted_corrected": picture})
 
-    return evaluate
+    def _draw_rows(self, batch: dict[str, np.ndarray], versions: dict[str, tuple]) -> list[np.ndarray]:
+        """Returns the tiles of three equally long rows: the true, the distorted and the corrected images."""
+        tiles = [captioned(image, "") for image in batch["image"][:_COLUMNS]]
+        for version in ("distorted", "corrected"):
+            images, predicted = versions[version]
+            drawn = as_pixels(images[:_COLUMNS])
+            tiles += caption_with_classes(drawn, batch["target"], predicted["judge"], self._classes)
+        return tiles
+
+
+def _score_images(images: np.ndarray, predicted: Predictions, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Returns the scores (B,) of normalised images. They are rounded to 8 bits and compared with the batch's."""
+    restored = as_pixels(images) / 255
+    truth = batch["image"] / 255
+    return {
+        "accuracy": batch["target"] == predicted["classifier"],
+        "judge_accuracy": batch["target"] == predicted["judge"],
+        "psnr": psnr(np.square(restored - truth).mean((1, 2, 3))),
+        "ssim": ssim(restored, truth),
+    }

@@ -1,4 +1,4 @@
-"""What is optimised: the images themselves, or a network that undoes a distortion of real ones."""
+"""What is optimised: the images themselves, or a network that undoes a fixed distortion of real images."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch
 from jaxtrain.nn.activations import relu
@@ -15,66 +14,73 @@ from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.trees import Variables
 
 
-def _identity(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
-    """The kernel (k, k, C, C) that changes nothing."""
+def _identity_kernel(key: Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> Array:
+    """Returns the kernel (k, k, C, C) of a convolution that changes nothing. It has an initialiser's signature."""
     return jnp.zeros(shape, dtype).at[shape[0] // 2, shape[1] // 2].set(jnp.eye(shape[2]))
 
 
 class Corrector(nn.Module):
-    """Normalised images (B, H, W, 3) -> the same. Until its last BatchNorm, it starts as the identity."""
+    """A small residual network on normalised images (B, H, W, 3). It starts as the identity, followed by BatchNorm."""
 
     blocks: int
     width: int
-    axis: str | None = None
+    axis: str | None = None  # The devices that BatchNorm is synchronised over.
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
-        x = Conv(3, use_bias=False, kernel_init=_identity, name="colours")(x)
+    def __call__(self, images: Array) -> Array:
+        x = Conv(3, use_bias=False, kernel_init=_identity_kernel, name="colours")(images)
         for index in range(self.blocks):
-            y = Conv(self.width, 3, use_bias=False, name=f"blocks.{index}.conv1")(x)
-            y = relu(BatchNorm(False, self.axis, name=f"blocks.{index}.bn")(y))
-            x += Conv(3, 3, use_bias=False, kernel_init=nn.initializers.zeros, name=f"blocks.{index}.conv2")(y)
+            hidden = Conv(self.width, 3, use_bias=False, name=f"blocks.{index}.conv1")(x)
+            hidden = relu(BatchNorm(False, self.axis, name=f"blocks.{index}.bn")(hidden))
+            x += Conv(3, 3, use_bias=False, kernel_init=nn.initializers.zeros, name=f"blocks.{index}.conv2")(hidden)
         return BatchNorm(False, self.axis, name="bn")(x)
 
 
-def _corrector(config: ConfigDict, axis: str | None = None) -> Corrector:
-    return Corrector(config.reconstruct.blocks, config.reconstruct.width, axis)
+def _make_corrector(settings: InversionSettings, axis: str | None = None) -> Corrector:
+    return Corrector(settings.reconstruct.blocks, settings.reconstruct.width, axis)
 
 
-def random_variables(config: ConfigDict, key: Array) -> Variables:
-    shape, (own_key, noise_key, kernel_key) = (config.data.size, config.data.size, 3), jax.random.split(key, 3)
-    if config.goal == "invert":
-        return {"params": {"images": jax.random.normal(own_key, (config.invert.images, *shape))}}
-    strength = config.reconstruct.distortion
+def random_variables(settings: InversionSettings, key: Array) -> Variables:
+    """Returns the images to optimise, or the corrector's variables with the distortion that it must undo."""
+    params_key, noise_key, filter_key = jax.random.split(key, 3)
+    if settings.goal == "invert":
+        return {"params": {"images": jax.random.normal(params_key, (settings.image_count, *settings.image_shape))}}
+    strength = settings.reconstruct.distortion
     distortion = {
-        "noise": strength * jax.random.normal(noise_key, shape),
-        "filters": _identity(key, (3, 3, 3, 3)) + strength * jax.random.normal(kernel_key, (2, 3, 3, 3, 3)),
+        "noise": strength * jax.random.normal(noise_key, settings.image_shape),
+        "filters": _identity_kernel(key, (3, 3, 3, 3)) + strength * jax.random.normal(filter_key, (2, 3, 3, 3, 3)),
     }
-    return dict(_corrector(config).init(own_key, jnp.zeros((1, *shape)))) | {"distortion": distortion}
+    variables = _make_corrector(settings).init(params_key, jnp.zeros((1, *settings.image_shape)))
+    return {**variables, "distortion": distortion}
 
 
-def distorted(variables: Variables, images: Array) -> Array:
-    """RGB uint8 (B, H, W, 3) -> normalised, with a fixed noise image added, and through two fixed filters."""
-    x = normalised(images) + variables["distortion"]["noise"]
+def distort(variables: Variables, images: Array) -> Array:
+    """Normalises RGB uint8 images (B, H, W, 3), adds the fixed noise image, and applies the two fixed 3x3 filters."""
+    images = normalised(images) + variables["distortion"]["noise"]
     for kernel in variables["distortion"]["filters"]:
-        x = conv2d(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"), kernel, padding=0)
-    return x
+        images = conv2d(jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"), kernel, padding=0)
+    return images
 
 
-def corrected(config: ConfigDict, variables: Variables, images: Array) -> Array:
-    return _corrector(config).apply(variables, images)  # type: ignore[return-value]
+def correct(settings: InversionSettings, variables: Variables, distorted: Array) -> Array:
+    """Applies the corrector to normalised images (B, H, W, 3), with its running BatchNorm statistics."""
+    return _make_corrector(settings).apply(variables, distorted)  # type: ignore[return-value]
 
 
-def intended_classes(config: ConfigDict) -> np.ndarray:
-    """Of the optimised images."""
-    return np.arange(config.invert.images, dtype=np.int32) % len(config.data.classes)
+def target_labels(settings: InversionSettings) -> np.ndarray:
+    """Returns the class (N,) that each optimised image should show."""
+    return np.arange(settings.image_count, dtype=np.int32) % settings.class_count
 
 
-def training_images(config: ConfigDict, variables: Variables, batch: Batch, axis: str | None) -> tuple[Array, Any]:
-    """The batch's normalised images (B, H, W, 3), which depend on the parameters, and new BatchNorm statistics."""
-    if config.goal == "invert":
+def training_images(
+    settings: InversionSettings, variables: Variables, batch: Batch, axis: str | None
+) -> tuple[Array, Any]:
+    """Returns the normalised images (B, H, W, 3) that the parameters give for a batch, and new BatchNorm statistics."""
+    if settings.goal == "invert":
         return variables["params"]["images"][batch["index"]], {}
-    return _corrector(config, axis).apply(variables, distorted(variables, batch["image"]), mutable=["batch_stats"])
+    distorted = distort(variables, batch["image"])
+    return _make_corrector(settings, axis).apply(variables, distorted, mutable=["batch_stats"])

@@ -1,13 +1,20 @@
-"""Images with what the judge makes of them."""
+"""Captions images with their classes."""
+
+from collections.abc import Sequence
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxtrain.reports.drawing import captioned
 
-_BLACK, _RED = (0, 0, 0), (210, 0, 0)
+_BLACK = (0, 0, 0)
+_RED = (210, 0, 0)
 
 
-def judged(config: ConfigDict, image: np.ndarray, label: int, verdict: int) -> np.ndarray:
-    """Over its class, which is red if the judge sees another."""
-    return captioned(image, config.data.classes[label], _BLACK if verdict == label else _RED)
+def caption_with_classes(
+    images: np.ndarray, labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> list[np.ndarray]:
+    """Captions each uint8 image with its label, in red if the prediction differs. Surplus labels are ignored."""
+    return [
+        captioned(image, classes[label], _BLACK if prediction == label else _RED)
+        for image, label, prediction in zip(images, labels, predicted, strict=False)
+    ]

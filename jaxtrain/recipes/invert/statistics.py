@@ -1,4 +1,4 @@
-"""Each channel's mean and variance, over all examples or class by class."""
+"""The mean and variance of each feature channel, for G groups of examples: one group in all, or one for each class."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,52 +12,61 @@ from ml_collections import ConfigDict
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.imagenet import normalised
-from jaxtrain.recipes.invert.features import Maps, logits_and_features
+from jaxtrain.recipes.invert.features import FeatureMaps, logits_and_features
+from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.trees import Variables
 
-Moments = dict[str, Array]  # Per map (2, groups, C): means and biased variances.
+Moments = dict[str, Array]  # For each feature map, its means and biased variances, stacked to (2, G, C).
 
 
-class Sums(NamedTuple):
-    """What adds up over batches and devices."""
+class FeatureSums(NamedTuple):
+    """Sufficient statistics of feature maps, which add up over batches and devices."""
 
-    counts: Any  # (groups,)
-    powers: dict[str, Any]  # Per map (2, groups, C): the examples' means of x and of x squared, summed.
+    counts: Any  # (G,): the number of examples.
+    powers: dict[str, Any]  # For each map (2, G, C): the spatial means of x and of x^2, summed over the examples.
 
     def moments(self) -> Moments:
         means = {name: sums / self.counts.clip(1)[:, None] for name, sums in self.powers.items()}
         return {name: jnp.stack([mean, (square - mean**2).clip(0)]) for name, (mean, square) in means.items()}
 
 
-def sums(config: ConfigDict, maps: Maps, labels: Array) -> Sums:
-    by_class = config.loss.by_class
-    members = jax.nn.one_hot(labels * by_class, len(config.data.classes) if by_class else 1).T
+def sum_features(settings: InversionSettings, maps: FeatureMaps, labels: Array) -> FeatureSums:
+    """Sums a batch's feature maps within each group. The labels (B,) matter only with `loss.by_class`."""
+    if settings.loss.by_class:
+        membership = jax.nn.one_hot(labels, settings.class_count).T  # (G, B)
+    else:
+        membership = jax.nn.one_hot(jnp.zeros_like(labels), 1).T
 
-    def powers(x: Array) -> Array:
-        x = x.reshape(len(x), -1, x.shape[-1]).astype(jnp.float32)
-        return jnp.matmul(members, jnp.stack([x.mean(1), (x * x).mean(1)]), precision=lax.Precision.HIGHEST)
+    def sum_powers(feature_map: Array) -> Array:
+        x = feature_map.reshape(len(feature_map), -1, feature_map.shape[-1]).astype(jnp.float32)
+        return jnp.matmul(membership, jnp.stack([x.mean(1), (x * x).mean(1)]), precision=lax.Precision.HIGHEST)
 
-    return Sums(members.sum(1), {name: powers(x) for name, x in maps.items()})
-
-
-def batch_sums(config: ConfigDict, variables: Variables, images: Array, labels: Array) -> Sums:
-    """images: RGB uint8 (B, H, W, 3)."""
-    return sums(config, logits_and_features(config, variables, normalised(images))[1], labels)
+    return FeatureSums(membership.sum(1), {name: sum_powers(feature_map) for name, feature_map in maps.items()})
 
 
-def with_measured_targets(config: ConfigDict, variables: Variables) -> Variables:
-    """The variables with the moments of the whole training set, without augmentation."""
-    images, size = LabelledImages.of_split(config.data, config.data.train_split), config.test.batch_size
+def measure_batch(settings: InversionSettings, variables: Variables, images: Array, labels: Array) -> FeatureSums:
+    """Returns the feature sums of RGB uint8 images (B, H, W, 3)."""
+    _, maps = logits_and_features(settings, variables, normalised(images))
+    return sum_features(settings, maps, labels)
+
+
+def measure_targets(config: ConfigDict, variables: Variables) -> Variables:
+    """Returns the variables with `targets` set to the moments of the whole training set, without augmentation."""
+    images = LabelledImages.of_split(config.data, config.data.train_split)
+    batch_size = config.test.batch_size
     if "centre" in variables["constants"]:
-        centre = sum(batch["image"].sum(0, float) for batch in images.batches(size)) / len(images)
-        variables = variables | {"constants": variables["constants"] | {"centre": normalised(jnp.asarray(centre))}}
-    measure, total = jax.jit(partial(batch_sums, config)), None
-    for batch in images.batches(size):
-        part = jax.tree.map(lambda x: np.asarray(x, float), measure(variables, batch["image"], batch["target"]))
-        total = part if total is None else jax.tree.map(np.add, total, part)
+        mean_image = sum(batch["image"].sum(0, float) for batch in images.batches(batch_size)) / len(images)
+        constants = variables["constants"] | {"centre": normalised(jnp.asarray(mean_image))}
+        variables = variables | {"constants": constants}
+
+    measure = jax.jit(partial(measure_batch, InversionSettings.from_config(config)))
+    total = None
+    for batch in images.batches(batch_size):
+        sums = measure(variables, batch["image"], batch["target"])
+        sums = jax.tree.map(partial(np.asarray, dtype=np.float64), sums)
+        total = sums if total is None else jax.tree.map(np.add, total, sums)
     assert total is not None
     if not total.counts.all():
-        raise UsageError(
-            f"loss.by_class needs every class, and {config.data.classes[total.counts.argmin()]!r} has no image."
-        )
+        empty_class = config.data.classes[total.counts.argmin()]
+        raise UsageError(f"loss.by_class needs every class, and {empty_class!r} has no image.")
     return variables | {"targets": total.moments()}

@@ -1,4 +1,4 @@
-"""The recipe as the engine sees it."""
+"""Builds the `Task` of inversion or reconstruction, and checks its settings."""
 
 from functools import partial
 from math import inf
@@ -17,69 +17,92 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Frozen, Task
 from jaxtrain.errors import require_choice
 from jaxtrain.nn.classifier import BACKBONES
-from jaxtrain.recipes.invert import evaluate, features, model, predict, statistics
-from jaxtrain.recipes.invert.data import Slots
+from jaxtrain.recipes.invert import features, model, statistics
+from jaxtrain.recipes.invert.data import ImageIndices
+from jaxtrain.recipes.invert.evaluate import InversionEvaluator, ReconstructionEvaluator
 from jaxtrain.recipes.invert.losses import inversion_loss
+from jaxtrain.recipes.invert.predict import write_inverted, write_reconstructed
+from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.trees import Variables
 
-_NETWORKS = ("classifier", "judge")
+_FROZEN_NETWORKS = ("classifier", "judge")
 _BOUNDS = {
-    **{f"loss.weights.{key}": (0, inf) for key in ("cross_entropy", "statistics", "prior")},
-    **dict.fromkeys(("loss.projections", "invert.images", "reconstruct.width", "test.batch_size"), (1, inf)),
-    **dict.fromkeys(("loss.jitter", "reconstruct.blocks", "reconstruct.distortion"), (0, inf)),
-    "data.size": (11, 4096),  # SSIM's window.
+    "loss.weights.cross_entropy": (0, inf),
+    "loss.weights.statistics": (0, inf),
+    "loss.weights.prior": (0, inf),
+    "loss.projections": (1, inf),
+    "loss.jitter": (0, inf),
+    "invert.images": (1, inf),
+    "reconstruct.width": (1, inf),
+    "reconstruct.blocks": (0, inf),
+    "reconstruct.distortion": (0, inf),
+    "test.batch_size": (1, inf),
+    "data.size": (11, 4096),  # SSIM's window is 11 pixels wide.
 }
 
 
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    _check(config)
-    inverts, data = config.goal == "invert", config.data
+    _check_settings(config)
+    settings = InversionSettings.from_config(config)
+    is_inversion = config.goal == "invert"
     return Task(
-        from_data={"data.classes": partial(training_classes, data)},
-        frozen={name: _frozen(config, name) for name in _NETWORKS},
-        init=partial(_init, config),
-        prepare=partial(statistics.with_measured_targets, config),
-        objectives={config.goal: make_objective(config, partial(inversion_loss, config))},
-        source=lambda: (
-            Slots(model.intended_classes(config)) if inverts else LabelledImages.of_split(data, data.train_split, True)
-        ),
-        evaluator=partial(evaluate.inversion_evaluator if inverts else evaluate.reconstruction_evaluator, config),
+        from_data={"data.classes": partial(training_classes, config.data)},
+        frozen={name: _frozen_classifier(config, name) for name in _FROZEN_NETWORKS},
+        init=partial(_init_variables, settings),
+        prepare=partial(statistics.measure_targets, config),
+        objectives={config.goal: make_objective(config, partial(inversion_loss, settings))},
+        source=partial(_open_training_data, config),
+        evaluator=partial(InversionEvaluator if is_inversion else ReconstructionEvaluator, config),
         metric="judge_accuracy",
-        predict=partial(predict.write_inverted if inverts else predict.write_reconstructed, config),
+        predict=partial(write_inverted if is_inversion else write_reconstructed, config),
         may_change_on_resume=("data.cached_gb", "test.batch_size"),
         memory_settings=("data.size", "invert.images", "test.batch_size"),
     )
 
 
-def _init(config: ConfigDict, key: Array) -> Variables:
-    own_key, constants_key = jax.random.split(key)
-    variables = model.random_variables(config, own_key) | {
-        "constants": features.random_constants(config, constants_key)
+def _open_training_data(config: ConfigDict) -> ImageIndices | LabelledImages:
+    if config.goal == "invert":
+        return ImageIndices(model.target_labels(InversionSettings.from_config(config)))
+    return LabelledImages.of_split(config.data, config.data.train_split, training=True)
+
+
+def _init_variables(settings: InversionSettings, key: Array) -> Variables:
+    """Returns random variables. The target moments are zeros of the right shapes, until `measure_targets` sets them."""
+    model_key, constants_key = jax.random.split(key)
+    variables = model.random_variables(settings, model_key)
+    variables["constants"] = features.random_constants(settings, constants_key)
+
+    def dummy_moments() -> statistics.Moments:
+        images = jnp.zeros((1, *settings.image_shape))
+        labels = jnp.zeros(1, int)
+        frozen = {"classifier": features.make_classifier(settings).init(key, images)}
+        return statistics.measure_batch(settings, variables | {"frozen": frozen}, images, labels).moments()
+
+    targets = jax.tree.map(lambda moments: jnp.zeros(moments.shape), jax.eval_shape(dummy_moments))
+    return variables | {"targets": targets}
+
+
+def _frozen_classifier(config: ConfigDict, name: str) -> Frozen:
+    """Describes the network of the config's section `name` as a run of `classify` on the same data."""
+    section = config[name]
+    overrides = {
+        **flatten(config.data, "data."),
+        "seed": section.seed,
+        "precision": config.precision,
+        "history": False,
+        **flatten(section.model, "model."),
+        **flatten(section.overrides),
     }
-
-    def targets() -> statistics.Moments:
-        images, labels = jnp.zeros((1, config.data.size, config.data.size, 3)), jnp.zeros(1, int)
-        frozen = {"classifier": features.network(config, "classifier").init(key, images)}
-        return statistics.batch_sums(config, variables | {"frozen": frozen}, images, labels).moments()
-
-    return variables | {"targets": jax.tree.map(lambda x: jnp.zeros(x.shape), jax.eval_shape(targets))}
+    return Frozen(load_config(section.config, overrides), section.weights)
 
 
-def _frozen(config: ConfigDict, name: str) -> Frozen:
-    """A run of `classify` on the same data."""
-    settings = config[name]
-    own = {"seed": settings.seed, "precision": config.precision, "history": False}
-    own |= flatten(settings.model, "model.") | flatten(settings.overrides)
-    return Frozen(load_config(settings.config, flatten(config.data, "data.") | own), settings.weights)
-
-
-def _check(config: ConfigDict) -> None:
+def _check_settings(config: ConfigDict) -> None:
     check_data(config.data)
     require_bounds(config, _BOUNDS)
     require_choice("goal", config.goal, ("invert", "reconstruct"))
-    require_choice("loss.features", config.loss.features, features.CHOICES)
-    for name in _NETWORKS:
+    require_choice("loss.features", config.loss.features, features.FEATURE_GROUPS)
+    for name in _FROZEN_NETWORKS:
         load_function(f"{name}.model.name", config[name].model.name, BACKBONES)
     if config.data.kind != "multiclass":
         refuse_together(config, "data.kind", "goal", "It needs a multiclass classifier.")

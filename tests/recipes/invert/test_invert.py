@@ -9,6 +9,7 @@ from jaxtrain.engine.build import build
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.imagenet import normalised
 from jaxtrain.recipes.invert import features, losses, statistics
+from jaxtrain.recipes.invert.settings import InversionSettings
 from tests.support import read_rows
 
 pytestmark = pytest.mark.slow
@@ -22,14 +23,15 @@ def smoke(**settings):
 
 @pytest.mark.parametrize("std", [False, True])
 def test_the_distance_by_class_leaves_out_absent_classes(std):
-    config, labels = smoke(by_class=True)[1], np.array([7, 2, 7, 2, 2])
+    settings = InversionSettings.from_config(smoke(by_class=True).config)
+    labels = np.array([7, 2, 7, 2, 2])
     maps, targets = {"x": RNG.normal(1, 2, (5, 3, 3, 4))}, {"x": RNG.uniform(1, 2, (2, 10, 4))}
     spread, distances = np.sqrt if std else np.asarray, []
     for label in (2, 7):
         x, (mean, variance) = maps["x"][labels == label].reshape(-1, 4), targets["x"][:, label]
         distances.append(np.linalg.norm(x.mean(0) - mean) + np.linalg.norm(spread(x.var(0)) - spread(variance)))
-    found = losses.statistics_distance(statistics.sums(config, maps, labels), targets, std)
-    assert found == pytest.approx(np.mean(distances), rel=1e-5)
+    distance = losses.statistics_distance(statistics.sum_features(settings, maps, labels), targets, std)
+    assert distance == pytest.approx(np.mean(distances), rel=1e-5)
 
 
 def test_the_prior_and_its_gradient_at_zero():
@@ -53,14 +55,16 @@ def test_the_prior_and_its_gradient_at_zero():
 )
 def test_with_each_choice_of_features_the_training_set_matches_its_own_statistics(choice, maps):
     task, config = smoke(features=choice)
+    settings = InversionSettings.from_config(config)
     variables = jax.tree.map(lambda x: RNG.uniform(0, 0.1, x.shape).astype(np.float32), variable_shapes(task))
     variables = task.prepare(variables)
     batch = next(LabelledImages.of_split(config.data, "train").batches(20))
 
     @jax.jit
     def distance(images):
-        found = features.logits_and_features(config, variables, normalised(images))[1]
-        return losses.statistics_distance(statistics.sums(config, found, batch["target"]), variables["targets"])
+        _, feature_maps = features.logits_and_features(settings, variables, normalised(images))
+        sums = statistics.sum_features(settings, feature_maps, batch["target"])
+        return losses.statistics_distance(sums, variables["targets"])
 
     assert len(variables["targets"]) == maps
     assert distance(batch["image"]) <= 1e-3 * distance(batch["image"] // 2)
