@@ -10,61 +10,68 @@ from jaxtrain.config import choose_presets
 
 
 def defaults() -> ConfigDict:
-    """Those of the original's command line."""
+    """Returns the defaults of the original's command line."""
     config = base_config()
     config.update(task="jaxtrain.recipes.gan.task:make_task", steps=150_000, batch_size=40, accumulate=4)
     config.update(log_every=50, picture_every=1000)
     config.optimizer.update(name="adam", lr=2e-4, betas=[0.5, 0.9])
     config.schedule.update(name="constant", warmup_ratio=0.0)
     config.ema.update(decay=0.995, rule="periodic", match=["*.generator.*"])
-    config.discriminator = dict(lr_scale=1.0)  # Its rate, as a multiple of the generator's.
+    config.discriminator = dict(
+        lr_scale=1.0,  # The discriminator's learning rate, as a multiple of the generator's.
+    )
     config.model = dict(
-        latent_size=256,  # Numbers that an image is made from.
-        widest=512,  # The most channels that a map has.
-        gate="global_context",  # How small maps gate the channels of large ones; or sle.
-        spatial_gates=False,  # The generator also gates positions.
-        attention=[32],  # The sides of the maps that get it, in both networks.
-        attention_heads=8,  # There, and in the discriminator's shape branch.
-        antialias=False,  # Blur where a map changes its size.
-        logit_side=1,  # The discriminator's verdict is 1x1 or 5x5.
+        latent_size=256,  # The dimension of the generator's latent vector.
+        widest=512,  # The maximum number of channels in a feature map.
+        # How the generator's small maps gate the channels of its large ones: global_context, or sle for skip-layer
+        # excitation.
+        gate="global_context",
+        spatial_gates=False,  # Whether each block of the generator also has a spatial gate.
+        attention=[32],  # The resolutions at which both networks apply self-attention.
+        attention_heads=8,  # The number of heads in each attention layer, including the discriminator's shape branch.
+        antialias=False,  # Whether feature maps are blurred where their resolution changes.
+        logit_side=1,  # The side of the discriminator's grid of logits: 1 or 5.
     )
     config.loss = dict(
-        penalty=10.0,  # On the gradient of the discriminator by real images.
-        penalty_every=4,  # Steps.
-        top_k_decay=0.99,  # Per epoch, of the share of its best images that the generator learns from.
-        top_k_least=0.5,  # The floor of that share.
+        penalty=10.0,  # The weight of the discriminator's gradient penalty at real images; 0 turns it off.
+        penalty_every=4,  # The gradient penalty is applied once in this many steps.
+        top_k_decay=0.99,  # Top-k training: the fraction of samples that train the generator decays by this per epoch.
+        top_k_least=0.5,  # The smallest fraction of its samples that the generator learns from.
     )
     config.augment = dict(
-        kinds=["cutout", "translation"],  # Also color, offset, offset_h and offset_v.
-        chance=-1.0,  # Negative: by the number of images, at most 0.3.
+        # The differentiable augmentations, in order: any of color, translation, cutout, offset, offset_h and offset_v.
+        kinds=["cutout", "translation"],
+        chance=-1.0,  # The probability that a batch is augmented; if negative, at most 0.3 and less with more images.
     )
     config.data.update(
-        size=256,  # The images' side.
-        colours="rgb",  # Or rgba or grey.
-        crop_chance=0.0,  # The chance of a random crop instead of the central one.
+        size=256,  # The side of the square images: a power of two from 32 to 1024.
+        colours="rgb",  # The images' channels: rgb, rgba or grey.
+        crop_chance=0.0,  # The probability of a random resized crop instead of the centre crop.
         drop_last=True,
-        train_split="",  # A folder inside `root` to train on; empty: all of it.
-        split="",  # A folder inside `root` that generated images are compared with; empty: all of it.
-        images=0,  # How many there are to train on; 0: counted.
-        generated=dict(train=2000),  # Used while `root` is empty.
+        train_split="",  # The folder inside `data.root` to train on; empty means all of the root.
+        split="",  # The folder inside `data.root` that generated images are compared with; empty means all of the root.
+        images=0,  # The number of training images; 0 counts them.
+        generated=dict(
+            train=2000,  # The number of synthetic training images, used while `data.root` is empty.
+        ),
     )
     config.test = dict(
-        inception="",  # pytorch-fid's weights file. With it the score is FID.
-        extractor="random",  # Without it: random, resnet18 or `file.py:function`.
-        images=12_800,  # Generated for a score, and the most real ones.
-        batch_size=16,  # In evaluation and prediction.
-        seed=0,  # Of their latents.
-        grid=8,  # Images along a side.
-        early_picture_every=100,  # Samples are drawn so often
-        early_steps=20_000,  # until this step.
-        samples=64,  # Written one by one by `predict`.
-        interpolation_frames=100,  # Of its walk through the latents; 0: none.
-        save_frames=False,  # It writes them one by one too.
+        inception="",  # The path of pytorch-fid's Inception weights, with which the score is FID.
+        extractor="random",  # The feature network if `test.inception` is empty: random, resnet18 or `file.py:function`.
+        images=12_800,  # The number of generated images in a score, and the maximum number of real ones.
+        batch_size=16,  # The batch size in evaluation and prediction.
+        seed=0,  # The seed of the latents in evaluation, prediction and sample grids.
+        grid=8,  # The number of images along each side of a sample grid.
+        early_picture_every=100,  # The steps between sample grids before step `test.early_steps`.
+        early_steps=20_000,  # Until this step, a sample grid is also drawn every `test.early_picture_every` steps.
+        samples=64,  # The number of separate images that `predict` writes.
+        interpolation_frames=100,  # The number of frames in the latent interpolation that `predict` writes; 0 skips it.
+        save_frames=False,  # Whether `predict` also writes each frame of the interpolation as a file.
     )
     return config
 
 
-# Ours: narrow networks at 32x32, with a higher rate and an average that suits a short run.
+# Our settings for a CPU: narrow networks at 32x32, with a higher learning rate and an EMA that suits a short run.
 ON_A_CPU = {
     "batch_size": 8,
     "accumulate": 1,
@@ -85,12 +92,13 @@ RECIPES: dict[str, dict] = {
     "quick": ON_A_CPU | {"steps": 700},
     "small": ON_A_CPU | {"steps": 2000, "eval_every": 500, "test.early_steps": 0, "picture_every": 500},
     "published": {},
-    # A check of seconds that everything runs.
-    "smoke": ON_A_CPU
-    | {
+    # A smoke test that takes seconds.
+    "smoke": {
+        **ON_A_CPU,
         "steps": 40,
         "optimizer.lr": 3e-3,
-        "schedule.warmup_ratio": 0.15,  # Adam's first steps at that rate would multiply rounding errors fiftyfold each.
+        # Without a warm-up, each of Adam's first steps would amplify rounding errors fiftyfold.
+        "schedule.warmup_ratio": 0.15,
         "schedule.warmup_start": 0.02,
         "batch_size": 4,
         "model.latent_size": 8,
@@ -106,12 +114,13 @@ RECIPES: dict[str, dict] = {
 VERSIONS: dict[str, dict] = {"global_context": {}, "sle": {"model.gate": "sle", "model.spatial_gates": True}}
 OPTIMIZERS = {"adabelief": {"optimizer.name": "rectified_adabelief", "optimizer.epsilon": 1e-16}}
 PRESETS = (*RECIPES, *VERSIONS, *OPTIMIZERS)
-FALLING = "train/discriminator/reconstruction"  # The adversarial losses need not fall.
+# The metric by which the contract test sees that training works. Adversarial losses need not fall.
+FALLING = "train/discriminator/reconstruction"
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     recipe, version, optimizer = choose_presets(preset, recipe=RECIPES, version=VERSIONS, optimizer=OPTIMIZERS)
-    chosen = RECIPES[recipe or "quick"] | VERSIONS.get(version, {}) | OPTIMIZERS.get(optimizer, {})
-    config.update_from_flattened_dict(chosen)
+    overrides = RECIPES[recipe or "quick"] | VERSIONS.get(version, {}) | OPTIMIZERS.get(optimizer, {})
+    config.update_from_flattened_dict(overrides)
     return config.lock()

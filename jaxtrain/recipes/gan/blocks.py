@@ -1,4 +1,4 @@
-"""What the generator and the discriminator are both made of. Maps are (B, H, W, C)."""
+"""The layers that the generator and the discriminator share. Feature maps are (B, H, W, C)."""
 
 from functools import partial
 
@@ -9,56 +9,62 @@ from jax import Array
 from jaxtrain.nn import layers
 from jaxtrain.nn.conv import matmul
 
-_HE = nn.initializers.variance_scaling(2, "fan_in", "normal")
+_HE_INIT = nn.initializers.variance_scaling(2, "fan_in", "normal")
 _HEAD_WIDTH = 64
-Conv = partial(layers.Conv, kernel_init=_HE)
-DoublingConv = partial(layers.DoublingConv, kernel_init=_HE)
-lrelu = partial(nn.leaky_relu, negative_slope=0.1)
+Conv = partial(layers.Conv, kernel_init=_HE_INIT)
+DoublingConv = partial(layers.DoublingConv, kernel_init=_HE_INIT)
+leaky_relu = partial(nn.leaky_relu, negative_slope=0.1)
 
 
-def width_at(side: int, widest: int) -> int:
-    return min(4096 // side, widest)
+def channels_at(side: int, max_channels: int) -> int:
+    """Returns the number of channels at a resolution. It halves whenever the side doubles."""
+    return min(4096 // side, max_channels)
 
 
-def blurred(x: Array) -> Array:
-    """By [1, 2, 1] along both axes."""
+def blur(x: Array) -> Array:
+    """Filters both spatial axes with [1, 2, 1] / 4, with reflection padding."""
     x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
     x = (x[:, :-2] + x[:, 2:]) / 4 + x[:, 1:-1] / 2
     return (x[:, :, :-2] + x[:, :, 2:]) / 4 + x[:, :, 1:-1] / 2
 
 
-def in_cells(x: Array, side: int) -> Array:
-    """(B, side, side, positions in a cell, C), for pooling to that side."""
-    cell = x.shape[1] // side
-    return x.reshape(len(x), side, cell, side, cell, -1).swapaxes(2, 3).reshape(len(x), side, side, cell**2, -1)
+def pooling_windows(x: Array, side: int) -> Array:
+    """Returns a square map's windows (B, side, side, positions, C). Reducing axis 3 pools it to that side."""
+    window = x.shape[1] // side
+    windows = x.reshape(len(x), side, window, side, window, -1).swapaxes(2, 3)
+    return windows.reshape(len(x), side, side, window**2, -1)
 
 
-def softmax(x: Array, axis: int) -> Array:
+def float32_softmax(x: Array, axis: int) -> Array:
+    """Computes a softmax in float32, and returns it in the input's dtype."""
     return nn.softmax(x.astype(jnp.float32), axis).astype(x.dtype)
 
 
 class Attention(nn.Module):
-    """Adds a small learned multiple of linear attention (Shen et al., 2020) to its input."""
+    """Residual linear attention (Shen et al., 2020), scaled by a learned gain that starts small."""
 
     heads: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        batch, width, inner = len(x), x.shape[-1], self.heads * _HEAD_WIDTH
-        inputs = self.param("qkv.kernel", _HE, (1, 1, width, 3 * inner)).astype(x.dtype)
-        output = self.param("out.kernel", _HE, (1, 1, inner, width)).astype(x.dtype)
-        bias, gain = layers.fan_in_bias(self, output), self.param("gain", nn.initializers.constant(1e-3), ())
-        to_queries, to_keys, to_values = jnp.split(inputs[0, 0], 3, axis=1)
+        batch_size, _, _, channels = x.shape
+        inner_width = self.heads * _HEAD_WIDTH
+        qkv_kernel = self.param("qkv.kernel", _HE_INIT, (1, 1, channels, 3 * inner_width)).astype(x.dtype)
+        out_kernel = self.param("out.kernel", _HE_INIT, (1, 1, inner_width, channels)).astype(x.dtype)
+        bias = layers.fan_in_bias(self, out_kernel)
+        gain = self.param("gain", nn.initializers.constant(1e-3), ())
+        query_kernel, key_kernel, value_kernel = jnp.split(qkv_kernel[0, 0], 3, axis=1)
 
-        tokens = x.reshape(batch, -1, width)
-        queries = softmax(matmul(tokens, to_queries).reshape(batch, -1, self.heads, _HEAD_WIDTH), -1)
-        # The keys pool the tokens first, so that both other projections act on 64 rows a head, not on every position.
-        pooled = jnp.einsum("bnd,bnc->bdc", softmax(matmul(tokens, to_keys), 1), tokens)
-        answers = jnp.einsum(
+        tokens = x.reshape(batch_size, -1, channels)
+        queries = float32_softmax(matmul(tokens, query_kernel).reshape(batch_size, -1, self.heads, _HEAD_WIDTH), -1)
+        keys = float32_softmax(matmul(tokens, key_kernel), 1)
+        # The keys pool the tokens first, so the value and output projections act on 64 rows a head, not every position.
+        pooled = jnp.einsum("bnd,bnc->bdc", keys, tokens)
+        context = jnp.einsum(
             "bhdc,che,heo->bhdo",
-            pooled.reshape(batch, self.heads, _HEAD_WIDTH, width),
-            to_values.reshape(width, self.heads, _HEAD_WIDTH),
-            output.reshape(self.heads, _HEAD_WIDTH, width),
+            pooled.reshape(batch_size, self.heads, _HEAD_WIDTH, channels),
+            value_kernel.reshape(channels, self.heads, _HEAD_WIDTH),
+            out_kernel.reshape(self.heads, _HEAD_WIDTH, channels),
         )
-        attended = queries.reshape(batch, -1, inner) @ answers.reshape(batch, inner, width)
+        attended = queries.reshape(batch_size, -1, inner_width) @ context.reshape(batch_size, inner_width, channels)
         return x + gain.astype(x.dtype) * (attended.reshape(x.shape) + bias.astype(x.dtype))

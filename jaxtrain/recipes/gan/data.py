@@ -1,9 +1,10 @@
-"""Square images from a folder, or generated ones."""
+"""Square training images, from a folder or generated."""
 
 import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -15,73 +16,93 @@ from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, is_image, list_pi
 from jaxtrain.errors import UsageError, some
 
 log = logging.getLogger(__name__)
-MODES = {"rgb": "RGB", "rgba": "RGBA", "grey": "L"}
+PIL_MODES = {"rgb": "RGB", "rgba": "RGBA", "grey": "L"}  # By `data.colours`.
 _CACHED_GB = 1.0
-_LEAST_AREA, _MOST_STRETCH = 0.5, 1.02  # Of a random crop.
+_MIN_CROP_AREA = 0.5  # A random crop covers at least this fraction of the image.
+_MAX_CROP_ASPECT = 1.02
 
 
-def image_files(folder: Path) -> tuple[Path, ...]:
+def list_image_files(folder: Path) -> tuple[Path, ...]:
+    """Returns the images in a folder and its subfolders, and refuses a folder that has none."""
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}.")
-    if not (files := _really_images(tuple(list_pictures(folder)))):
+    files = _drop_non_images(tuple(list_pictures(folder)))
+    if not files:
         raise UsageError(f"{folder} holds no images ({', '.join(PICTURE_SUFFIXES)}), neither itself nor below.")
     return files
 
 
-@lru_cache(2)  # Counting, training and evaluation each list the folder.
-def _really_images(files: tuple[Path, ...]) -> tuple[Path, ...]:
-    if strays := {file for file in files if not is_image(file)}:
-        log.warning("Leaving out what is only named like an image: %s.", some(map(str, sorted(strays))))
-    return tuple(file for file in files if file not in strays)
+@lru_cache(2)  # Counting, training and evaluation each list the folder, and one check and one warning are enough.
+def _drop_non_images(files: tuple[Path, ...]) -> tuple[Path, ...]:
+    non_images = {file for file in files if not is_image(file)}
+    if non_images:
+        log.warning("Leaving out what is only named like an image: %s.", some(map(str, sorted(non_images))))
+    return tuple(file for file in files if file not in non_images)
 
 
-class Images:
-    """Examples of `image`, uint8 (size, size, C). An entry is a file, or the seed of a generated image."""
+class SquareImages:
+    """A `Source` of `image`, uint8 (size, size, C). Each origin is a file, or the seed of a generated image."""
 
-    def __init__(self, data: ConfigDict, entries: Sequence[Path] | range, crop_chance: float = 0.0):
-        self._entries, self._size, self._mode, self._crop_chance = entries, data.size, MODES[data.colours], crop_chance
-        self._scaled = ByteCache(self._read_scaled, cache_budget(_CACHED_GB, data.workers))
-
-    @classmethod
-    def for_training(cls, data: ConfigDict) -> "Images":
-        entries = (
-            image_files(Path(data.root, data.train_split).expanduser()) if data.root else range(data.generated.train)
-        )
-        return cls(data, entries, data.crop_chance)
+    def __init__(self, data: ConfigDict, origins: Sequence[Path] | range, crop_chance: float = 0.0):
+        self._origins = origins
+        self._size = data.size
+        self._mode = PIL_MODES[data.colours]
+        self._crop_chance = crop_chance
+        self._read_cached = ByteCache(self._read_resized, cache_budget(_CACHED_GB, data.workers))
 
     @classmethod
-    def for_comparison(cls, data: ConfigDict, most: int) -> "Images":
-        """Evenly spread over the split. Generated ones are not among those of training."""
+    def for_training(cls, data: ConfigDict) -> Self:
         if not data.root:
-            return cls(data, range(data.generated.train, data.generated.train + most))
-        files = image_files(Path(data.root, data.split).expanduser())
-        return cls(data, [files[i] for i in np.linspace(0, len(files) - 1, min(most, len(files)), dtype=int)])
+            return cls(data, range(data.generated.train), data.crop_chance)
+        return cls(data, list_image_files(Path(data.root, data.train_split).expanduser()), data.crop_chance)
+
+    @classmethod
+    def for_evaluation(cls, data: ConfigDict, max_count: int) -> Self:
+        """Returns images spread evenly over `data.split`, or generated ones that training does not see."""
+        if not data.root:
+            return cls(data, range(data.generated.train, data.generated.train + max_count))
+        files = list_image_files(Path(data.root, data.split).expanduser())
+        indices = np.linspace(0, len(files) - 1, min(max_count, len(files)), dtype=int)
+        return cls(data, [files[index] for index in indices])
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._origins)
 
     def name(self, entry: int) -> str:
-        return str(self._entries[entry])
+        return str(self._origins[entry])
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        image = self._scaled(entry)
-        extent, sides = np.array(image.size), np.full(2, self._size)
-        corner = (extent - sides) // 2
-        if rng.random() < self._crop_chance:
-            area = rng.uniform(_LEAST_AREA * extent.prod(), self._size**2)
-            sides = np.minimum(np.sqrt(area * _MOST_STRETCH ** (rng.uniform(-1, 1) * np.array([1, -1]))), extent)
-            corner = rng.random(2) * (extent - sides)
-        box = *corner, *np.minimum(corner + sides, extent)
-        return {"image": np.atleast_3d(np.asarray(image.resize((self._size,) * 2, Image.Resampling.BILINEAR, box)))}
+        image = self._read_cached(entry)
+        box = self._draw_crop_box(np.array(image.size), rng)
+        crop = image.resize((self._size, self._size), Image.Resampling.BILINEAR, box)
+        return {"image": np.atleast_3d(np.asarray(crop))}
 
-    def _read_scaled(self, entry: int) -> Image.Image:
-        """With the size as its short side. No crop reaches beyond twice that, so neither does the long one."""
-        if isinstance(origin := self._entries[entry], int):
-            plain = 2 * origin % len(scenes.CLASSES)
-            portrait = scenes.portrait(np.random.default_rng(origin), self._size, plain, dark=True)
+    def _draw_crop_box(self, image_sides: np.ndarray, rng: np.random.Generator) -> tuple[float, float, float, float]:
+        """Returns (left, top, right, bottom) of a random resized crop, or else of the centre crop."""
+        if rng.random() < self._crop_chance:
+            area = rng.uniform(_MIN_CROP_AREA * image_sides.prod(), self._size**2)
+            stretch = _MAX_CROP_ASPECT ** (rng.uniform(-1, 1) * np.array([1, -1]))
+            crop_sides = np.minimum(np.sqrt(area * stretch), image_sides)
+            corner = rng.random(2) * (image_sides - crop_sides)
+        else:
+            crop_sides = np.full(2, self._size)
+            corner = (image_sides - crop_sides) // 2
+        left, top = corner
+        right, bottom = np.minimum(corner + crop_sides, image_sides)
+        return left, top, right, bottom
+
+    def _read_resized(self, entry: int) -> Image.Image:
+        """Reads an image and resizes its short side to `data.size`."""
+        origin = self._origins[entry]
+        if isinstance(origin, int):
+            label = 2 * origin % len(scenes.CLASSES)  # The even classes are the shapes without stripes.
+            portrait = scenes.portrait(np.random.default_rng(origin), self._size, label, dark=True)
             return Image.fromarray(portrait).convert(self._mode)
         image = Image.fromarray(read_frame(origin, self._mode, PHOTO_SIDE))
-        extent = np.array(image.size)
-        kept = np.minimum(extent, extent.min() / _LEAST_AREA)
-        box = *(extent - kept) / 2, *(extent + kept) / 2
-        return image.resize((kept * self._size // extent.min()).astype(int).tolist(), Image.Resampling.BILINEAR, box)
+        sides = np.array(image.size)
+        # The long side is cut to twice the short one, so that a square crop can cover `_MIN_CROP_AREA` of the image.
+        kept_sides = np.minimum(sides, sides.min() / _MIN_CROP_AREA)
+        left, top = (sides - kept_sides) / 2
+        right, bottom = (sides + kept_sides) / 2
+        new_sides = (kept_sides * self._size // sides.min()).astype(int).tolist()
+        return image.resize(new_sides, Image.Resampling.BILINEAR, (left, top, right, bottom))

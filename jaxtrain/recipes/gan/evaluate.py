@@ -1,4 +1,4 @@
-"""How far generated images are from real ones."""
+"""Scores generated images by their Fréchet distance to real ones."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -11,62 +11,79 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.gan import metrics
-from jaxtrain.recipes.gan.data import Images, image_files
+from jaxtrain.recipes.gan.data import SquareImages, list_image_files
 from jaxtrain.recipes.gan.model import Sampler
-from jaxtrain.recipes.gan.pictures import tiled
+from jaxtrain.recipes.gan.pictures import image_grid
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Both sides are compared as 8-bit pixels. The baseline always gives the mean of the real images."""
+    """The evaluator, which compares both sets as 8-bit images. Its baseline always generates the mean real image."""
 
     def __init__(self, config: ConfigDict):
-        self._config, self._sampler = config, Sampler(config)
-        self._real = _at_least_two(Images.for_comparison(config.data, config.test.images))
-        self._extractor = metrics.extractor_builder(config.test)()
+        self._config = config
+        self._sampler = Sampler(config)
+        self._real_images = SquareImages.for_evaluation(config.data, config.test.images)
+        _require_two_images(self._real_images)
+        self._extractor = metrics.extractor_factory(config.test)()
 
     def __call__(self, variables: Variables) -> Evaluation:
         test = self._config.test
-        result = self._rated(self._sampler(variables, self._sampler.latents(test.images)))
-        result.pictures["samples"] = tiled(list(self._sampler(variables, self._sampler.latents(test.grid**2))))
-        return result
+        evaluation = self._score(self._sampler.sample(variables, test.images))
+        evaluation.pictures["samples"] = image_grid(self._sampler.sample(variables, test.grid**2))
+        return evaluation
 
     def score_folder(self, folder: Path) -> Evaluation:
-        return self._rated(_readable(_at_least_two(Images(self._config.data, image_files(folder)))))
+        images = SquareImages(self._config.data, list_image_files(folder))
+        _require_two_images(images)
+        return self._score(_read_images(images))
 
-    def _rated(self, images: Iterable[np.ndarray]) -> Evaluation:
-        (real, baseline), features = self._reference, self._features(images)
-        distance = metrics.frechet_distance(features, real)
-        counts = {"real_images": len(real), "generated_images": len(features)}
-        data, scores = self._config.data, {metrics.metric_name(self._config.test): distance}
-        compared, trained = PurePath(data.split), PurePath(data.train_split)
-        overlaps = bool(data.root) and (compared.is_relative_to(trained) or trained.is_relative_to(compared))
-        return Evaluation(scores, baseline, on_training_data=overlaps, details=counts)
+    def _score(self, images: Iterable[np.ndarray]) -> Evaluation:
+        real_features = self._real_features
+        baseline = self._baseline
+        features = self._extract_features(images)
+        scores = {metrics.metric_name(self._config.test): metrics.frechet_distance(features, real_features)}
+        details = {"real_images": len(real_features), "generated_images": len(features)}
+        return Evaluation(scores, baseline, on_training_data=_splits_overlap(self._config.data), details=details)
 
     @cached_property
-    def _reference(self) -> tuple[np.ndarray, float]:
-        real = self._features(_readable(self._real))
-        mean = np.round(sum(image / len(real) for image in _readable(self._real))).astype(np.uint8)
-        return real, metrics.frechet_distance(self._features([mean, mean]), real)
+    def _real_features(self) -> np.ndarray:
+        return self._extract_features(_read_images(self._real_images))
 
-    def _features(self, images: Iterable[np.ndarray]) -> np.ndarray:
-        return metrics.features_of(self._extractor, images, self._config.test.batch_size)
+    @cached_property
+    def _baseline(self) -> float:
+        count = len(self._real_features)
+        mean_image = np.round(sum(image / count for image in _read_images(self._real_images))).astype(np.uint8)
+        return metrics.frechet_distance(self._extract_features([mean_image, mean_image]), self._real_features)
+
+    def _extract_features(self, images: Iterable[np.ndarray]) -> np.ndarray:
+        return metrics.extract_features(self._extractor, images, self._config.test.batch_size)
 
 
-def _at_least_two(images: Images) -> Images:
+def _splits_overlap(data: ConfigDict) -> bool:
+    """Returns whether one of the evaluated and the training folder contains the other."""
+    if not data.root:
+        return False
+    evaluated = PurePath(data.split)
+    trained = PurePath(data.train_split)
+    return evaluated.is_relative_to(trained) or trained.is_relative_to(evaluated)
+
+
+def _require_two_images(images: SquareImages) -> None:
     if len(images) < 2:
         raise NothingToScore(f"A Fréchet distance needs two images or more, and there is only {images.name(0)}.")
-    return images
 
 
-def _readable(images: Images) -> Iterator[np.ndarray]:
-    left = len(images)
+def _read_images(images: SquareImages) -> Iterator[np.ndarray]:
+    """Yields each uint8 image (S, S, C). One that cannot be read is skipped with a warning, as long as two remain."""
+    unreadable_count = 0
     for entry in range(len(images)):
         try:
             yield images.example(entry, np.random.default_rng(entry))["image"]
         except UsageError as error:
-            if (left := left - 1) < 2:
+            unreadable_count += 1
+            if len(images) - unreadable_count < 2:
                 raise UsageError(f"A Fréchet distance needs two readable images. {error}") from error
             log.warning("%s It is left out of the score.", error)

@@ -1,4 +1,4 @@
-"""From latents to images."""
+"""The generator, and the gates through which its low-resolution maps modulate the high-resolution ones."""
 
 import math
 
@@ -14,40 +14,40 @@ from jaxtrain.recipes.gan.blocks import (
     Attention,
     Conv,
     DoublingConv,
-    blurred,
-    in_cells,
-    lrelu,
-    softmax,
-    width_at,
+    blur,
+    channels_at,
+    float32_softmax,
+    leaky_relu,
+    pooling_windows,
 )
 
-_GATED = {16: 128, 32: 256, 64: 512, 128: 1024}  # The map of each side gates the channels of a larger one.
-_THIN_FROM = 256  # Blocks that start from this side have three channels.
+_GATED_SIDES = {16: 128, 32: 256, 64: 512, 128: 1024}  # The map of each side gates the channels of a larger one.
+_MAX_WIDE_SIDE = 256  # Larger maps have only three channels.
 
 
 class SkipLayerExcitation(nn.Module):
-    """(B, H, W, C) -> a gate (B, 1, 1, features)."""
+    """A channel gate (B, 1, 1, features), from a map (B, H, W, C) that is max- and mean-pooled to 4x4."""
 
     features: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        cells = in_cells(x, 4)
-        pooled = jnp.concatenate([largest(cells, 3), cells.mean(3)], axis=-1)
-        hidden = lrelu(Conv(x.shape[-1] // 2, 4, padding=0, name="squeeze")(pooled))
+        windows = pooling_windows(x, 4)
+        pooled = jnp.concatenate([largest(windows, 3), windows.mean(3)], axis=-1)
+        hidden = leaky_relu(Conv(x.shape[-1] // 2, 4, padding=0, name="squeeze")(pooled))
         return nn.sigmoid(Conv(self.features, name="excite")(hidden))
 
 
 class GlobalContext(nn.Module):
-    """(B, H, W, C) -> a gate (B, 1, 1, features), from a learned weighting of the positions (Cao et al., 2019)."""
+    """A channel gate (B, 1, 1, features), from a map (B, H, W, C) by attention pooling (Cao et al., 2019)."""
 
     features: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        shares = softmax(Conv(1, name="weigh")(x).reshape(len(x), 1, -1), -1)
-        pooled = (shares @ x.reshape(len(x), -1, x.shape[-1]))[:, None]
-        hidden = lrelu(Conv(max(3, self.features // 2), name="squeeze")(pooled))
+        weights = float32_softmax(Conv(1, name="weigh")(x).reshape(len(x), 1, -1), -1)
+        pooled = (weights @ x.reshape(len(x), -1, x.shape[-1]))[:, None]
+        hidden = leaky_relu(Conv(max(3, self.features // 2), name="squeeze")(pooled))
         return nn.sigmoid(Conv(self.features, name="excite")(hidden))
 
 
@@ -55,55 +55,76 @@ CHANNEL_GATES = {"sle": SkipLayerExcitation, "global_context": GlobalContext}
 
 
 class SpatialGate(nn.Module):
-    """(B, H, W, C) -> a gate (B, 2H, 2W, 1), from the mean and the maximum of each group of channels."""
+    """A spatial gate (B, 2H, 2W, 1), from the mean and the maximum of each group of a map's channels (B, H, W, C)."""
 
     groups: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        share = math.ceil(x.shape[-1] / self.groups)
-        zeros = (share - x.shape[-1] % share) // 2  # Also where the groups come out even, as in the original.
-        grouped = jnp.pad(x, [(0, 0)] * 3 + [(zeros, zeros)]).reshape(*x.shape[:3], self.groups, -1)
-        maps = Conv(2 * self.groups, 3, name="conv1")(jnp.concatenate([grouped.mean(4), largest(grouped, 4)], axis=-1))
-        return nn.sigmoid(Conv(1, 3, name="conv3")(lrelu(DoublingConv(2 * self.groups, name="conv2")(maps))))
+        group_size = math.ceil(x.shape[-1] / self.groups)
+        padding = (group_size - x.shape[-1] % group_size) // 2  # The original pads even if the groups come out even.
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (padding, padding)))
+        grouped = x.reshape(*x.shape[:3], self.groups, -1)
+        pooled = jnp.concatenate([grouped.mean(4), largest(grouped, 4)], axis=-1)
+        hidden = Conv(2 * self.groups, 3, name="conv1")(pooled)
+        hidden = leaky_relu(DoublingConv(2 * self.groups, name="conv2")(hidden))
+        return nn.sigmoid(Conv(1, 3, name="conv3")(hidden))
 
 
 class Generator(nn.Module):
+    """A stack of upsampling blocks from 4x4 to `size`. Its other fields are explained in the config's `model`."""
+
     size: int
     channels: int
     widest: int
-    attention: tuple[int, ...]  # The sides at which it is applied.
+    attention: tuple[int, ...]
     heads: int
     antialias: bool
     gate: str
     spatial_gates: bool
-    axis: str | None = None  # The devices that BatchNorm takes its statistics over.
+    axis: str | None = None  # The devices that BatchNorm is synchronised over.
 
     @nn.compact
     def __call__(self, latents: Array) -> Array:
-        """(B, L) -> (B, size, size, channels), which is meant to lie in [0, 1] and is not clipped."""
-        x = self._activated(Expand(2 * latents.shape[1], 4, name="conv4")(latents[:, None, None]))
-        length = lax.rsqrt(jnp.square(x.astype(jnp.float32)).sum(-1, keepdims=True) + 1e-24)
-        x, gates = (x * length).astype(x.dtype), {}
-        while (side := 2 * x.shape[1]) <= self.size:
-            before, thin = x, x.shape[1] >= _THIN_FROM
-            if x.shape[1] in self.attention:
-                x = Attention(self.heads, name=f"attention{x.shape[1]}")(x)
-            if self.antialias:
-                x = Conv(2 * self._width(side), 3, name=f"conv{side}")(blurred(doubled(x)))
-            else:
-                x = DoublingConv(2 * self._width(side), name=f"conv{side}")(x)
-            x = self._activated(x)
-            if (gated := _GATED.get(side)) and gated <= self.size:
-                gates[gated] = CHANNEL_GATES[self.gate](self._width(gated), name=f"gate{gated}")(x)
-            if side in gates:
-                x *= gates[side]
+        """Maps latents (B, L) to images (B, size, size, channels), which should lie in [0, 1] but are not clipped."""
+        x = Expand(2 * latents.shape[1], 4, name="conv4")(latents[:, None, None])
+        x = _l2_normalise(self._batch_norm_glu(x))
+        channel_gates = {}
+        while x.shape[1] < self.size:
+            block_input = x
+            x = self._upsample(x)
+            side = x.shape[1]
+            gated_side = _GATED_SIDES.get(side)
+            if gated_side and gated_side <= self.size:
+                gate = CHANNEL_GATES[self.gate](self._channels_at(gated_side), name=f"gate{gated_side}")
+                channel_gates[gated_side] = gate(x)
+            if side in channel_gates:
+                x *= channel_gates[side]
             if self.spatial_gates:
-                x *= SpatialGate(1 if thin else 2, name=f"spatial_gate{side}")(before)
+                groups = 1 if side > _MAX_WIDE_SIDE else 2
+                x *= SpatialGate(groups, name=f"spatial_gate{side}")(block_input)
         return Conv(self.channels, 3, name="out")(x)
 
-    def _width(self, side: int) -> int:
-        return 3 if side > _THIN_FROM else width_at(side // 2, self.widest)
+    def _upsample(self, x: Array) -> Array:
+        """Applies one block, which doubles the resolution."""
+        if x.shape[1] in self.attention:
+            x = Attention(self.heads, name=f"attention{x.shape[1]}")(x)
+        side = 2 * x.shape[1]
+        features = 2 * self._channels_at(side)  # The GLU halves them.
+        if self.antialias:
+            x = Conv(features, 3, name=f"conv{side}")(blur(doubled(x)))
+        else:
+            x = DoublingConv(features, name=f"conv{side}")(x)
+        return self._batch_norm_glu(x)
 
-    def _activated(self, x: Array) -> Array:
+    def _channels_at(self, side: int) -> int:
+        return 3 if side > _MAX_WIDE_SIDE else channels_at(side // 2, self.widest)
+
+    def _batch_norm_glu(self, x: Array) -> Array:
         return nn.glu(BatchNorm(False, self.axis, name=f"bn{x.shape[1]}")(x))
+
+
+def _l2_normalise(x: Array) -> Array:
+    """Scales each position's channels to unit length. The norm is taken in float32."""
+    inverse_norm = lax.rsqrt(jnp.square(x.astype(jnp.float32)).sum(-1, keepdims=True) + 1e-24)
+    return (x * inverse_norm).astype(x.dtype)

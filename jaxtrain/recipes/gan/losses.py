@@ -1,122 +1,150 @@
-"""The two objectives. The signs are the original's: logits are low for real images and high for generated ones."""
+"""The discriminator's and the generator's losses.
 
-from collections.abc import Callable
-from typing import Any
+The signs are the original's, and the reverse of the usual hinge loss: logits are low for real images.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from clu.metrics import Average
 from jax import Array, lax
 from ml_collections import ConfigDict
 
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.recipes.gan import augment
-from jaxtrain.recipes.gan.discriminator import Verdict
-from jaxtrain.recipes.gan.model import Gan, make_model
+from jaxtrain.recipes.gan.discriminator import DiscriminatorOutput
+from jaxtrain.recipes.gan.model import Gan, ModelSettings, make_model
+from jaxtrain.recipes.gan.penalty import drop_if_not_finite, gradient_penalty
 from jaxtrain.trees import Variables
 
 
-def is_penalised(config: ConfigDict, step: int) -> bool:
-    """The task's phase."""
-    return bool(config.loss.penalty) and step % config.loss.penalty_every == 0
+@dataclass(frozen=True)
+class LossSettings:
+    """The config's `loss` and `augment` sections, and the other settings that the losses depend on."""
+
+    penalty: float
+    penalty_every: int
+    top_k_decay: float
+    top_k_least: float
+    augment_kinds: tuple[str, ...]
+    augment_chance: float
+    epochs_per_step: float
+    frozen: tuple[str, ...]
+    model: ModelSettings
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> Self:
+        augment_chance = config.augment.chance
+        if augment_chance < 0:
+            augment_chance = augment.default_chance(config.data.images)
+        return settings_from(
+            cls,
+            config.loss,
+            augment_kinds=tuple(config.augment.kinds),
+            augment_chance=augment_chance,
+            epochs_per_step=config.batch_size / max(config.data.images, 1),
+            frozen=tuple(config.optimizer.frozen),
+            model=ModelSettings.from_config(config),
+        )
+
+    def has_penalty_at(self, step: int) -> bool:
+        """Returns whether the step applies the gradient penalty. This is the task's phase."""
+        return bool(self.penalty) and step % self.penalty_every == 0
 
 
-def discriminator_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
-    model, context = make_model(config), context.drawing_for("discriminator")
-    real, count = batch["image"] / jnp.float32(255), len(batch["image"])
-    fake, mutable = _generated(config, variables, context)
+def discriminator_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
+    """Returns both hinge losses plus the decoders' error and, in some steps, the gradient penalty."""
+    context = context.drawing_for("discriminator")
+    real = batch["image"] / jnp.float32(255)
+    fake, mutable = _generate(settings, variables, context)
+    augmented_real = _augment(settings, real, context.drawing_for("real"))
+    augmented_fake = _augment(settings, fake, context.drawing_for("fake"))
+    output = _discriminate(settings, variables, jnp.concatenate([augmented_real, augmented_fake]))
+    hinge = _hinge_loss(output.logits, len(real))
+    shape_hinge = _hinge_loss(output.shape_logit, len(real))
 
-    def judged(variables: Variables, images: Array) -> Any:
-        return model.apply(variables, images, method=Gan.judge)
+    real_maps = jax.tree.map(lambda maps: maps[: len(real)], output.maps)
+    quadrant = jax.random.randint(_micro_batch_key(context), (), 0, 4)
+    model = make_model(settings.model)
+    reconstruction: Any = model.apply(variables, augmented_real, real_maps, quadrant, method=Gan.reconstruction_error)
 
-    def as_seen(real: Array) -> Array:
-        return _augmented(config, real, context.drawing_for("real"))
+    total = hinge + shape_hinge + reconstruction
+    metrics = {"hinge": hinge, "shape_hinge": shape_hinge, "reconstruction": reconstruction}
+    if context.phase:
+        penalty, is_kept = _weighted_penalty(settings, variables, real, context)
+        total += penalty
+        metrics["penalty"] = Average(penalty, is_kept.astype(jnp.int32))
+    return Loss(total, metrics, mutable)
 
-    seen = as_seen(real)
-    verdict = judged(variables, jnp.concatenate([seen, _augmented(config, fake, context.drawing_for("fake"))]))
-    hinge, shape_hinge = ((jax.nn.relu(1 + x[:count]) + jax.nn.relu(1 - x[count:])).mean() for x in verdict[:2])
-    maps, quadrant = jax.tree.map(lambda x: x[:count], verdict.maps), jax.random.randint(_batch_key(context), (), 0, 4)
-    error: Any = model.apply(variables, seen, maps, quadrant, method=Gan.reconstruction_error)
 
-    value, metrics = hinge + shape_hinge + error, {"hinge": hinge, "shape_hinge": shape_hinge, "reconstruction": error}
-    if not context.phase:
-        return Loss(value, metrics, mutable)
+def _hinge_loss(logits: Array, real_count: int) -> Array:
+    """Returns the hinge loss of logits (2B, N): those of the real images, followed by those of the generated ones."""
+    return (jax.nn.relu(1 + logits[:real_count]) + jax.nn.relu(1 - logits[real_count:])).mean()
 
-    # As large as what the hinge sends back, so that a loss scale that suits the one suits the other.
-    scale = jnp.maximum(context.loss_scale / (count * config.model.logit_side**2), 1)
+
+def _weighted_penalty(
+    settings: LossSettings, variables: Variables, real: Array, context: Context
+) -> tuple[Array, Array]:
+    """Returns the weighted gradient penalty at real images, taken through their augmentation, and whether it counts."""
+    # This is the size of the hinge loss's scaled cotangents, so a loss scale that suits the hinge suits the penalty.
+    scale = jnp.maximum(context.loss_scale / (len(real) * settings.model.logit_side**2), 1)
 
     def penalty(params: Any) -> Array:
-        own = variables | {"params": params}
-        return config.loss.penalty * gradient_penalty(lambda x: judged(own, as_seen(x)), real, scale)
+        def discriminate(images: Array) -> DiscriminatorOutput:
+            augmented = _augment(settings, images, context.drawing_for("real"))
+            return _discriminate(settings, variables | {"params": params}, augmented)
 
-    # What the scale may have caused must skip the update and lower it, or the penalty would stay out for good.
-    term, is_used = unless_not_finite(penalty, variables["params"], regardless=scale > 1)
-    return Loss(value + term, metrics | {"penalty": Average(term, is_used.astype(jnp.int32))}, mutable)
+        return settings.penalty * gradient_penalty(discriminate, real, scale)
 
-
-def gradient_penalty(judge: Callable[[Array], Verdict], images: Array, scale: Array | float) -> Array:
-    """The mean of (|g| - 1)^2, where g is the gradient of all of an image's logits by the image."""
-    (logits, shape_logit), backward = jax.vjp(lambda x: tuple(judge(x)[:2]), images)
-    [gradients] = backward((jnp.full_like(logits, scale), jnp.full_like(shape_logit, scale)))
-    return jnp.square(optax.safe_norm(gradients.reshape(len(images), -1) / scale, 0, axis=1) - 1).mean()
+    # An overflow that the scale may have caused must skip the update and lower the scale. If it were dropped instead,
+    # the scale would stay too high, and the penalty would be left out for good.
+    return drop_if_not_finite(penalty, variables["params"], always_keep=scale > 1)
 
 
-def unless_not_finite(function: Callable[[Any], Array], params: Any, regardless: Array) -> tuple[Array, Array]:
-    """The function's value and whether it is used: if finite, or `regardless`. If not, it and its gradient are zero.
-
-    A `where` on the value alone would let NaN through backwards, so a token carries the decision to the parameters.
-    """
-    params, token = _with_token(params)
-    value = function(params)
-    used = jnp.isfinite(value) | regardless
-    return jnp.where(used, value + token, 0), used
-
-
-@jax.custom_vjp
-def _with_token(params: Any) -> tuple[Any, Array]:
-    return params, jnp.float32(0)
-
-
-def _only_if_token_was_used(_: None, cotangents: tuple[Any, Array]) -> tuple[Any]:
-    gradients, of_token = cotangents
-    return (jax.tree.map(lambda x: jnp.where(of_token != 0, x, 0), gradients),)
-
-
-_with_token.defvjp(lambda params: (_with_token(params), None), _only_if_token_was_used)
-
-
-def generator_loss(config: ConfigDict, variables: Variables, batch: Batch, context: Context) -> Loss:
+def generator_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
+    """Returns the mean logit of the generated images that look most real. The batch's images are not used."""
     context = context.drawing_for("generator")
-    fake, mutable = _generated(config, variables, context)
-    seen = _augmented(config, fake, context.drawing_for("fake"))
-    verdict: Any = make_model(config).apply(variables, seen, method=Gan.judge)
-    epochs = context.step * (config.batch_size / max(config.data.images, 1))
-    share = jnp.maximum(config.loss.top_k_decay**epochs, config.loss.top_k_least)
-    return Loss(mean_of_lowest(verdict.logits.mean(1) + verdict.shape_logit[:, 0], share, context.axis), {}, mutable)
+    fake, mutable = _generate(settings, variables, context)
+    output = _discriminate(settings, variables, _augment(settings, fake, context.drawing_for("fake")))
+    epochs = context.step * settings.epochs_per_step
+    fraction = jnp.maximum(settings.top_k_decay**epochs, settings.top_k_least)
+    scores = output.logits.mean(1) + output.shape_logit[:, 0]
+    return Loss(mean_of_lowest(scores, fraction, context.axis), {}, mutable)
 
 
-def mean_of_lowest(scores: Array, share: Array, axis: str | None) -> Array:
-    """Top-k training (Sinha et al., 2020): of all devices' scores (B,), that share, rounded up."""
-    scores = lax.all_gather(scores, axis, tiled=True) if axis else scores
-    count = jnp.ceil(len(scores) * share - 1e-4)  # Ten times a float32 0.6 is just over six.
-    return (scores * (jnp.argsort(jnp.argsort(scores)) < count)).sum() / count
+def mean_of_lowest(scores: Array, fraction: Array, axis: str | None) -> Array:
+    """Returns the mean of the lowest `fraction` of all devices' scores (B,): top-k training (Sinha et al., 2020)."""
+    if axis:
+        scores = lax.all_gather(scores, axis, tiled=True)
+    count = jnp.ceil(len(scores) * fraction - 1e-4)  # Without the margin, ten times a float32 0.6 would round up to 7.
+    ranks = jnp.argsort(jnp.argsort(scores))
+    return (scores * (ranks < count)).sum() / count
 
 
-def _generated(config: ConfigDict, variables: Variables, context: Context) -> Any:
-    """Images, and the BatchNorm statistics that they leave."""
-    latents = jax.vmap(lambda key: jax.random.normal(key, (config.model.latent_size,)))(context.keys)
-    with evaluation_mode(config.optimizer.frozen):
-        return make_model(config, context.axis).apply(variables, latents, method=Gan.generate, mutable=["batch_stats"])
+def _generate(settings: LossSettings, variables: Variables, context: Context) -> Any:
+    """Returns an image (B, S, S, C) from a new latent for each example, and the updated BatchNorm statistics."""
+    latents = jax.vmap(lambda key: jax.random.normal(key, (settings.model.latent_size,)))(context.keys)
+    model = make_model(settings.model, context.axis)
+    with evaluation_mode(settings.frozen):
+        return model.apply(variables, latents, method=Gan.generate, mutable=["batch_stats"])
 
 
-def _augmented(config: ConfigDict, images: Array, context: Context) -> Array:
-    return augment.augmented(images, config.augment.kinds, augment.chance(config), context.keys, _batch_key(context))
+def _discriminate(settings: LossSettings, variables: Variables, images: Array) -> DiscriminatorOutput:
+    return make_model(settings.model).apply(variables, images, method=Gan.discriminate)  # type: ignore[return-value]
 
 
-def _batch_key(context: Context) -> Array:
-    """One for this micro-batch on all devices, from its first example's."""
-    own = jax.random.key_data(context.keys[0])
-    first = jax.random.wrap_key_data(lax.all_gather(own, context.axis)[0] if context.axis else own)
-    return jax.random.fold_in(first, 2**30)
+def _augment(settings: LossSettings, images: Array, context: Context) -> Array:
+    batch_key = _micro_batch_key(context)
+    return augment.augment_batch(images, settings.augment_kinds, settings.augment_chance, context.keys, batch_key)
+
+
+def _micro_batch_key(context: Context) -> Array:
+    """Returns a key that all devices share and that differs between micro-batches, from the first example's key."""
+    key_data = jax.random.key_data(context.keys[0])
+    if context.axis:
+        key_data = lax.all_gather(key_data, context.axis)[0]
+    return jax.random.fold_in(jax.random.wrap_key_data(key_data), 2**30)

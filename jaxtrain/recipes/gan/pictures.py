@@ -1,7 +1,7 @@
-"""Grids of images, which are uint8 (H, W, C) with 1, 3 or 4 channels."""
+"""Draws grids of samples and of augmentations. Images are uint8 (H, W, C), with 1, 3 or 4 channels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -11,50 +11,60 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.parallel.data_parallel import on_one_device
 from jaxtrain.engine.task import Batch, Pictures
-from jaxtrain.recipes.gan.augment import augmented
-from jaxtrain.recipes.gan.model import Sampler, as_pixels
+from jaxtrain.recipes.gan.augment import augment_batch
+from jaxtrain.recipes.gan.model import Sampler, to_uint8
 from jaxtrain.reports.drawing import grid
 
-_PREVIEWED = 8
+_PREVIEW_ROWS = 8
+_PREVIEW_COLUMNS = 8
 
 
-def on_white(image: np.ndarray) -> np.ndarray:
-    """As RGB."""
+def to_rgb(image: np.ndarray) -> np.ndarray:
+    """Converts an image to RGB. A transparent one is composited on white."""
     if image.shape[-1] == 4:
-        return (255 - (255 - image[..., :3]) * (image[..., 3:] / 255)).round().astype(np.uint8)
+        alpha = image[..., 3:] / 255
+        return (255 - (255 - image[..., :3]) * alpha).round().astype(np.uint8)
     return np.broadcast_to(image, (*image.shape[:2], 3))
 
 
-def tiled(images: Sequence[np.ndarray], columns: int = 0) -> np.ndarray:
-    """By default as a square. Transparency is kept."""
-    cells = [image if image.shape[-1] == 4 else on_white(image) for image in images]
-    return grid(cells, columns or math.ceil(math.sqrt(len(cells))))
+def image_grid(images: Iterable[np.ndarray], columns: int = 0) -> np.ndarray:
+    """Returns the images as one picture, which is square by default and keeps their transparency."""
+    tiles = [image if image.shape[-1] == 4 else to_rgb(image) for image in images]
+    return grid(tiles, columns or math.ceil(math.sqrt(len(tiles))))
 
 
-def augmentation_preview(config: ConfigDict, batch: Batch) -> Pictures:
-    """A row for each image: as it is loaded, and then several times augmented."""
-    images = batch["image"][:_PREVIEWED]
+def preview_augmentations(config: ConfigDict, batch: Batch) -> Pictures:
+    """Draws a row for each image: the image as it is loaded, followed by several augmented versions."""
+    images = batch["image"][:_PREVIEW_ROWS]
+    kinds = tuple(config.augment.kinds)
 
-    def version(key: jax.Array) -> jax.Array:
+    def augment_column(key: jax.Array) -> jax.Array:
         keys = jax.random.split(key, len(images) + 1)
-        return augmented(images / np.float32(255), config.augment.kinds, 1.0, keys[1:], keys[0])
+        return augment_batch(images / np.float32(255), kinds, chance=1.0, keys=keys[1:], batch_key=keys[0])
 
-    versions = as_pixels(jax.jit(jax.vmap(version))(jax.random.split(jax.random.key(config.seed), _PREVIEWED - 1)))
-    rows = np.concatenate([images[None], versions]).swapaxes(0, 1)
-    return {"augmentations": tiled([image for row in rows for image in row], _PREVIEWED)}
+    column_keys = jax.random.split(jax.random.key(config.seed), _PREVIEW_COLUMNS - 1)
+    columns = to_uint8(jax.jit(jax.vmap(augment_column))(column_keys))
+    rows = np.concatenate([images[None], columns]).swapaxes(0, 1)
+    return {"augmentations": image_grid([image for row in rows for image in row], _PREVIEW_COLUMNS)}
 
 
 class DrawSamples(Hook):
-    """The same latents through the live and the averaged generator, more often early in the run."""
+    """A hook that draws fixed latents through the live generator and its EMA, more often early in the run."""
 
     def start(self, run: Run) -> None:
         self._sampler = Sampler(run.config)
 
     def after_step(self, run: Run) -> None:
-        every, test = run.config.picture_every, run.config.test
-        early = every >= 0 and run.step < test.early_steps and run.on_period(test.early_picture_every)
-        if multihost.is_first() and (early or run.due(every)):
-            with run.aside():
-                for name, variables in (("live", run.state.variables), ("averaged", run.state.final_variables)):
-                    images = self._sampler(on_one_device(variables), self._sampler.latents(test.grid**2))
-                    run.pictures[f"samples/{name}"] = tiled(list(images))
+        if not (multihost.is_first() and self._is_due(run)):
+            return
+        with run.aside():
+            for name, variables in (("live", run.state.variables), ("averaged", run.state.final_variables)):
+                images = self._sampler.sample(on_one_device(variables), run.config.test.grid**2)
+                run.pictures[f"samples/{name}"] = image_grid(images)
+
+    def _is_due(self, run: Run) -> bool:
+        test = run.config.test
+        pictures_are_on = run.config.picture_every >= 0
+        if pictures_are_on and run.step < test.early_steps and run.on_period(test.early_picture_every):
+            return True
+        return run.due(run.config.picture_every)

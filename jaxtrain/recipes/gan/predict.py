@@ -1,4 +1,4 @@
-"""Generating images, their grid, and a walk through the latent space."""
+"""Writes generated images, a grid of them, and an animation that interpolates between latents."""
 
 from functools import partial
 from pathlib import Path
@@ -11,50 +11,57 @@ from tqdm import tqdm
 from jaxtrain.data.images import write_picture
 from jaxtrain.engine.task import Program, Request, floats
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.gan.model import Gan, Sampler, make_model
-from jaxtrain.recipes.gan.pictures import on_white, tiled
+from jaxtrain.recipes.gan.model import Gan, ModelSettings, Sampler, make_model
+from jaxtrain.recipes.gan.pictures import image_grid, to_rgb
 from jaxtrain.trees import Variables
 
-_LENGTH = 8  # In angles between the two latents, which is about two laps.
-_FRAME_MS = 80
-_LARGEST_GIF = 2048  # The encoder holds all frames at once.
+# Random latents are nearly orthogonal, so eight times the angle between them is about two laps of their great circle.
+_LAST_POSITION = 8
+_GIF_FRAME_MS = 80
+_MAX_GIF_SIDE = 2048  # The encoder holds all frames in memory at once.
 
 
 def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
+    """Writes `samples/`, `grid.png` and `interpolation.gif`."""
     request.refuse_mask()
     if request.input:
         raise UsageError("--input has no use in this recipe. --config.test.seed chooses other images.")
-    request.destination.refuse_inside(config.data.root and Path(config.data.root, config.data.train_split))
-    sampler, test, output = Sampler(config), config.test, request.output
-    for number, image in enumerate(sampler(variables, sampler.latents(test.samples))):
-        write_picture(output / "samples" / f"{number:06d}.png", image[..., 0] if image.shape[-1] == 1 else image)
-    write_picture(output / "grid.png", tiled(list(sampler(variables, sampler.latents(test.grid**2)))))
+    if config.data.root:
+        request.destination.refuse_inside(Path(config.data.root, config.data.train_split))
+    sampler = Sampler(config)
+    test = config.test
+    for index, image in enumerate(sampler.sample(variables, test.samples)):
+        is_grey = image.shape[-1] == 1
+        write_picture(request.output / "samples" / f"{index:06d}.png", image[..., 0] if is_grey else image)
+    write_picture(request.output / "grid.png", image_grid(sampler.sample(variables, test.grid**2)))
     if test.interpolation_frames:
-        _write_interpolation(sampler, variables, test, output)
+        _write_interpolation(sampler, variables, test, request.output)
 
 
-def on_great_circle(start: np.ndarray, end: np.ndarray, position: float) -> np.ndarray:
-    """Latents (N, L): `start` at position 0, `end` at 1, and onwards."""
-    lengths = np.linalg.norm(start, axis=1) * np.linalg.norm(end, axis=1)
-    angle = np.arccos((start * end).sum(1) / lengths)[:, None]
+def slerp(start: np.ndarray, end: np.ndarray, position: float) -> np.ndarray:
+    """Interpolates latents (N, L) spherically: `start` at position 0, `end` at 1, and on round the circle beyond."""
+    norms = np.linalg.norm(start, axis=1) * np.linalg.norm(end, axis=1)
+    angle = np.arccos((start * end).sum(1) / norms)[:, None]
     return (np.sin((1 - position) * angle) * start + np.sin(position * angle) * end) / np.sin(angle)
 
 
 def _write_interpolation(sampler: Sampler, variables: Variables, test: ConfigDict, output: Path) -> None:
     start, end = np.split(sampler.latents(2 * test.grid**2), 2)
+    positions = np.linspace(0, _LAST_POSITION, test.interpolation_frames).tolist()
     frames = []
-    for number, position in enumerate(
-        tqdm(np.linspace(0, _LENGTH, test.interpolation_frames).tolist(), unit="frame", disable=None)
-    ):
-        picture = tiled([on_white(image) for image in sampler(variables, on_great_circle(start, end, position))])
+    for index, position in enumerate(tqdm(positions, unit="frame", disable=None)):
+        images = sampler.generate(variables, slerp(start, end, position))
+        picture = image_grid(map(to_rgb, images))
         if test.save_frames:
-            write_picture(output / "interpolation" / f"{number:06d}.png", picture)
+            write_picture(output / "interpolation" / f"{index:06d}.png", picture)
         frame = Image.fromarray(picture)
-        frame.thumbnail((_LARGEST_GIF, _LARGEST_GIF))
+        frame.thumbnail((_MAX_GIF_SIDE, _MAX_GIF_SIDE))
         frames.append(frame.quantize())
-    frames[0].save(output / "interpolation.gif", save_all=True, append_images=frames[1:], duration=_FRAME_MS, loop=0)
+    first, *others = frames
+    first.save(output / "interpolation.gif", save_all=True, append_images=others, duration=_GIF_FRAME_MS, loop=0)
 
 
-def programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
+    model = make_model(ModelSettings.from_config(config))
     latents = floats(config.export.batch_size, config.model.latent_size)
-    return {"generate": Program(partial(make_model(config).apply, variables, method=Gan.generate), (latents,))}
+    return {"generate": Program(partial(model.apply, variables, method=Gan.generate), (latents,))}

@@ -13,8 +13,9 @@ from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.backbones.inception import FidInception
 from jaxtrain.patterns import matches
-from jaxtrain.recipes.gan import losses, metrics
-from jaxtrain.recipes.gan.model import Gan, make_model
+from jaxtrain.recipes.gan import metrics
+from jaxtrain.recipes.gan.model import Gan, ModelSettings, make_model
+from jaxtrain.recipes.gan.penalty import gradient_penalty
 from jaxtrain.trees import named_leaves
 from jaxtrain.weights.torch_layout import from_torch
 from tests.support import named_noise, noise, reference
@@ -64,21 +65,21 @@ def test_parameter_counts_with_attention_and_one_logit():
 @pytest.mark.parametrize("version", CASES)
 def test_images_logits_reconstruction_and_penalty_are_the_originals(version):
     (config, shapes), expected = shapes_of(version, CASES[version]), reference(f"gan/{version}.npz")
-    model, size = make_model(config), config.data.size
+    model, size = make_model(ModelSettings.from_config(config)), config.data.size
 
     @jax.jit
     def outcome(variables, latents, real):
-        def judge(images):
-            return model.apply(variables, images, method=Gan.judge)
+        def discriminate(images):
+            return model.apply(variables, images, method=Gan.discriminate)
 
         images, _ = model.apply(variables, latents, method=Gan.generate, mutable=["batch_stats"])
-        logits, shape_logit, maps = judge(real)
+        logits, shape_logit, maps = discriminate(real)
         return {
             "images": images[:, :: size // 16 + 1, :: size // 16 + 1],
             "logits": logits,
             "shape_logit": shape_logit,
             "reconstruction": model.apply(variables, real, maps, 2, method=Gan.reconstruction_error),
-            "penalty": losses.gradient_penalty(judge, real, 1024.0),
+            "penalty": gradient_penalty(discriminate, real, 1024.0),
         }
 
     real = 0.5 + 0.2 * noise("real", (2, size, size, expected["images"].shape[-1]))
@@ -92,10 +93,10 @@ def test_fid_takes_pytorch_fids_features_and_no_other_networks(tmp_path):
     test = jaxtrain.load_config("gan", {"test.inception": str(tmp_path / "inception.safetensors")}).test
     safetensors.numpy.save_file(tensors | {"fc.weight": np.zeros((1000, 2048), np.float32)}, test.inception)
     with pytest.raises(jaxtrain.UsageError, match="1008 outputs"):
-        metrics.extractor_builder(test)()
+        metrics.extractor_factory(test)()
 
     safetensors.numpy.save_file(tensors | {"fc.weight": np.zeros((1008, 2048), np.float32)}, test.inception)
-    features = metrics.extractor_builder(test)()(np.float32(0.5 + 0.2 * noise("images", (1, 40, 40, 3))))
+    features = metrics.extractor_factory(test)()(np.float32(0.5 + 0.2 * noise("images", (1, 40, 40, 3))))
     expected = reference("gan/inception.npz")["features"]
     np.testing.assert_allclose(features, expected, atol=1e-4 * expected.max())
     assert (metrics.metric_name(test), metrics.metric_name(jaxtrain.load_config("gan").test)) == (

@@ -14,8 +14,9 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.engine.build import build
 from jaxtrain.recipes.gan import augment, losses
-from jaxtrain.recipes.gan.data import Images
-from jaxtrain.recipes.gan.predict import on_great_circle
+from jaxtrain.recipes.gan.data import SquareImages
+from jaxtrain.recipes.gan.penalty import drop_if_not_finite
+from jaxtrain.recipes.gan.predict import slerp
 from jaxtrain.runtime import run_once
 from jaxtrain.trees import named_leaves
 from tests.engine.stepping import stepper
@@ -29,7 +30,7 @@ IMAGE = RNG.uniform(0.1, 1, (16, 16, 3)).astype(np.float32)
 
 def versions(kind):
     keys = jax.random.split(jax.random.key(0), 400)
-    return np.asarray(jax.jit(jax.vmap(augment.KINDS[kind], (0, None)))(keys, IMAGE))
+    return np.asarray(jax.jit(jax.vmap(augment.AUGMENTATIONS[kind], (0, None)))(keys, IMAGE))
 
 
 def test_translation_shifts_by_up_to_an_eighth():
@@ -56,7 +57,7 @@ def test_colour_moves_the_brightness_by_up_to_a_half():
 
 def test_one_draw_decides_for_the_whole_batch():
     def changed(key):
-        images = augment.augmented(jnp.stack([IMAGE] * 3), ["cutout"], 0.3, jax.random.split(key, 3), key)
+        images = augment.augment_batch(jnp.stack([IMAGE] * 3), ["cutout"], 0.3, jax.random.split(key, 3), key)
         return (images != IMAGE).any((1, 2, 3)).mean()
 
     shares = np.asarray(jax.jit(jax.vmap(changed))(jax.random.split(jax.random.key(0), 500)))
@@ -74,12 +75,12 @@ def test_top_k_is_the_mean_of_the_lowest_scores(count, seed):
 
 @pytest.mark.parametrize(("x", "scaled", "gradient"), [(4.0, False, 1.25), (-4.0, False, 1.0), (-4.0, True, np.nan)])
 def test_a_penalty_that_is_not_finite_is_left_out_unless_it_was_scaled(x, scaled, gradient):
-    np.testing.assert_array_equal(jax.grad(lambda x: x + losses.unless_not_finite(jnp.sqrt, x, scaled)[0])(x), gradient)
+    np.testing.assert_array_equal(jax.grad(lambda x: x + drop_if_not_finite(jnp.sqrt, x, scaled)[0])(x), gradient)
 
 
 def test_interpolation_passes_through_both_latents():
     start, end = RNG.standard_normal((2, 3, 8))
-    np.testing.assert_allclose([on_great_circle(start, end, x) for x in (0, 1)], [start, end], atol=1e-12)
+    np.testing.assert_allclose([slerp(start, end, x) for x in (0, 1)], [start, end], atol=1e-12)
 
 
 def test_an_overflow_in_the_discriminator_skips_only_its_update():
@@ -120,7 +121,7 @@ def mixed(tmp_path):
 @pytest.mark.parametrize(("colours", "channels"), [("rgb", 3), ("rgba", 4), ("grey", 1)])
 def test_any_size_and_mode_loads(mixed, colours, channels):
     settings = {"data.root": str(mixed), "data.colours": colours, "data.crop_chance": 0.5}
-    images = Images.for_training(jaxtrain.load_config("gan:smoke", settings).data)
+    images = SquareImages.for_training(jaxtrain.load_config("gan:smoke", settings).data)
     assert [images.example(i % 6, RNG)["image"].shape for i in range(4 * len(images))] == [(32, 32, channels)] * 24
 
 
