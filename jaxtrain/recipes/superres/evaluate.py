@@ -1,9 +1,9 @@
-"""Scores on fixed patches during training, and on whole scans otherwise. The baseline returns its input."""
+"""Scores the `val` split on fixed patches, and any other split on whole scans. The baseline returns its input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,98 +13,140 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ragged import filled
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation
-from jaxtrain.recipes.superres import losses
 from jaxtrain.recipes.superres.data import Patches
-from jaxtrain.recipes.superres.metrics import averaged, measured
+from jaxtrain.recipes.superres.losses import LossSettings, critic_terms, model_terms
+from jaxtrain.recipes.superres.metrics import Measurements, average, measure
 from jaxtrain.recipes.superres.model import Networks, make_networks
-from jaxtrain.recipes.superres.pairs import Pair, list_pairs, require_same_shape
-from jaxtrain.recipes.superres.pictures import SHOWN, panels
+from jaxtrain.recipes.superres.pairs import Pair, PairSettings, list_pairs, require_same_shape
+from jaxtrain.recipes.superres.pictures import MAX_DRAWN, draw_comparison
 from jaxtrain.recipes.superres.predict import Restorer
 from jaxtrain.recipes.superres.scans import Scan, read_scan
 from jaxtrain.trees import Variables
 
-Measures = Sequence[Mapping[str, float]]
+
+class _Comparison(NamedTuple):
+    """How close one patch or scan is to its target, after and before restoration."""
+
+    output: Measurements
+    input: Measurements
+
+
+class _RestoredBatch(NamedTuple):
+    """Patches (N, H, W, C), with the terms of their losses."""
+
+    inputs: np.ndarray
+    outputs: np.ndarray
+    targets: np.ndarray
+    terms: dict[str, np.ndarray]  # Each has one value for each patch, followed by those of the padding.
 
 
 def make_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
-    return OnPatches(config) if config.data.split == "val" else OnScans(config, config.data.split)
+    return PatchEvaluator(config) if config.data.split == "val" else ScanEvaluator(config, config.data.split)
 
 
-def _compared(config: ConfigDict, ours: Measures, of_inputs: Measures) -> Evaluation:
-    identity = averaged(of_inputs)
-    scores = averaged(ours) | {f"input_{name}": identity[name] for name in ("psnr", "ssim")}
-    return Evaluation(scores, identity.get(config.test.metric))
+def _gather(local_comparisons: Sequence[tuple[int, _Comparison]]) -> list[_Comparison]:
+    """Returns the comparisons of all processes, in the order of their indices."""
+    return [_Comparison(*fields) for fields in multihost.gather_in_order(local_comparisons)]
 
 
-class OnPatches:
-    """The validation split, with the losses and the critic's verdicts too."""
+def _summarise(comparisons: Sequence[_Comparison], metric: str) -> Evaluation:
+    input_scores = average([comparison.input for comparison in comparisons])
+    scores = average([comparison.output for comparison in comparisons])
+    scores |= {"input_psnr": input_scores["psnr"], "input_ssim": input_scores["ssim"]}
+    return Evaluation(scores, baseline=input_scores.get(metric))
+
+
+def _outputs_and_terms(
+    settings: LossSettings, variables: Variables, inputs: Array, targets: Array
+) -> tuple[Array, dict[str, Array]]:
+    """Returns the restored patches (B, H, W, C), and the model's and the critic's terms (B,), without dropout."""
+    output: Any = make_networks(settings.model).apply(variables, inputs, method=Networks.restore)
+    terms = model_terms(settings, variables, output, targets)
+    if settings.model.critic.enabled:
+        for name, values in critic_terms(settings, variables, output.images, targets).items():
+            terms[f"critic/{name}"] = values
+    return output.images, terms
+
+
+class PatchEvaluator:
+    """The evaluator of the `val` split's patches. It also reports the losses and the critic's probabilities."""
 
     def __init__(self, config: ConfigDict):
-        self._config, self._patches = config, Patches(config, "val")
-        self._run = jax.jit(self._output_and_terms)
-
-    def _output_and_terms(self, variables: Variables, images: Array, target: Array) -> tuple[Array, dict[str, Array]]:
-        config = self._config
-        output: Any = make_networks(config).apply(variables, images, method=Networks.restore)
-        terms = losses.model_terms(config, variables, output, target)
-        if config.critic.name != "none":
-            terms |= {
-                f"critic/{k}": x for k, x in losses.critic_terms(config, variables, output.images, target).items()
-            }
-        return output.images, terms
-
-    def _batch(self, variables: Variables, entries: range) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-        """Inputs, outputs and targets, and the terms of each."""
-        examples = [self._patches.example(entry, np.random.default_rng(entry)) for entry in entries]
-        inputs, targets = (np.stack([example[name] for example in examples]) for name in ("input", "target"))
-        size = self._config.test.batch_size
-        outputs, terms = jax.device_get(self._run(variables, filled(inputs, size), filled(targets, size)))
-        return [inputs, outputs[: len(inputs)], targets], terms
+        self._metric = config.test.metric
+        self._batch_size = config.test.batch_size
+        self._patches = Patches(config, "val")
+        self._outputs_and_terms = jax.jit(partial(_outputs_and_terms, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables, entries, size = jax.device_put(variables), range(len(self._patches)), self._config.test.batch_size
-        own = []
-        for first in multihost.share(entries[::size]):
-            images, terms = self._batch(variables, entries[first : first + size])
-            for row, (poor, output, target) in enumerate(zip(*(x[:, None] for x in images), strict=True)):
-                ours = measured(output, target) | {name: float(values[row]) for name, values in terms.items()}
-                own.append((first + row, (ours, measured(poor, target))))
-        result = _compared(self._config, *zip(*multihost.gather_in_order(own), strict=True))
-        result.pictures["patches"] = panels(*self._batch(variables, entries[:: len(entries) // SHOWN or 1][:size])[0])
-        return result
+        variables = jax.device_put(variables)
+        entries = range(len(self._patches))
+        local_comparisons = []
+        for start in multihost.share(entries[:: self._batch_size]):
+            batch = self._restore_batch(variables, entries[start : start + self._batch_size])
+            for row in range(len(batch.inputs)):
+                local_comparisons.append((start + row, _compare_patch(batch, row)))
+        evaluation = _summarise(_gather(local_comparisons), self._metric)
+
+        spacing = max(len(entries) // MAX_DRAWN, 1)
+        drawn = self._restore_batch(variables, entries[::spacing][: self._batch_size])
+        evaluation.pictures["patches"] = draw_comparison(drawn.inputs, drawn.outputs, drawn.targets)
+        return evaluation
+
+    def _restore_batch(self, variables: Variables, entries: range) -> _RestoredBatch:
+        # Each entry seeds its own crop, so every evaluation sees the same patches.
+        examples = [self._patches.example(entry, np.random.default_rng(entry)) for entry in entries]
+        inputs = np.stack([example["input"] for example in examples])
+        targets = np.stack([example["target"] for example in examples])
+        outputs, terms = jax.device_get(
+            self._outputs_and_terms(variables, filled(inputs, self._batch_size), filled(targets, self._batch_size))
+        )
+        return _RestoredBatch(inputs, outputs[: len(inputs)], targets, terms)
 
 
-class OnScans:
-    """Stitched from patches, with a case and a picture of the middle slice for each scan."""
+def _compare_patch(batch: _RestoredBatch, row: int) -> _Comparison:
+    target = batch.targets[row, None]
+    terms = {name: float(values[row]) for name, values in batch.terms.items()}
+    return _Comparison(measure(batch.outputs[row, None], target) | terms, measure(batch.inputs[row, None], target))
+
+
+class ScanEvaluator:
+    """The evaluator of whole scans. It reports each scan's scores, and draws the middle slices of the first few."""
 
     def __init__(self, config: ConfigDict, split: str):
-        self._config, self._pairs, self._restorer = config, list_pairs(config.data, split), Restorer(config)
+        self._metric = config.test.metric
+        self._settings = PairSettings.from_config(config)
+        self._pairs = list_pairs(config.data, split)
+        self._restorer = Restorer(config)
         for pair in self._pairs:
-            pair.read(config)  # A mistake shows now, and not after training.
+            pair.read(self._settings)  # A bad file is reported now, rather than after training.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        restore = partial(self._restorer, jax.device_put(variables))
-        return self._rated(lambda pair, scan: restore(scan.slices))
+        variables = jax.device_put(variables)
+        return self._score(lambda pair, scan: self._restorer.restore_scan(variables, scan.slices))
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def saved(pair: Pair, scan: Scan) -> np.ndarray:
-            output = read_scan(folder / pair.name, self._config.data, scan.window).slices
-            require_same_shape(folder / pair.name, output, pair.target, scan.slices)
+        def read_prediction(pair: Pair, scan: Scan) -> np.ndarray:
+            path = folder / pair.name
+            output = read_scan(path, self._settings.scan, scan.window).slices
+            require_same_shape(path, output, pair.target, scan.slices)
             return output
 
-        return self._rated(saved)
+        return self._score(read_prediction)
 
-    def _rated(self, output_of: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
-        own, pictures = list[Any](), dict[str, np.ndarray]()
-        for position, pair in multihost.share(list(enumerate(self._pairs))):
-            scan, target = pair.read(self._config)
-            output = output_of(pair, scan)
-            own.append((position, (measured(output, target), measured(scan.slices, target))))
-            if len(pictures) < SHOWN:
-                pictures[f"scan{position}"] = panels(*(x[len(x) // 2, None] for x in (scan.slices, output, target)))
-        ours, of_inputs = zip(*multihost.gather_in_order(own), strict=True)
-        result = _compared(self._config, ours, of_inputs)
-        result.pictures.update(pictures)
-        for pair, *measures in zip(self._pairs, ours, of_inputs, strict=True):
-            result.cases.append({"scan": pair.name, **_compared(self._config, *([x] for x in measures)).scores})
-        return result
+    def _score(self, get_output: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
+        local_comparisons = []
+        pictures: dict[str, np.ndarray] = {}
+        for index, pair in multihost.share(list(enumerate(self._pairs))):
+            scan, target = pair.read(self._settings)
+            output = get_output(pair, scan)
+            local_comparisons.append((index, _Comparison(measure(output, target), measure(scan.slices, target))))
+            if len(pictures) < MAX_DRAWN:
+                middle = [len(target) // 2]
+                pictures[f"scan{index}"] = draw_comparison(scan.slices[middle], output[middle], target[middle])
+        comparisons = _gather(local_comparisons)
+
+        evaluation = _summarise(comparisons, self._metric)
+        evaluation.pictures.update(pictures)
+        for pair, comparison in zip(self._pairs, comparisons, strict=True):
+            evaluation.cases.append({"scan": pair.name, **_summarise([comparison], self._metric).scores})
+        return evaluation

@@ -13,11 +13,12 @@ from PIL import Image
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.config.settings import settings_from
 from jaxtrain.recipes.superres.data import Patches
-from jaxtrain.recipes.superres.degrade import degraded
-from jaxtrain.recipes.superres.evaluate import OnScans
-from jaxtrain.recipes.superres.pairs import list_pairs
-from jaxtrain.recipes.superres.scans import read_scan
+from jaxtrain.recipes.superres.degrade import DegradeSettings, degrade_slices
+from jaxtrain.recipes.superres.evaluate import ScanEvaluator
+from jaxtrain.recipes.superres.pairs import PairSettings, list_pairs
+from jaxtrain.recipes.superres.scans import ScanSettings, read_scan
 from tests.support import read_rows
 
 RNG = np.random.default_rng(0)
@@ -27,6 +28,10 @@ VOLUME = RNG.random((3, 18, 5, 20), np.float32)
 
 def config(**settings):
     return jaxtrain.load_config("superres:smoke", {f"data.{key}": value for key, value in settings.items()})
+
+
+def scan_settings(**settings):
+    return settings_from(ScanSettings, config(**settings).data)
 
 
 def save_mat(path, volume):
@@ -51,7 +56,7 @@ def test_mat_and_npy_files_are_turned_cleaned_and_written_back(tmp_path, axis):
     save_mat(tmp_path / "a.mat", stored)
     np.save(tmp_path / "a.npy", stored)
     for suffix in ("mat", "npy"):
-        scan = read_scan(tmp_path / f"a.{suffix}", config(slice_axis=axis).data)
+        scan = read_scan(tmp_path / f"a.{suffix}", scan_settings(slice_axis=axis))
         np.testing.assert_equal(scan.slices[2], np.rot90(clean, 1, (1, 3)).take(2, 1 + axis).transpose(1, 2, 0))
         scan.write_like(tmp_path / f"b.{suffix}", scan.slices)
     np.testing.assert_equal(np.load(tmp_path / "b.npy"), clean)
@@ -60,7 +65,7 @@ def test_mat_and_npy_files_are_turned_cleaned_and_written_back(tmp_path, axis):
 
 @given(st.permutations(range(3)), st.lists(st.sampled_from([1, -1]), min_size=3, max_size=3), st.booleans())
 def test_nifti_reads_alike_in_any_orientation_and_keeps_its_own(tmp_path_factory, order, signs, sequences):
-    folder, data = tmp_path_factory.mktemp("nifti"), config(peak=0.0).data
+    folder, data = tmp_path_factory.mktemp("nifti"), scan_settings(peak=0.0)
     values = (4000 * (np.moveaxis(VOLUME, 0, -1) if sequences else VOLUME[0])).astype(np.int16)
     upright = nibabel.Nifti1Image(values, nibabel.affines.from_matvec(np.diag([1, 5, 2]), [3, 4, 5]))
     upright.header["descrip"] = b"the clinic's"
@@ -81,7 +86,7 @@ def test_nifti_reads_alike_in_any_orientation_and_keeps_its_own(tmp_path_factory
 def test_a_photograph_keeps_its_depth(tmp_path, shape, dtype, channels):
     pixels = RNG.integers(0, np.iinfo(dtype).max, shape, dtype)
     Image.fromarray(pixels).save(tmp_path / "a.png")
-    scan = read_scan(tmp_path / "a.png", config(channels=channels).data)
+    scan = read_scan(tmp_path / "a.png", scan_settings(channels=channels))
     scan.write_like(tmp_path / "b.png", scan.slices)
     np.testing.assert_equal(np.asarray(Image.open(tmp_path / "b.png")), pixels)
 
@@ -90,8 +95,9 @@ def test_a_photograph_keeps_its_depth(tmp_path, shape, dtype, channels):
 def test_thick_slices_blur_one_axis_and_move_nothing(along, axis):
     point = np.zeros((25, 25, 25, 1), np.float32)
     point[12, 12, 12] = 1
-    settings = jaxtrain.load_config("superres", {"degrade.along": along, "degrade.noise": 0.0}).degrade
-    line = np.moveaxis(spread := degraded(point, settings, RNG), axis, 0)[:, 12, 12, 0]
+    section = jaxtrain.load_config("superres", {"degrade.along": along, "degrade.noise": 0.0}).degrade
+    spread = degrade_slices(point, settings_from(DegradeSettings, section), RNG)
+    line = np.moveaxis(spread, axis, 0)[:, 12, 12, 0]
     assert line.sum() == pytest.approx(spread.sum()) and line.max() < 0.3
     np.testing.assert_allclose(line, line[::-1], atol=1e-4)
 
@@ -187,9 +193,9 @@ def test_a_saved_prediction_is_scored_on_its_inputs_scale(tmp_path):
     np.save(tmp_path / "data/a.npy", 3000 * VOLUME)
     settings = config(root=str(tmp_path / "data"), peak=0.0)
     [pair] = list_pairs(settings.data, "all")
-    scan, _ = pair.read(settings)
+    scan, _ = pair.read(PairSettings.from_config(settings))
     scan.write_like(tmp_path / "a.npy", scan.slices)
-    scores = OnScans(settings, "all").score_folder(tmp_path).scores
+    scores = ScanEvaluator(settings, "all").score_folder(tmp_path).scores
     assert scores["psnr"] == pytest.approx(scores["input_psnr"])
 
 
@@ -199,7 +205,7 @@ def test_pickles_and_huge_or_misordered_arrays_are_refused(tmp_path):
     np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (1024, 1024, 257))
     for name, message in (("pickle", "Cannot read"), ("last", "sequences first"), ("huge", "the limit")):
         with pytest.raises(jaxtrain.UsageError, match=message):
-            read_scan(tmp_path / f"{name}.npy", config().data)
+            read_scan(tmp_path / f"{name}.npy", scan_settings())
 
 
 def test_a_pair_shares_its_inputs_range(tmp_path):
@@ -209,16 +215,16 @@ def test_a_pair_shares_its_inputs_range(tmp_path):
     for version, volume in enumerate((poor, target)):
         np.save(tmp_path / f"a_V{version}.npy", volume)
     settings = config(root=str(tmp_path), peak=0.0)
-    scan, sharp = list_pairs(settings.data, "all")[0].read(settings)
+    scan, sharp = list_pairs(settings.data, "all")[0].read(PairSettings.from_config(settings))
     assert np.count_nonzero(scan.slices != sharp) == 1
 
 
 @pytest.mark.parametrize("settings", [{"peak": 0.0}, {"peak": 3000.0, "floor": -1024.0}])
 def test_negative_ct_values_are_kept_or_refused(tmp_path, settings):
     np.save(tmp_path / "ct.npy", hounsfield := 4000 * VOLUME - 1000)
-    scan = read_scan(tmp_path / "ct.npy", config(**settings).data)
+    scan = read_scan(tmp_path / "ct.npy", scan_settings(**settings))
     scan.write_like(tmp_path / "back.npy", scan.slices)
     np.testing.assert_allclose(np.load(tmp_path / "back.npy"), hounsfield, atol=1e-3)
     with pytest.raises(jaxtrain.UsageError, match=r"below 0 would be lost.*data\.floor"):
-        read_scan(tmp_path / "ct.npy", config(peak=3000.0).data)
-    assert read_scan(tmp_path / "ct.npy", config(peak=3000.0, clip=True).data).slices.min() == 0
+        read_scan(tmp_path / "ct.npy", scan_settings(peak=3000.0))
+    assert read_scan(tmp_path / "ct.npy", scan_settings(peak=3000.0, clip=True)).slices.min() == 0

@@ -9,7 +9,7 @@ import jaxtrain
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.superres import losses, metrics
-from jaxtrain.recipes.superres.model import Networks, Restored, make_networks
+from jaxtrain.recipes.superres.model import ModelOutput, ModelSettings, Networks, make_networks
 from jaxtrain.recipes.superres.predict import Restorer
 from jaxtrain.trees import named_leaves, with_leaves
 from tests.support import reference
@@ -37,7 +37,8 @@ def test_the_gated_unet_gives_the_originals_logits():
     config, shapes = published("agunet", {"model.width": 4, "data.size": [10, 14]})
     weights = {name: values[name.removeprefix("params.model.").replace(".", "__")] for name in named_leaves(shapes)}
     weights |= {name: x.swapaxes(2, 3) for name, x in weights.items() if name.endswith("upconv.kernel")}
-    restore = jax.jit(lambda *given: make_networks(config).apply(*given, method=Networks.restore))
+    networks = make_networks(ModelSettings.from_config(config))
+    restore = jax.jit(lambda *arguments: networks.apply(*arguments, method=Networks.restore))
     np.testing.assert_allclose(
         restore(with_leaves(shapes, weights), values["input"]).logits, values["logits"], atol=1e-4
     )
@@ -62,30 +63,31 @@ def test_the_critics_layers(presets, settings, shapes):
 
 @pytest.mark.parametrize("name", ["bce", "mse", "mae", "ssim"])
 def test_the_losses(name):
-    criterion = losses.criterion(jaxtrain.load_config("superres", {"loss.name": name}))
-    found = criterion(Restored(VALUES["prediction"], VALUES["logits"]), VALUES["target"]).mean()
+    criterion = losses.load_criterion(name)
+    found = criterion(ModelOutput(VALUES["prediction"], VALUES["logits"]), VALUES["target"]).mean()
     assert found == pytest.approx(1 - VALUES[name] if name == "ssim" else VALUES[name], abs=1e-5)
 
 
 def test_the_adversarial_terms():
     config, _ = published("dense,identity", {"data.size": [24, 28], "loss.name": "mse"})
+    settings = losses.LossSettings.from_config(config)
     output, target = VALUES["prediction"], VALUES["target"]
     kernel = np.random.default_rng(0).normal(0, 0.05, (output[0].size, 1)).astype(np.float32)
     variables = {"params": {"critic": {"dense": {"kernel": kernel, "bias": np.zeros(1, np.float32)}}}}
     real, fake = (expit(x.reshape(3, -1) @ kernel)[:, 0] for x in (target, output))
-    found = losses.critic_terms(config, variables, output, target)["loss"]
+    found = losses.critic_terms(settings, variables, output, target)["loss"]
     np.testing.assert_allclose(found, -(np.log(real) + np.log(1 - fake)) / 2, rtol=1e-4)
-    found = losses.model_terms(config, variables, Restored(output, None), target)["loss"].mean()
+    found = losses.model_terms(settings, variables, ModelOutput(output, None), target)["loss"].mean()
     assert found == pytest.approx(VALUES["mse"] + 0.1 * (1 - fake.mean()), rel=1e-4)
 
 
 def test_the_metrics_of_a_volume_and_of_separate_images():
-    as_one = metrics.averaged([metrics.measured(VALUES["prediction"], VALUES["target"])])
+    as_one = metrics.average([metrics.measure(VALUES["prediction"], VALUES["target"])])
     expected = {name: VALUES[name].item() for name in ("mae", "nmse", "ssim")} | {
         "psnr": VALUES["psnr_batch_eps"].item()
     }
     assert as_one == pytest.approx(expected, rel=1e-5)
-    apart = metrics.averaged(list(map(metrics.measured, VALUES["prediction"][:, None], VALUES["target"][:, None])))
+    apart = metrics.average(list(map(metrics.measure, VALUES["prediction"][:, None], VALUES["target"][:, None])))
     with_epsilon = -10 * np.log10(10 ** (-VALUES["psnr_per_image"] / 10) + 1e-6)
     assert apart == pytest.approx(expected | {"psnr": with_epsilon.mean()}, rel=1e-5)
 
@@ -95,4 +97,4 @@ def test_the_metrics_of_a_volume_and_of_separate_images():
 def test_stitching_covers_any_size(shape, stride, channels):
     settings = {"data.size": [8, 8], "data.channels": channels, "test.stride": stride}
     slices = np.random.default_rng(0).random(shape, np.float32)
-    np.testing.assert_allclose(Restorer(published("identity", settings)[0])({}, slices), slices, atol=1e-6)
+    np.testing.assert_allclose(Restorer(published("identity", settings)[0]).restore_scan({}, slices), slices, atol=1e-6)
