@@ -7,20 +7,25 @@ from collections import Counter
 from collections.abc import Sequence
 
 NORMALISATIONS = ("squad", "r2d2")
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_REMOVE_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
-def words(text: str, normalisation: str) -> list[str]:
-    """In lower case, without ASCII punctuation and articles. R2-D2 first takes accents apart from their letters."""
-    text = unicodedata.normalize("NFD", text) if normalisation == "r2d2" else text
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split()
+def _normalised_words(text: str, normalisation: str) -> list[str]:
+    """Returns the lower-case words without ASCII punctuation and articles. R2-D2 first decomposes accented letters."""
+    if normalisation == "r2d2":
+        text = unicodedata.normalize("NFD", text)
+    return _ARTICLES.sub(" ", text.lower().translate(_REMOVE_PUNCTUATION)).split()
 
 
-def _f1(ours: list[str], theirs: list[str]) -> float:
-    return 2 * (Counter(ours) & Counter(theirs)).total() / max(len(ours) + len(theirs), 1)
+def _word_f1(predicted: list[str], reference: list[str]) -> float:
+    overlap = (Counter(predicted) & Counter(reference)).total()
+    return 2 * overlap / max(len(predicted) + len(reference), 1)
 
 
 def answer_scores(prediction: str, answers: Sequence[str], normalisation: str) -> dict[str, float]:
-    """Against the answer that suits it best."""
-    ours, theirs = words(prediction, normalisation), [words(answer, normalisation) for answer in answers]
-    return {"exact_match": float(ours in theirs), "F1": max((_f1(ours, own) for own in theirs), default=0)}
+    """Returns a prediction's `exact_match` and `F1`, each the maximum over the reference answers."""
+    predicted = _normalised_words(prediction, normalisation)
+    references = [_normalised_words(answer, normalisation) for answer in answers]
+    f1 = max((_word_f1(predicted, reference) for reference in references), default=0)
+    return {"exact_match": float(predicted in references), "F1": f1}

@@ -1,4 +1,4 @@
-"""Answering a file of questions, or a split."""
+"""Answers a file of questions, or a split."""
 
 from typing import Any
 
@@ -7,36 +7,38 @@ from tqdm import tqdm
 
 from jaxtrain.data.text import write_lines
 from jaxtrain.engine.task import Request
-from jaxtrain.recipes.reader.corpus import read_file
-from jaxtrain.recipes.reader.data import list_split
-from jaxtrain.recipes.reader.evaluate import FILE
-from jaxtrain.recipes.reader.inference import Answer, Extractor
+from jaxtrain.recipes.reader.data import load_split
+from jaxtrain.recipes.reader.formats import read_corpus
+from jaxtrain.recipes.reader.inference import ScoredSpan, SpanPredictor
 from jaxtrain.storage.run_folder import write_json
 from jaxtrain.trees import Variables
 
-_SPANS = "answers.jsonl"
+PREDICTIONS_FILE = "predictions.json"
+_SPANS_FILE = "answers.jsonl"
 
 
-def _described(answer: Answer) -> dict[str, Any]:
-    start, end = answer.row.characters(answer.start, answer.end)
+def predict(config: ConfigDict, predictor: SpanPredictor, variables: Variables, request: Request) -> None:
+    """Writes each question's answer in SQuAD's format to `predictions.json`, and its best spans to `answers.jsonl`."""
+    request.refuse_mask()
+    request.destination.require_free([PREDICTIONS_FILE, _SPANS_FILE])
+    corpus = read_corpus(config.data, request.input) if request.input else load_split(config.data, config.data.split)
+    predictions = predictor(variables, corpus, corpus.questions)
+    lines = []
+    answers = {}
+    for question, best_spans, _ in tqdm(predictions, total=len(corpus.questions), unit="question", disable=None):
+        spans = [_describe_span(span) for span in best_spans]
+        lines.append({"id": question.id, "question": question.text, "spans": spans})
+        answers[question.id] = best_spans[0].text if best_spans else ""
+    write_lines(request.output / _SPANS_FILE, lines)
+    write_json(request.output / PREDICTIONS_FILE, answers)
+
+
+def _describe_span(span: ScoredSpan) -> dict[str, Any]:
+    start, end = span.row.character_range(span.start, span.end)
     return {
-        "text": answer.text,
-        "score": round(answer.score, 5),
-        "passage": answer.row.passage.id,
+        "text": span.text,
+        "score": round(span.score, 5),
+        "passage": span.row.passage.id,
         "start": start,
         "end": end,
     }
-
-
-def predict(config: ConfigDict, extractor: Extractor, variables: Variables, request: Request) -> None:
-    request.refuse_mask()
-    request.destination.require_free([FILE, _SPANS])
-    corpus = read_file(config.data, request.input) if request.input else list_split(config.data, config.data.split)
-    readings = tqdm(
-        extractor(variables, corpus, corpus.questions), total=len(corpus.questions), unit="question", disable=None
-    )
-    lines: list[dict[str, Any]] = [
-        {"id": x.question.id, "question": x.question.text, "spans": list(map(_described, x.best))} for x in readings
-    ]
-    write_lines(request.output / _SPANS, lines)
-    write_json(request.output / FILE, {line["id"]: line["spans"][0]["text"] if line["spans"] else "" for line in lines})

@@ -1,9 +1,13 @@
-"""An encoder's tokenizer and architecture, which a run keeps in its config so that it stands without them."""
+"""The encoder's tokenizer, architecture and pretrained weights.
+
+A run stores the tokenizer and the architecture in its config as text, so that it does not need their source again.
+"""
 
 import base64
 import json
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,53 +17,69 @@ from ml_collections import ConfigDict
 from jaxtrain.data.text import read_json, read_text
 from jaxtrain.errors import UsageError, import_extra
 from jaxtrain.nn.backbones.bert import Architecture, bert_name
-from jaxtrain.recipes.reader.corpus import Corpus
+from jaxtrain.recipes.reader.questions import Corpus
 from jaxtrain.trees import Tensors, Variables, leaves_under
 from jaxtrain.weights.files import from_hub, read_tensors
 from jaxtrain.weights.torch_layout import from_torch
 
-_SPECIAL, _MOST_WORDS, _COUNTED_QUESTIONS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"], 30_000, 10_000
+_SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+_MAX_VOCABULARY_WORDS = 30_000
+_VOCABULARY_QUESTIONS = 10_000  # A new vocabulary is counted on this many questions.
 _ADVICE = "Pass a hub name, or a folder with config.json, tokenizer.json and model.safetensors."
 
 
-def _library() -> Any:
+def _import_tokenizers() -> Any:
     return import_extra("tokenizers", "reader", "The reader")
 
 
-def _file(source: str, *names: str) -> Path:
-    """The first of them that the model has."""
-    if not (folder := Path(source).expanduser()).is_dir():
+def _find_model_file(source: str, *names: str) -> Path:
+    """Returns the first of the named files that a model's folder or hub repository has."""
+    folder = Path(source).expanduser()
+    if not folder.is_dir():
         return from_hub(source, names, "model.pretrained", _ADVICE)
-    if not (found := next((folder / name for name in names if (folder / name).is_file()), None)):
-        raise UsageError(f"model.pretrained={source} has no {names[0]}. {_ADVICE}")
-    return found
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    raise UsageError(f"model.pretrained={source} has no {names[0]}. {_ADVICE}")
 
 
-def _of_words(corpus: Corpus) -> Any:
-    """For an encoder that starts from nothing: the data's commonest words."""
-    library, counts = _library(), Counter[str]()
-    splitter = library.pre_tokenizers.BertPreTokenizer()
-    for question in corpus.questions[:_COUNTED_QUESTIONS]:
-        for text in (question.text, *(x for id in question.passage_ids(1, True) for x in corpus.passage(id)[1:])):
-            counts.update(word for word, _ in splitter.pre_tokenize_str(text.lower()))
-    words = [*_SPECIAL, *(word for word, _ in counts.most_common(_MOST_WORDS))]
-    tokenizer = library.Tokenizer(library.models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = library.normalizers.Lowercase(), splitter
-    tokenizer.post_processor = library.processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+def _build_word_tokenizer(corpus: Corpus) -> Any:
+    """Builds a tokenizer of the corpus's most common words, for an encoder that is trained from scratch."""
+    tokenizers = _import_tokenizers()
+    pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    counts = Counter[str]()
+    for question in corpus.questions[:_VOCABULARY_QUESTIONS]:
+        texts = [question.text]
+        for passage_id in question.passage_ids(1, training=True):
+            passage = corpus.get_passage(passage_id)
+            texts += [passage.title, passage.text]
+        for text in texts:
+            counts.update(word for word, _ in pre_tokenizer.pre_tokenize_str(text.lower()))
+    words = [*_SPECIAL_TOKENS, *(word for word, _ in counts.most_common(_MAX_VOCABULARY_WORDS))]
+    ids = {word: index for index, word in enumerate(words)}
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, "[UNK]"))
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
     return tokenizer
 
 
-def packed_tokenizer(source: str, training_data: Any) -> str:
-    text = read_text(_file(source, "tokenizer.json")) if source else _of_words(training_data()).to_str()
-    return base64.b64encode(zlib.compress(text.encode())).decode()
+def pack_tokenizer(source: str, load_training_corpus: Callable[[], Corpus]) -> str:
+    """Returns the value of `model.tokenizer`: the source's tokenizer or else a new one, as compressed JSON."""
+    if source:
+        tokenizer_json = read_text(_find_model_file(source, "tokenizer.json"))
+    else:
+        tokenizer_json = _build_word_tokenizer(load_training_corpus()).to_str()
+    return base64.b64encode(zlib.compress(tokenizer_json.encode())).decode()
 
 
 @lru_cache(2)
-def unpacked_tokenizer(packed: str) -> Any:
-    """It neither cuts nor pads, and reads a special token's spelling as plain text."""
-    library = _library()
+def unpack_tokenizer(packed: str) -> Any:
+    """Returns a tokenizer that neither truncates nor pads, and that reads a special token's spelling as plain text."""
+    tokenizers = _import_tokenizers()
     try:
-        tokenizer = library.Tokenizer.from_str(zlib.decompress(base64.b64decode(packed)).decode())
+        tokenizer = tokenizers.Tokenizer.from_str(zlib.decompress(base64.b64decode(packed)).decode())
     except Exception as error:  # The library raises nothing more specific.
         raise UsageError(f"Cannot read the model's tokenizer.json: {error}") from error
     tokenizer.no_truncation()
@@ -68,35 +88,41 @@ def unpacked_tokenizer(packed: str) -> Any:
     return tokenizer
 
 
-def described_architecture(model: ConfigDict, tokenizer: Any) -> str:
+def describe_architecture(model: ConfigDict, get_packed_tokenizer: Callable[[], str]) -> str:
+    """Returns the value of `model.architecture`: the shape of the pretrained encoder or of `model.fresh`, as JSON."""
     if not model.pretrained:
-        words, (heads, layers, width) = (
-            unpacked_tokenizer(tokenizer()).get_vocab_size(),
-            (model.fresh[x] for x in ("heads", "layers", "width")),
+        vocabulary_size = unpack_tokenizer(get_packed_tokenizer()).get_vocab_size()
+        fresh = model.fresh
+        architecture = Architecture(
+            vocabulary_size, fresh.layers, fresh.width, fresh.heads, 4 * fresh.width, embedding_width=fresh.width
         )
-        return json.dumps(Architecture(words, layers, width, heads, 4 * width, width)._asdict())
-    file = _file(model.pretrained, "config.json")
+        return json.dumps(architecture._asdict())
+    file = _find_model_file(model.pretrained, "config.json")
     try:
         return json.dumps(Architecture.from_hub_config(read_json(file))._asdict())
     except (KeyError, AttributeError, UsageError) as error:
         raise UsageError(f"{file} is not of an encoder like BERT: {error}") from error
 
 
-def architecture(model: ConfigDict) -> Architecture:
-    shape = Architecture(**json.loads(model.architecture))
-    return shape if model.dropout else shape._replace(dropout=0, attention_dropout=0)
+def parse_architecture(description: str) -> Architecture:
+    return Architecture(**json.loads(description))
 
 
-def pretrained_encoder(source: str, shapes: Variables) -> Variables:
+def load_pretrained_encoder(source: str, shapes: Variables) -> Variables:
+    """Returns the encoder's variables from a hub name or a folder, or none if the source is empty."""
     if not source:
         return {}
-    file = _file(source, "model.safetensors", "pytorch_model.bin")
-    tensors = {f"transformer.{bert_name(name)}": x for name, x in read_tensors(file).items()}
+    file = _find_model_file(source, "model.safetensors", "pytorch_model.bin")
+    tensors = {f"transformer.{bert_name(name)}": tensor for name, tensor in read_tensors(file).items()}
     return from_torch(leaves_under(shapes, "params.transformer"), tensors, str(file))
 
 
-def adapted(tensors: Tensors) -> Tensors:
-    """The original's checkpoints hold the encoder under its family's names, with parts that have no use."""
-    inner = {name: name.removeprefix("transformer.") for name in tensors}
-    names = {name: name if name == own else f"transformer.{bert_name(own)}" for name, own in inner.items()}
-    return {new: tensors[old] for old, new in names.items() if not (".pooler." in new or new.endswith("_ids"))}
+def adapt_original_tensors(tensors: Tensors) -> Tensors:
+    """Gives the encoder in an R2-D2 checkpoint BERT's tensor names, and drops its pooler and its id buffers."""
+    adapted = {}
+    for name, tensor in tensors.items():
+        if name.startswith("transformer."):
+            name = f"transformer.{bert_name(name.removeprefix('transformer.'))}"
+        if ".pooler." not in name and not name.endswith("_ids"):
+            adapted[name] = tensor
+    return adapted

@@ -1,4 +1,4 @@
-"""The recipe as the engine sees it."""
+"""Builds the `Task` of extractive question answering, and checks its settings."""
 
 from functools import cache, partial
 from math import inf
@@ -12,53 +12,64 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import require_choice
-from jaxtrain.recipes.reader import model, pretrained
-from jaxtrain.recipes.reader.data import Examples, list_split
+from jaxtrain.recipes.reader import pretrained
+from jaxtrain.recipes.reader.data import TrainingQuestions, load_split
 from jaxtrain.recipes.reader.evaluate import METRICS, Evaluator
-from jaxtrain.recipes.reader.inference import Extractor
-from jaxtrain.recipes.reader.losses import reader_loss
+from jaxtrain.recipes.reader.inference import SpanPredictor
+from jaxtrain.recipes.reader.losses import LossSettings, reader_loss
 from jaxtrain.recipes.reader.metrics import NORMALISATIONS
+from jaxtrain.recipes.reader.model import random_variables
 from jaxtrain.recipes.reader.predict import predict
 
 _BOUNDS = {
-    **{f"model.fresh.{key}": (1, inf) for key in ("layers", "width", "heads")},
-    **dict.fromkeys(("data.generated.train", "data.generated.test", "test.batch_size", "test.top_k"), (1, inf)),
-    **dict.fromkeys(("data.max_length", "data.least_length"), (16, inf)),
-    **dict.fromkeys(("loss.hard_em_steps", "test.max_words"), (0, inf)),
-    **dict.fromkeys(("loss.hard_em_chance", "data.val_share"), (0, 1)),
+    "model.fresh.layers": (1, inf),
+    "model.fresh.width": (1, inf),
+    "model.fresh.heads": (1, inf),
+    "loss.hard_em_steps": (0, inf),
+    "loss.hard_em_chance": (0, 1),
+    "data.val_share": (0, 1),
     "data.passages": (1, 10_000),
+    "data.max_length": (16, inf),
+    "data.least_length": (16, inf),
+    "data.generated.train": (1, inf),
+    "data.generated.test": (1, inf),
+    "test.top_k": (1, inf),
+    "test.max_words": (0, inf),
+    "test.batch_size": (1, inf),
 }
+_SKIPPED_WARNING = "questions were skipped so far, with no answer in their passages"
 
 
 @metric_may_name_split("test.metric")
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    _check(config)
-    training_data, extractor = partial(list_split, config.data, config.data.train_split), Extractor(config)
-    tokenizer = cache(
-        lambda: config.model.tokenizer or pretrained.packed_tokenizer(config.model.pretrained, training_data)
-    )
-    terms = Terms(["loss_span", *["loss_auxiliary"] * config.loss.auxiliary], "transformer.embeddings.LayerNorm.scale")
+    _check_settings(config)
+    settings = LossSettings.from_config(config)
+    predictor = SpanPredictor(config)
+
+    @cache  # The architecture of a new encoder needs the tokenizer too.
+    def packed_tokenizer() -> str:
+        load_training_corpus = partial(load_split, config.data, config.data.train_split)
+        return config.model.tokenizer or pretrained.pack_tokenizer(config.model.pretrained, load_training_corpus)
+
+    term_names = ["loss_span", "loss_auxiliary"] if settings.auxiliary else ["loss_span"]
+    terms = Terms(term_names, shared="transformer.embeddings.LayerNorm.scale")
     return Task(
         from_data={
-            "model.architecture": partial(pretrained.described_architecture, config.model, tokenizer),
-            "model.tokenizer": tokenizer,
+            "model.architecture": partial(pretrained.describe_architecture, config.model, packed_tokenizer),
+            "model.tokenizer": packed_tokenizer,
         },
-        init=partial(model.random_variables, config),
-        pretrained=partial(pretrained.pretrained_encoder, config.model.pretrained),
-        adapt_tensors=pretrained.adapted,
-        objectives={"read": make_objective(config, partial(reader_loss, config), terms=terms)},
-        source=partial(Examples, config),
-        evaluator=partial(Evaluator, config, extractor),
+        init=partial(random_variables, settings.model),
+        pretrained=partial(pretrained.load_pretrained_encoder, config.model.pretrained),
+        adapt_tensors=pretrained.adapt_original_tensors,
+        objectives={"read": make_objective(config, partial(reader_loss, settings), terms=terms)},
+        source=partial(TrainingQuestions, config),
+        evaluator=partial(Evaluator, config, predictor),
         metric=config.test.metric,
         higher_is_better=not config.test.metric.endswith("loss"),
-        hooks=lambda: [
-            Tally(
-                "skipped", "data/skipped_questions", "questions were skipped so far, with no answer in their passages"
-            )
-        ],
-        predict=partial(predict, config, extractor),
-        score=lambda path: Evaluator(config, extractor).score_file(path),
+        hooks=lambda: [Tally("skipped", "data/skipped_questions", _SKIPPED_WARNING)],
+        predict=partial(predict, config, predictor),
+        score=lambda path: Evaluator(config, predictor).score_file(path),
         score_needs_from_data=False,
         may_change_on_resume=(
             FirstWeightsKey("model.pretrained"),
@@ -70,9 +81,10 @@ def make_task(config: ConfigDict) -> Task:
     )
 
 
-def _check(config: ConfigDict) -> None:
+def _check_settings(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
     require_choice("test.metric", config.test.metric, METRICS)
-    require_choice("test.normalisation", config.test.normalisation or NORMALISATIONS[0], NORMALISATIONS)
+    if config.test.normalisation:
+        require_choice("test.normalisation", config.test.normalisation, NORMALISATIONS)
     if config.model.fresh.width % config.model.fresh.heads:
         refuse_together(config, "model.fresh.width", "model.fresh.heads", "The heads must share the width equally.")

@@ -15,8 +15,9 @@ from jaxtrain.cli import main
 from jaxtrain.engine.build import build
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.reader import pretrained
-from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question, list_split
-from jaxtrain.recipes.reader.encoding import Encoder
+from jaxtrain.recipes.reader.corpus import list_split
+from jaxtrain.recipes.reader.encoding import RowEncoder
+from jaxtrain.recipes.reader.questions import Corpus, Passage, Question
 from tests.support import named_noise, read_rows, real_data
 
 PASSAGES = [(10, "fox", "It wears a  red hat."), (11, "eel", "It eats a blue leaf."), (12, None, "A [SEP] is text.")]
@@ -111,8 +112,10 @@ def test_scoring_needs_neither_training_data_nor_an_encoder(tmp_path, capsys):
 def test_unknown_words_match_only_their_own_spelling(tmp_path):
     _, config = build(jaxtrain.load_config("reader:smoke", {"data.root": str(retrieved(tmp_path))}))
     corpus = Corpus([], lambda id: Passage(id, "", "Ismail Gizouli met Hoesung Lee."), "squad")
-    [row] = Encoder(config).rows(corpus, Question("", "1", "Who?", ["hoesung Lee"], None, [0]), training=True)
-    assert [row.text(*span) for span in row.spans] == ["Hoesung Lee"]
+    [row] = RowEncoder(config).encode_question(
+        corpus, Question("", "1", "Who?", ["hoesung Lee"], None, [0]), training=True
+    )
+    assert [row.span_text(*span) for span in row.spans] == ["Hoesung Lee"]
 
 
 def test_a_missing_store_is_not_created(tmp_path):
@@ -144,12 +147,12 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     root, encoder, workdir = retrieved(folder / "data"), folder / "encoder", folder / "run"
     task, config = build(jaxtrain.load_config("reader:smoke", {"data.root": str(root)}))
-    shape = pretrained.architecture(config.model)
+    shape = pretrained.parse_architecture(config.model.architecture)
     keys = ("vocab_size", "num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
     encoder.mkdir()
     settings = dict(zip(keys, shape, strict=False), model_type="bert", max_position_embeddings=512)
     (encoder / "config.json").write_text(json.dumps(settings))
-    pretrained.unpacked_tokenizer(config.model.tokenizer).save(str(encoder / "tokenizer.json"))
+    pretrained.unpack_tokenizer(config.model.tokenizer).save(str(encoder / "tokenizer.json"))
     tensors = named_noise(variable_shapes(task))
     safetensors.numpy.save_file(
         {name.replace("transformer.", "bert."): x for name, x in tensors.items()}, encoder / "model.safetensors"

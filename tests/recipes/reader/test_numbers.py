@@ -17,10 +17,10 @@ from jaxtrain.engine.build import unresolved_task
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.backbones.bert import Bert
 from jaxtrain.recipes.reader import losses, pretrained, spans
-from jaxtrain.recipes.reader.corpus import Corpus, Passage, Question
-from jaxtrain.recipes.reader.encoding import Encoder, as_arrays, truncated
+from jaxtrain.recipes.reader.encoding import RowEncoder, RowShape, row_arrays, truncate_to_fit
 from jaxtrain.recipes.reader.metrics import answer_scores
-from jaxtrain.recipes.reader.model import Scores, passage_scores
+from jaxtrain.recipes.reader.model import Scores, score_passages
+from jaxtrain.recipes.reader.questions import Corpus, Passage, Question
 from jaxtrain.trees import named_leaves, with_leaves
 from tests.support import ROOT, reference
 
@@ -33,7 +33,7 @@ MODELS += ["FacebookAI/roberta-base", "google-bert/bert-base-uncased"]
 
 
 class Heads(nn.Module):
-    __call__ = nn.compact(lambda self, hidden, lengths: passage_scores(self, hidden, lengths))
+    __call__ = nn.compact(lambda self, hidden, lengths: score_passages(self, hidden, lengths))
 
 
 def case(name):
@@ -45,7 +45,7 @@ def case(name):
 @jax.jit
 def losses_and_gradients(scores, found, counts):
     def of(scores):
-        summary = jax.tree.map(lambda x: x[None], losses.summarised(scores, found, counts))
+        summary = jax.tree.map(lambda x: x[None], losses.summarise_passages(scores, found, counts))
         return {name: x[0] for name, x in losses.span_losses(summary).items()}
 
     return of(scores), jax.jacrev(of)(scores)
@@ -70,7 +70,10 @@ def test_scores_losses_and_gradients_with_a_passage_of_padding(name):
     for score, x in scores._asdict().items():
         close(np.where(x == EXCLUDED, -np.inf, x)[:-1], values[score], err_msg=score)
     found, counts = listed(np.pad(values["answer_mask"], ((0, 1), (0, 0), (0, 0))))
-    sums = scores.of_spans()[:-1] - np.logaddexp.reduce(losses.summarised(scores, found, counts).everywhere).sum()
+    sums = (
+        scores.span_sums()[:-1]
+        - np.logaddexp.reduce(losses.summarise_passages(scores, found, counts).log_normalisers).sum()
+    )
     close(np.where(sums < EXCLUDED / 2, -np.inf, sums), values["log_span_prob"], atol=2e-5)
     assert list(np.unravel_index(sums.argmax(), sums.shape)) == values["best_span"].tolist()
 
@@ -92,15 +95,17 @@ def test_large_scores_keep_the_losses_finite():
 
 
 def test_the_chance_of_hard_em_rises_to_its_ceiling():
-    settings = jaxtrain.load_config("reader", {"loss.hard_em_steps": 100, "loss.hard_em_chance": 0.8}).loss
-    close(losses.hard_em_chance(settings, np.array([0, 50, 500])), [0, 0.5, 0.8])
-    assert losses.hard_em_chance(jaxtrain.load_config("reader").loss, 500) == 0
+    config = jaxtrain.load_config("reader", {"loss.hard_em_steps": 100, "loss.hard_em_chance": 0.8})
+    close(losses.LossSettings.from_config(config).hard_em_chance_at(np.array([0, 50, 500])), [0, 0.5, 0.8])
+    assert losses.LossSettings.from_config(jaxtrain.load_config("reader")).hard_em_chance_at(500) == 0
 
 
 def hidden_states(source, shape, ids, types, length):
     inputs = ids[None], types[None], np.array([length])
     shapes = {"params": {"transformer": jax.eval_shape(Bert(shape).init, jax.random.key(0), *inputs)["params"]}}
-    params = with_leaves(shapes, named_leaves(pretrained.pretrained_encoder(source, shapes)))["params"]["transformer"]
+    params = with_leaves(shapes, named_leaves(pretrained.load_pretrained_encoder(source, shapes)))["params"][
+        "transformer"
+    ]
     return jax.jit(Bert(shape).apply)({"params": params}, *inputs)[0, :length]
 
 
@@ -115,18 +120,22 @@ def test_hub_encoders_give_pytorchs_tokens_and_hidden_states_whatever_the_paddin
         pytest.skip(f"needs {source} from the Hugging Face hub")
     passage = Passage(7, "Cafés", "Zoë's café opened in 1999, near the harbour.")
     question, name = Question("", "", "When did it open?", ["1999", "Zoë's café"], None, [7]), source.split("/")[1]
-    [row] = Encoder(config).rows(Corpus([], lambda id: passage, ""), question, training=False)
+    [row] = RowEncoder(config).encode_question(Corpus([], lambda id: passage, ""), question, training=False)
     assert row.ids == HIDDEN[f"{name}/ids"].tolist()
-    assert [row.text(*span) for span in row.spans] == ["Zoë's café", "1999"]
-    arrays = as_arrays(row, (48, 2))
-    hidden = hidden_states(source, pretrained.architecture(config.model), arrays["ids"], arrays["types"], len(row.ids))
+    assert [row.span_text(*span) for span in row.spans] == ["Zoë's café", "1999"]
+    arrays = row_arrays(row, RowShape(48, 2))
+    hidden = hidden_states(
+        source, pretrained.parse_architecture(config.model.architecture), arrays["ids"], arrays["types"], len(row.ids)
+    )
     close(hidden[:, ::8], HIDDEN[f"{name}/hidden"], atol=1e-3)
 
 
 def test_electra_from_a_folder_projects_its_narrow_embeddings():
     model = jaxtrain.load_config("reader", {"model.pretrained": str(ROOT / "tests/reference/reader/electra")}).model
-    model.architecture = pretrained.described_architecture(model, None)
-    hidden = hidden_states(model.pretrained, pretrained.architecture(model), np.arange(8), np.arange(8) // 4, 6)
+    model.architecture = pretrained.describe_architecture(model, None)
+    hidden = hidden_states(
+        model.pretrained, pretrained.parse_architecture(model.architecture), np.arange(8), np.arange(8) // 4, 6
+    )
     close(hidden, HIDDEN["electra/hidden"])
 
 
@@ -140,7 +149,7 @@ def test_the_nearest_span_is_the_best_of_all(passage, answer):
         return Fraction(-2 * shared, end - start + 1 + len(answer)), end - start + 1, (start, end)
 
     best = min((rank(*span) for span in combinations_with_replacement(range(len(passage)), 2)), default=[0])
-    assert spans.nearest(passage, answer) == (best if best[0] else None)
+    assert spans.best_soft_match(passage, answer) == (best if best[0] else None)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +168,7 @@ def test_answers_fall_back_to_the_best_f1(answers, gold, expected):
 
 @pytest.mark.parametrize(("lengths", "kept"), [([5, 20, 2], [4, 6, 2]), ([9, 3, 2], [7, 3, 2]), ([9, 9, 9], [4, 4, 4])])
 def test_the_title_is_cut_before_the_passage_and_the_question(lengths, kept):
-    assert [len(part) for part in truncated([[0] * n for n in lengths], 12)] == kept
+    assert [len(part) for part in truncate_to_fit([[0] * n for n in lengths], 12)] == kept
 
 
 def test_the_normalisations_differ_in_how_accents_are_encoded():
