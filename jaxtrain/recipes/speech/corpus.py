@@ -1,9 +1,9 @@
-"""Utterances: from manifests, from the Free Spoken Digit Dataset, or generated."""
+"""Lists a split's utterances: from a manifest, from the Free Spoken Digit Dataset, or synthetic ones."""
 
 import re
 import unicodedata
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,124 +11,138 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_pictures
-from jaxtrain.data.splits import (
-    needs_holding_out,
-    share_of_training_split,
-    stored_split,
-)
+from jaxtrain.data.splits import needs_holding_out, share_of_training_split, stored_split
 from jaxtrain.data.text import read_lines
 from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.speech import audio
+from jaxtrain.recipes.speech.audio import list_audio_files, read_audio, read_duration
+from jaxtrain.recipes.speech.tones import Tones
 
-Text = str | list[str]  # Characters, or labels such as phonemes.
-_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_DIGIT_FILE, _TEST_TAKES = re.compile(r"(\d)_\w+_(\d+)"), 5
-_LETTERS = "abcdefgh"
-
-
-class Tones(NamedTuple):
-    """Each letter is a tone of its own pitch, in a little noise."""
-
-    seed: tuple[int, int]
-
-    def plan(self) -> tuple[np.ndarray, np.ndarray]:
-        """The letters' places, and the seconds that each sounds and is followed by silence, (N, 2)."""
-        rng = np.random.default_rng(self.seed)
-        return (letters := rng.integers(len(_LETTERS), size=rng.integers(2, 6))), rng.uniform(
-            0.04, [0.1, 0.06], (len(letters), 2)
-        )
-
-    def sound(self, rate: int) -> np.ndarray:
-        rng, parts = np.random.default_rng([*self.seed, 1]), []
-        for letter, (on, off) in zip(*self.plan(), strict=True):
-            times, pitch = np.arange(int(on * rate)) / rate, 400 * (1 + letter + rng.uniform(-0.2, 0.2))
-            parts += [rng.uniform(1000, 8000) * np.sin(2 * np.pi * pitch * times), np.zeros(int(off * rate))]
-        return rng.normal(np.concatenate(parts), 200).astype(np.float32)
+Text = str | list[str]  # A string of characters, or a list of labels such as phonemes.
+_DIGIT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_DIGIT_FILE = re.compile(r"(?P<digit>\d)_\w+_(?P<take>\d+)")
+_DIGIT_TEST_TAKES = 5  # The data set's authors hold out this many of each speaker's first takes.
 
 
 class Utterance(NamedTuple):
-    where: str  # For messages.
-    name: str  # As its manifest has it.
+    where: str  # The file and the line that list it, for error messages.
+    name: str  # The audio path as its manifest spells it.
     source: Path | Tones
     text: Text
     seconds: float
 
     def read(self, rate: int) -> np.ndarray:
+        """Returns the float32 samples (N,) at this sample rate."""
         if isinstance(self.source, Tones):
-            return self.source.sound(rate)
+            return self.source.synthesise(rate)
         try:
-            return audio.read_audio(self.source, rate)
+            return read_audio(self.source, rate)
         except UsageError as error:
             raise UsageError(f"{self.where}: {error}") from error
 
 
 def list_split(data: ConfigDict, split: str) -> list[Utterance]:
+    """Returns a split's utterances, and refuses a split that is empty or has one longer than `data.max_seconds`."""
     if not data.root:
-        return _generated(data, split)
-    if not (root := Path(data.root).expanduser()).is_dir():
+        return _generate_split(data, split)
+    root = Path(data.root).expanduser()
+    if not root.is_dir():
         raise UsageError(f"There is no folder {root}.")
-    manifest_of = partial(_manifest, root)
-    training = manifest_of(data.train_split)
-    if training and needs_holding_out(data, split, manifest_of):
-        whole = read_manifest(training)
-        utterances = [whole[index] for index in share_of_training_split([x.name for x in whole], data, split)]
-    elif manifest := manifest_of(stored_split(split, manifest_of, data.train_split) or split):
-        utterances = read_manifest(manifest)
-    else:
-        utterances = _spoken_digits(root / "recordings", split)
+    utterances = _read_split(root, data, split)
     if not utterances:
         raise NothingToScore(f"{root} has no utterances of the split {split!r}. They would be listed in {split}.jsonl.")
-    if long := next((x for x in utterances if x.seconds > data.max_seconds), None):
-        raise UsageError(f"{long.where}: it lasts {long.seconds:.1f} s, and data.max_seconds is {data.max_seconds}.")
+    for utterance in utterances:
+        if utterance.seconds > data.max_seconds:
+            raise UsageError(
+                f"{utterance.where}: it lasts {utterance.seconds:.1f} s, and data.max_seconds is {data.max_seconds}."
+            )
     return utterances
 
 
-def _manifest(root: Path, split: str) -> Path | None:
-    return next((path for suffix in ("jsonl", "json") if (path := root / f"{split}.{suffix}").is_file()), None)
+def _read_split(root: Path, data: ConfigDict, split: str) -> list[Utterance]:
+    find_manifest = partial(_find_manifest, root)
+    training_manifest = find_manifest(data.train_split)
+    if training_manifest and needs_holding_out(data, split, find_manifest):
+        utterances = _read_manifest(training_manifest)
+        names = [utterance.name for utterance in utterances]
+        return [utterances[index] for index in share_of_training_split(names, data, split)]
+    manifest = find_manifest(stored_split(split, find_manifest, data.train_split) or split)
+    if manifest:
+        return _read_manifest(manifest)
+    return _list_spoken_digits(root / "recordings", split)
 
 
-def unit_of(utterances: list[Utterance]) -> str:
-    return "character" if isinstance(next((x.text for x in utterances if x.text), ""), str) else "label"
+def _find_manifest(root: Path, split: str) -> Path | None:
+    candidates = (root / f"{split}.jsonl", root / f"{split}.json")
+    return next((path for path in candidates if path.is_file()), None)
 
 
-def name_and_text(where: str, entry: Mapping[str, Any]) -> tuple[str, Text]:
-    name, text = entry.get("audio"), entry.get("text")
-    if not isinstance(name, str) or not isinstance(text, str | list) or not all(isinstance(x, str) and x for x in text):
+def parse_manifest_line(where: str, entry: Mapping[str, Any]) -> tuple[str, Text]:
+    """Returns a line's audio path and its text."""
+    name = entry.get("audio")
+    text = entry.get("text")
+    if not isinstance(name, str) or not _is_text(text):
         raise UsageError(f'{where} needs "audio", a path, and "text", which is a string or a list of labels.')
-    return name, text
+    return name, entry["text"]
 
 
-def read_manifest(path: Path) -> list[Utterance]:
-    """Paths start at its folder. Durations are read from the files, since a wrong one would cut an utterance off."""
+def _is_text(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(label, str) and label for label in value)
+    return isinstance(value, str)
+
+
+def _read_manifest(path: Path) -> list[Utterance]:
+    """Reads a manifest, whose audio paths are relative to its folder."""
     utterances = []
     for where, entry in read_lines(path):
-        name, text = name_and_text(where, entry)
-        text = " ".join(unicodedata.normalize("NFC", text).split()) if isinstance(text, str) else text
+        name, text = parse_manifest_line(where, entry)
+        if isinstance(text, str):
+            text = " ".join(unicodedata.normalize("NFC", text).split())
+        file = path.parent / name.replace("\\", "/")
         try:
-            utterances.append(
-                Utterance(where, name, file := path.parent / name.replace("\\", "/"), text, audio.seconds(file))
-            )
+            seconds = read_duration(file)  # A wrong duration in the manifest would cut the utterance off.
         except UsageError as error:
             raise UsageError(f"{where}: {error}") from error
+        utterances.append(Utterance(where, name, file, text, seconds))
     return utterances
 
 
-def _spoken_digits(folder: Path, split: str) -> list[Utterance]:
-    """Its authors hold the first takes out for testing. It has no other held-out part, so `val` means those too."""
-    wanted = {"train": False, "val": True, "test": True}.get(split)
-    matches = ((file, _DIGIT_FILE.fullmatch(file.stem)) for file in list_pictures(folder, audio.SUFFIXES))
-    return [
-        Utterance(str(file), file.name, file, _DIGITS[int(match[1])], audio.seconds(file))
-        for file, match in matches
-        if match and (int(match[2]) < _TEST_TAKES) == wanted
-    ]
-
-
-def _generated(data: ConfigDict, split: str) -> list[Utterance]:
+def _list_spoken_digits(folder: Path, split: str) -> list[Utterance]:
+    """Lists the Free Spoken Digit Dataset. Its only held-out part is `test`, so `val` means that too."""
     utterances = []
-    for number in range(data.generated.train if split == data.train_split else data.generated.test):
-        tones, name = Tones((zlib.crc32(split.encode()), number)), f"{split}{number:04d}"
-        letters, durations = tones.plan()
-        utterances.append(Utterance(name, name, tones, "".join(_LETTERS[x] for x in letters), durations.sum()))
+    for file in list_audio_files(folder):
+        match = _DIGIT_FILE.fullmatch(file.stem)
+        if not match:
+            continue
+        file_splits = ("val", "test") if int(match["take"]) < _DIGIT_TEST_TAKES else ("train",)
+        if split in file_splits:
+            word = _DIGIT_WORDS[int(match["digit"])]
+            utterances.append(Utterance(str(file), file.name, file, word, read_duration(file)))
     return utterances
+
+
+def _generate_split(data: ConfigDict, split: str) -> list[Utterance]:
+    count = data.generated.train if split == data.train_split else data.generated.test
+    utterances = []
+    for index in range(count):
+        tones = Tones(seed=(zlib.crc32(split.encode()), index))
+        name = f"{split}{index:04d}"
+        utterances.append(Utterance(name, name, tones, tones.text(), tones.seconds()))
+    return utterances
+
+
+def detect_unit(utterances: Sequence[Utterance]) -> str:
+    """Returns the value of `data.unit` that suits the first text that is not empty."""
+    first_text = next((utterance.text for utterance in utterances if utterance.text), "")
+    return "character" if isinstance(first_text, str) else "label"
+
+
+def require_unit(unit: str, utterances: Sequence[Utterance]) -> None:
+    """Refuses a list where `data.unit` asks for strings, and a string where it asks for lists."""
+    for utterance in utterances:
+        is_string = isinstance(utterance.text, str)
+        if utterance.text and is_string != (unit == "character"):
+            kind = "a string" if is_string else "a list"
+            raise UsageError(
+                f"{utterance.where}: the text is {kind}, unlike the training data's, as data.unit={unit} says."
+            )

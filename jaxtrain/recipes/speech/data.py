@@ -1,4 +1,4 @@
-"""Training examples, in batches of about one length."""
+"""Training examples, in batches of similar length, and the statistics that normalise their features."""
 
 from copy import copy
 from pathlib import Path
@@ -7,47 +7,53 @@ from typing import Any, Self
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_pictures
+from jaxtrain.config.settings import settings_from
 from jaxtrain.data.loader import Batching
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.speech import audio, augment
-from jaxtrain.recipes.speech.corpus import Utterance, list_split
-from jaxtrain.recipes.speech.features import features, most_frames
-from jaxtrain.recipes.speech.losses import frames_needed
-from jaxtrain.recipes.speech.model import network_inputs, timing
+from jaxtrain.recipes.speech.audio import AUDIO_SUFFIXES, list_audio_files
+from jaxtrain.recipes.speech.augment import AugmentSettings, augment_waveform, spec_augment
+from jaxtrain.recipes.speech.corpus import list_split, require_unit
+from jaxtrain.recipes.speech.features import FeatureSettings, compute_features
+from jaxtrain.recipes.speech.losses import min_ctc_frames
+from jaxtrain.recipes.speech.model import ConvSettings, network_inputs
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 from jaxtrain.trees import Variables
 
-_MEASURED_FILES = 1000
+_STATISTICS_UTTERANCES = 1000
 
 
-def require_unit(unit: str, utterances: list[Utterance]) -> None:
-    if odd := next((x for x in utterances if x.text and isinstance(x.text, str) != (unit == "character")), None):
-        kind = "a string" if isinstance(odd.text, str) else "a list"
-        raise UsageError(f"{odd.where}: the text is {kind}, unlike the training data's, as data.unit={unit} says.")
+class TrainingUtterances:
+    """A `Source` of augmented utterances.
 
-
-class Examples:
-    """The network's inputs, `labels` (N,) with their `label_count`, and whether it is `too_short` for them."""
+    An example has the `network_inputs`, the padded `labels` (N,) with their `label_count`, and `too_short`, which says
+    that the network's output has too few frames for the labels.
+    """
 
     def __init__(self, config: ConfigDict):
-        self._config, self._utterances = config, list_split(config.data, config.data.train_split)
+        self._features = settings_from(FeatureSettings, config.features)
+        self._augment = settings_from(AugmentSettings, config.augment)
+        self._conv = settings_from(ConvSettings, config.model.conv)
+        self._utterances = list_split(config.data, config.data.train_split)
         require_unit(config.data.unit, self._utterances)
-        self._vocabulary, self._noises = Vocabulary(config), _noise_files(config.augment.background)
+        self._vocabulary = Vocabulary(config)
+        self._noise_files = _list_noise_files(config.augment.background)
         for utterance in self._utterances:
-            if strange := self._vocabulary.unknown(utterance.text):
-                raise UsageError(f"{utterance.where}: data.vocabulary lacks the label {strange[0]!r}.")
-        counts = np.array([len(self._vocabulary.encode(x.text)) for x in self._utterances])
-        seconds = np.array([x.seconds for x in self._utterances])
-        slowest = min(config.augment.tempo[0], 1) if config.augment.voice_chance else 1
-        self._sizes = np.array(
-            [bucket(most_frames(config.features, x / slowest), config.data.least_frames) for x in seconds]
-        )
-        # The labels' room follows from the frames', so that each size compiles once.
-        self._room = {size: max(counts[self._sizes <= size].max(), 1) for size in np.unique(self._sizes)}
-        self._size = self._sizes.max()
-        self.batching = Batching(by_size=np.lexsort([counts, seconds.round(1), counts // 4]), for_batch=self.for_batch)
+            if unknown := self._vocabulary.unknown_labels(utterance.text):
+                raise UsageError(f"{utterance.where}: data.vocabulary lacks the label {unknown[0]!r}.")
+
+        label_counts = np.array([len(self._vocabulary.encode(utterance.text)) for utterance in self._utterances])
+        durations = np.array([utterance.seconds for utterance in self._utterances])
+        self._frame_buckets = self._bucket_durations(durations, config.data.least_frames)
+        # The labels' padding follows from the frames' padding, so that each bucket compiles once.
+        self._max_labels_by_bucket = {
+            frames: max(label_counts[self._frame_buckets <= frames].max(), 1)
+            for frames in np.unique(self._frame_buckets)
+        }
+        self._max_frames = self._frame_buckets.max()
+        # `lexsort` sorts by its last key first: by the rough number of labels, and within that by duration.
+        order = np.lexsort([label_counts, durations.round(1), label_counts // 4])
+        self.batching = Batching(by_size=order, for_batch=self.for_batch)
 
     def __len__(self) -> int:
         return len(self._utterances)
@@ -56,34 +62,56 @@ class Examples:
         return self._utterances[entry].where
 
     def for_batch(self, entries: list[int]) -> Self:
+        """Returns a copy that pads only as far as the longest of these entries needs."""
         source = copy(self)
-        source._size = self._sizes[entries].max()
+        source._max_frames = self._frame_buckets[entries].max()
         return source
 
     def example(self, entry: int, rng: np.random.Generator) -> dict[str, Any]:
-        config, utterance, rate = self._config, self._utterances[entry], self._config.features.rate
-        samples = augment.distorted(config.augment, utterance.read(rate), rate, self._noises, rng)
-        frames, kept = augment.masked(config.augment.spectrum, features(config.features, samples)[: self._size], rng)
-        inputs, ids = network_inputs(config, frames, self._size, kept), self._vocabulary.encode(utterance.text)
-        labels, count = filled(np.array(ids, np.int32), self._room[self._size]), np.int32(len(ids))
-        too_short = timing(config.model.conv).outputs(inputs["length"]) < frames_needed(labels, count)
-        return inputs | {"labels": labels, "label_count": count, "too_short": too_short}
+        utterance = self._utterances[entry]
+        rate = self._features.rate
+        samples = augment_waveform(self._augment, utterance.read(rate), rate, self._noise_files, rng)
+        frames = compute_features(self._features, samples)[: self._max_frames]
+        frames, kept = spec_augment(self._augment.spectrum, frames, rng)
+        inputs = network_inputs(self._conv, frames, self._max_frames, kept)
+
+        labels = np.array(self._vocabulary.encode(utterance.text), np.int32)
+        label_count = np.int32(len(labels))
+        labels = filled(labels, self._max_labels_by_bucket[self._max_frames])
+        too_short = self._conv.output_length(inputs["length"]) < min_ctc_frames(labels, label_count)
+        return inputs | {"labels": labels, "label_count": label_count, "too_short": too_short}
+
+    def _bucket_durations(self, durations: np.ndarray, min_frames: int) -> np.ndarray:
+        """Returns the padded number of frames (N,) that holds each utterance even at the slowest augmented tempo."""
+        slowest_tempo = min(self._augment.tempo[0], 1) if self._augment.voice_chance else 1
+        frame_counts = [self._features.max_frames(seconds / slowest_tempo) for seconds in durations]
+        return np.array([bucket(count, min_frames) for count in frame_counts])
 
 
-def _noise_files(folder: str) -> list[Path]:
-    if folder and not (files := list_pictures(Path(folder).expanduser(), audio.SUFFIXES)):
-        raise UsageError(f"augment.background={folder} holds no audio files ({', '.join(audio.SUFFIXES)}).")
-    return files if folder else []
+def _list_noise_files(folder: str) -> list[Path]:
+    if not folder:
+        return []
+    files = list_audio_files(Path(folder).expanduser())
+    if not files:
+        raise UsageError(f"augment.background={folder} holds no audio files ({', '.join(AUDIO_SUFFIXES)}).")
+    return files
 
 
-def with_statistics(config: ConfigDict, variables: Variables) -> Variables:
-    """Each bin's mean and deviation, over the frames of some training utterances."""
-    utterances, sums = list_split(config.data, config.data.train_split), np.zeros(())
-    for entry in np.random.default_rng(config.seed).permutation(len(utterances))[:_MEASURED_FILES]:
-        frames = features(config.features, utterances[entry].read(config.features.rate)).astype(float)
-        sums = sums + np.stack([(frames**power).sum(0) for power in range(3)])
-    if not sums[0].all():
-        raise UsageError(f"No training utterance lasts as long as features.window_ms={config.features.window_ms}.")
-    mean, squares = sums[1:] / sums[0]
-    statistics = {"features.average": mean, "features.deviation": np.sqrt(np.maximum(squares - mean**2, 1e-6))}
-    return variables | {"constants": {name: x.astype(np.float32) for name, x in statistics.items()}}
+def measure_feature_statistics(config: ConfigDict, variables: Variables) -> Variables:
+    """Returns the variables with each bin's mean and standard deviation over a sample of the training utterances."""
+    settings = settings_from(FeatureSettings, config.features)
+    utterances = list_split(config.data, config.data.train_split)
+    frame_count = 0
+    sums = np.zeros(settings.bin_count)
+    square_sums = np.zeros(settings.bin_count)
+    for entry in np.random.default_rng(config.seed).permutation(len(utterances))[:_STATISTICS_UTTERANCES]:
+        frames = compute_features(settings, utterances[entry].read(settings.rate)).astype(float)
+        frame_count += len(frames)
+        sums += frames.sum(0)
+        square_sums += (frames**2).sum(0)
+    if not frame_count:
+        raise UsageError(f"No training utterance lasts as long as features.window_ms={settings.window_ms}.")
+    mean = sums / frame_count
+    deviation = np.sqrt(np.maximum(square_sums / frame_count - mean**2, 1e-6))
+    constants = {"features.average": mean.astype(np.float32), "features.deviation": deviation.astype(np.float32)}
+    return variables | {"constants": constants}

@@ -1,9 +1,8 @@
-"""Error rates of a model, or of saved transcripts, on the held-out split."""
+"""Computes the error rates of a model, or of saved transcripts, on the held-out split."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mode
-from typing import Self
 
 import jax
 import numpy as np
@@ -12,84 +11,118 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ragged import bucket, filled
 from jaxtrain.data.text import read_lines
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation
+from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.speech import losses
-from jaxtrain.recipes.speech.corpus import Text, list_split, name_and_text, unit_of
-from jaxtrain.recipes.speech.data import require_unit
-from jaxtrain.recipes.speech.inference import Listener
-from jaxtrain.recipes.speech.metrics import edits, error_rate
+from jaxtrain.recipes.speech.corpus import Text, detect_unit, list_split, parse_manifest_line, require_unit
+from jaxtrain.recipes.speech.inference import Transcriber
+from jaxtrain.recipes.speech.losses import ctc_losses, min_ctc_frames
+from jaxtrain.recipes.speech.metrics import edit_distance, error_rate
+from jaxtrain.recipes.speech.predict import TRANSCRIPTS_FILE
 from jaxtrain.trees import Variables
 
-FILE = "transcripts.jsonl"
-_ctc = jax.jit(losses.ctc, static_argnums=4)
+_compiled_ctc_losses = jax.jit(ctc_losses, static_argnames="blank")
 
 
-def _shown(text: Text) -> str:
+def _to_string(text: Text) -> str:
     return text if isinstance(text, str) else " ".join(text)
 
 
 class Evaluator:
-    """`CER` is over characters or labels, whichever the texts are. The baseline always hears the commonest text."""
+    """The evaluator of the held-out split. Its baseline always answers with the most common text.
 
-    def __init__(self, config: ConfigDict, listener: Listener):
-        self._config, self._listener, self._utterances = config, listener, list_split(config.data, config.data.split)
-        self._unit = config.data.unit or unit_of(self._utterances)
-        require_unit(self._unit, self._utterances)
-        self._truths = [utterance.text for utterance in self._utterances]
-        if not any(self._truths):
+    `CER` is over characters or labels, whichever the texts consist of. Only characters also get a `WER`.
+    """
+
+    def __init__(self, config: ConfigDict, transcriber: Transcriber):
+        self._config = config
+        self._transcriber = transcriber
+        self._utterances = list_split(config.data, config.data.split)
+        unit = config.data.unit or detect_unit(self._utterances)
+        require_unit(unit, self._utterances)
+        self._has_characters = unit == "character"
+        self._references = [utterance.text for utterance in self._utterances]
+        if not any(self._references):
             raise NothingToScore(f"The split {config.data.split!r} of {config.data.root} has no transcripts.")
-        usual = mode(map(tuple, self._truths))
-        usual_text: Text = "".join(usual) if self._unit == "character" else list(usual)
-        self._baseline = self._scores([usual_text] * len(self._truths)).get(config.test.metric)
+        common_labels = mode(tuple(text) for text in self._references)
+        common_text: Text = "".join(common_labels) if self._has_characters else list(common_labels)
+        self._baseline = self._error_rates([common_text] * len(self._references)).get(config.test.metric)
 
-    def checked(self) -> Self:
-        """A file that is damaged past its header would otherwise end the run at its first evaluation."""
+    def check_audio(self) -> None:
+        """Reads every file, since one that is damaged past its header would end a run at its first evaluation."""
         for utterance in self._utterances:
             utterance.read(self._config.features.rate)
-        return self
 
     def __call__(self, variables: Variables) -> Evaluation:
-        places, rate = multihost.share(range(len(self._utterances))), self._config.features.rate
-        found = self._listener(variables, ((place, self._utterances[place].read(rate)) for place in places))
-        own = [(place, (self._listener.transcript(x)[0], self._loss(self._truths[place], x))) for place, x in found]
-        heard, costs = zip(*multihost.gather_in_order(own), strict=True)
-        result, known = self._rated(heard), [cost for cost in costs if cost is not None]
-        result.scores["loss"] = float(np.mean(known)) if known else np.nan
-        return result
+        rate = self._config.features.rate
+        indices = multihost.share(range(len(self._utterances)))
+        recordings = ((index, self._utterances[index].read(rate)) for index in indices)
+        local_results = []
+        for index, log_probabilities in self._transcriber.log_probabilities(variables, recordings):
+            hypothesis, _ = self._transcriber.decode(log_probabilities)
+            local_results.append((index, (hypothesis, self._ctc_loss(self._references[index], log_probabilities))))
+        hypotheses, losses = zip(*multihost.gather_in_order(local_results), strict=True)
+
+        evaluation = self._score(hypotheses)
+        defined_losses = [loss for loss in losses if loss is not None]
+        evaluation.scores["loss"] = float(np.mean(defined_losses)) if defined_losses else np.nan
+        return evaluation
 
     def score_file(self, path: Path) -> Evaluation:
-        path = path / FILE if path.is_dir() else path
-        heard = dict(name_and_text(*line) for line in read_lines(path))
-        if absent := next((x for x in self._utterances if x.name not in heard), None):
-            raise UsageError(
-                f"{path} has no transcript of {absent.name}, which data.split={self._config.data.split} has."
-            )
-        texts = [heard[utterance.name] for utterance in self._utterances]
-        if self._unit == "character":
-            return self._rated(["".join(text) for text in texts])
-        return self._rated([text.split() if isinstance(text, str) else text for text in texts])
+        if path.is_dir():
+            path = path / TRANSCRIPTS_FILE
+        transcripts = dict(parse_manifest_line(where, entry) for where, entry in read_lines(path))
+        hypotheses = []
+        for utterance in self._utterances:
+            if utterance.name not in transcripts:
+                raise UsageError(
+                    f"{path} has no transcript of {utterance.name}, which data.split={self._config.data.split} has."
+                )
+            hypotheses.append(self._convert_to_unit(transcripts[utterance.name]))
+        return self._score(hypotheses)
 
-    def _loss(self, text: Text, log_probabilities: np.ndarray) -> float | None:
-        """None if the model cannot say that text in so many frames, or at all."""
-        vocabulary, frames = self._listener.vocabulary, len(log_probabilities)
-        if vocabulary.unknown(text):
-            return None
-        labels, size = np.array(vocabulary.encode(text), np.int32), bucket(frames, 4 * self._config.data.least_frames)
-        if frames < losses.frames_needed(labels, count := np.array(len(labels))):
-            return None
-        arrays = filled(log_probabilities, size), np.array(frames), filled(labels, size), count
-        return _ctc(*(x[None] for x in arrays), vocabulary.blank).item()
+    def _convert_to_unit(self, text: Text) -> Text:
+        """Returns a saved transcript as a string or as a list of labels, whichever the references are."""
+        if self._has_characters:
+            return "".join(text)
+        return text.split() if isinstance(text, str) else text
 
-    def _scores(self, heard: Sequence[Text]) -> dict[str, float]:
-        scores = {"CER": error_rate(self._truths, heard)}
-        if self._unit == "character":
-            scores["WER"] = error_rate(*([_shown(text).split() for text in texts] for texts in (self._truths, heard)))
+    def _ctc_loss(self, reference: Text, log_probabilities: np.ndarray) -> float | None:
+        """Returns the reference's loss, or None if it has an unknown label or needs more frames than there are."""
+        vocabulary = self._transcriber.vocabulary
+        if vocabulary.unknown_labels(reference):
+            return None
+        labels = np.array(vocabulary.encode(reference), np.int32)
+        frame_count = len(log_probabilities)
+        if frame_count < min_ctc_frames(labels, np.array(len(labels))):
+            return None
+        # Frames and labels are padded to one coarse bucket, so that few shapes compile.
+        size = bucket(frame_count, 4 * self._config.data.least_frames)
+        losses = _compiled_ctc_losses(
+            logits=filled(log_probabilities, size)[None],
+            lengths=np.array([frame_count]),
+            labels=filled(labels, size)[None],
+            label_counts=np.array([len(labels)]),
+            blank=vocabulary.blank,
+        )
+        return losses.item()
+
+    def _error_rates(self, hypotheses: Sequence[Text]) -> dict[str, float]:
+        scores = {"CER": error_rate(self._references, hypotheses)}
+        if self._has_characters:
+            reference_words = [_to_string(text).split() for text in self._references]
+            hypothesis_words = [_to_string(text).split() for text in hypotheses]
+            scores["WER"] = error_rate(reference_words, hypothesis_words)
         return scores
 
-    def _rated(self, heard: Sequence[Text]) -> Evaluation:
-        cases: list[dict[str, str | float]] = [
-            {"audio": x.name, "truth": _shown(x.text), "heard": _shown(text), "edits": edits(x.text, text)}
-            for x, text in zip(self._utterances, heard, strict=True)
+    def _score(self, hypotheses: Sequence[Text]) -> Evaluation:
+        cases: list[Case] = [
+            {
+                "audio": utterance.name,
+                "truth": _to_string(utterance.text),
+                "heard": _to_string(hypothesis),
+                "edits": edit_distance(utterance.text, hypothesis),
+            }
+            for utterance, hypothesis in zip(self._utterances, hypotheses, strict=True)
         ]
-        return Evaluation(self._scores(heard), self._baseline, cases=cases, badness=lambda case: case["edits"])
+        scores = self._error_rates(hypotheses)
+        return Evaluation(scores, self._baseline, cases=cases, badness=lambda case: case["edits"])

@@ -1,6 +1,7 @@
-"""From samples to each frame's log-probabilities: whole utterances in batches, or one recording piece by piece."""
+"""Computes each frame's log-probabilities: for whole utterances in batches, or for one recording as a stream."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,85 +11,127 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import ahead
 from jaxtrain.data.ragged import batches_by, bucket, filled
-from jaxtrain.recipes.speech import decode
 from jaxtrain.recipes.speech.corpus import Text
-from jaxtrain.recipes.speech.features import bins, context, features, window_and_hop
-from jaxtrain.recipes.speech.model import Recogniser, network_inputs, recurrent_layers, timing
+from jaxtrain.recipes.speech.decode import beam_search, greedy_search
+from jaxtrain.recipes.speech.features import compute_features
+from jaxtrain.recipes.speech.model import ModelSettings, Recogniser, make_rnn, network_inputs
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 from jaxtrain.trees import Variables
 
 Key = TypeVar("Key")
-_STREAMED_OUTPUTS = 32  # At a time.
+_STREAM_CHUNK_OUTPUTS = 32  # A stream computes at most this many output frames in one call of the network.
 
 
-def can_stream(config: ConfigDict) -> bool:
-    return not (config.model.rnn.bidirectional or config.features.standardise)
+def can_stream(settings: ModelSettings) -> bool:
+    """Returns whether the outputs can be computed without seeing the whole recording."""
+    return not (settings.rnn.bidirectional or settings.features.standardise)
 
 
-class Listener:
+def _forward(
+    settings: ModelSettings, variables: Variables, inputs: Mapping[str, Array], state: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """Returns the log-probabilities (B, T, classes), their lengths (B,), and the recurrent state."""
+    output: Any = Recogniser(settings).apply(variables, inputs, state)
+    return jax.nn.log_softmax(output.logits), output.lengths, output.state
+
+
+class Transcriber:
+    """The compiled network in inference mode, with its decoder."""
+
     def __init__(self, config: ConfigDict):
-        self.config, self.vocabulary, self.forward = config, Vocabulary(config), jax.jit(self._forward)
+        self.settings = ModelSettings.from_config(config)
+        self.vocabulary = Vocabulary(config)
+        self.forward = jax.jit(partial(_forward, self.settings))
+        self._batch_size = config.test.batch_size
+        self._beam_width = config.test.beam
+        self._min_frames = config.data.least_frames
 
-    def _forward(
-        self, variables: Variables, inputs: Mapping[str, Array], state: Array | None = None
-    ) -> tuple[Any, ...]:
-        outputs: Any = Recogniser(self.config).apply(variables, inputs, state)
-        return jax.nn.log_softmax(outputs[0]), *outputs[1:]
-
-    def __call__(
-        self, variables: Variables, sounds: Iterable[tuple[Key, np.ndarray]]
+    def log_probabilities(
+        self, variables: Variables, recordings: Iterable[tuple[Key, np.ndarray]]
     ) -> Iterator[tuple[Key, np.ndarray]]:
-        """(T, classes) for each one's samples, under its key. Only those of about one length keep their order."""
-        config, variables, size = self.config, jax.device_put(variables), self.config.test.batch_size
-        frames = ((key, features(config.features, samples)) for key, samples in sounds)
-        prepared = ((key, network_inputs(config, x, bucket(len(x), config.data.least_frames))) for key, x in frames)
-        for batch in ahead(batches_by(prepared, lambda pair: len(pair[1]["features"]), size)):
-            inputs = jax.tree.map(lambda *x: filled(np.stack(x), size), *(own for _, own in batch))
-            outputs, lengths, _ = jax.device_get(self.forward(variables, inputs))
-            yield from ((key, x[:length]) for (key, _), x, length in zip(batch, outputs, lengths, strict=False))
+        """Yields each recording's key with its log-probabilities (T, classes), from pairs of a key and samples (N,).
 
-    def transcript(self, log_probabilities: np.ndarray) -> tuple[Text, float]:
-        """With its negative log-probability."""
-        blank, width = self.vocabulary.blank, self.config.test.beam
-        ids, cost = (
-            decode.beam_search(log_probabilities, blank, width) if width else decode.greedy(log_probabilities, blank)
-        )
-        return self.vocabulary.decode(ids), cost
+        Recordings are batched by their length, so they may come out in another order.
+        """
+        variables = jax.device_put(variables)
+        keyed_inputs = ((key, self._prepare_inputs(samples)) for key, samples in recordings)
+        for batch in ahead(batches_by(keyed_inputs, lambda pair: len(pair[1]["features"]), self._batch_size)):
+            keys, inputs = zip(*batch, strict=True)
+            stacked = jax.tree.map(lambda *arrays: filled(np.stack(arrays), self._batch_size), *inputs)
+            outputs, lengths, _ = jax.device_get(self.forward(variables, stacked))
+            for row, key in enumerate(keys):
+                yield key, outputs[row, : lengths[row]]
+
+    def decode(self, log_probabilities: np.ndarray) -> tuple[Text, float]:
+        """Returns the transcript of log-probabilities (T, classes), and its negative log-probability."""
+        if self._beam_width:
+            labels, cost = beam_search(log_probabilities, self.vocabulary.blank, self._beam_width)
+        else:
+            labels, cost = greedy_search(log_probabilities, self.vocabulary.blank)
+        return self.vocabulary.decode(labels), cost
+
+    def _prepare_inputs(self, samples: np.ndarray) -> dict[str, Any]:
+        frames = compute_features(self.settings.features, samples)
+        return network_inputs(self.settings.conv, frames, bucket(len(frames), self._min_frames))
 
 
 class Stream:
-    """One recording that arrives in pieces of any length. It gives what the whole would, in constant memory."""
+    """One recording that arrives in chunks of any length. It gives the whole recording's outputs in constant memory."""
 
-    def __init__(self, listener: Listener, variables: Variables):
-        config = listener.config
-        assert can_stream(config)
-        self._listener, self._variables, self._settings = listener, jax.device_put(variables), config.features
-        self._timing, self._state = timing(config.model.conv), recurrent_layers(config.model).fresh_state(1)
-        self._samples, self._repeated = np.zeros(0, np.float32), 0  # They begin with so many frames that are done.
-        self._frames = self._padding = np.full((self._timing.padding, bins(config.features)), np.nan, np.float32)
-        self._skipped, self._heard = 0, False  # Frames still to pass over, where the stride exceeds the span.
+    def __init__(self, transcriber: Transcriber, variables: Variables):
+        settings = transcriber.settings
+        assert can_stream(settings)
+        self._forward = transcriber.forward
+        self._variables = jax.device_put(variables)
+        self._settings = settings
+        self._state = make_rnn(settings).fresh_state(1)
+
+        self._samples = np.zeros(0, np.float32)
+        self._emitted_frames = 0  # The samples begin with this many finished frames, which are kept as context.
+        self._has_frames = False
+
+        # NaN marks the frames of padding, which the network masks.
+        self._padding = np.full((settings.conv.time_padding, settings.features.bin_count), np.nan, np.float32)
+        self._frames = self._padding
+        self._frames_to_skip = 0  # A stride longer than the receptive field jumps over frames that are yet to come.
 
     def push(self, samples: np.ndarray, last: bool = False) -> np.ndarray:
-        """The log-probabilities (T, classes) of the frames that these samples complete."""
-        new, (span, stride, _) = self._new_frames(samples, last), self._timing
-        self._heard |= len(new) > 0
-        self._frames = np.vstack([self._frames, new, *[self._padding] * (last and self._heard)])
-        outputs = [np.zeros((0, len(self._listener.vocabulary.labels)), np.float32)]
-        size = span + stride * (_STREAMED_OUTPUTS - 1)
-        while len(window := self._frames[self._skipped :][:size]) >= span:
-            inputs = {"features": filled(window, size), "kept": filled(~np.isnan(window), size), "length": len(window)}
-            batch = {name: np.asarray(x)[None] for name, x in inputs.items()}
-            found, count, self._state = self._listener.forward(self._variables, batch, self._state)
-            outputs.append(np.asarray(found)[0, : count.item()])
-            used = self._skipped + stride * count.item()
-            self._frames, self._skipped = self._frames[used:], max(used - len(self._frames), 0)
+        """Returns the log-probabilities (T, classes) of the output frames that these samples (N,) complete."""
+        new_frames = self._finish_frames(samples, last)
+        self._has_frames |= len(new_frames) > 0
+        self._frames = np.vstack([self._frames, new_frames])
+        if last and self._has_frames:
+            self._frames = np.vstack([self._frames, self._padding])
+
+        outputs = [np.zeros((0, self._settings.class_count), np.float32)]
+        while len(self._frames) - self._frames_to_skip >= self._settings.conv.receptive_field:
+            outputs.append(self._consume_frames())
         return np.vstack(outputs)
 
-    def _new_frames(self, samples: np.ndarray, last: bool) -> np.ndarray:
-        """Those that no later sample will change."""
-        self._samples, margin = np.concatenate([self._samples, samples]), context(self._settings)
-        frames = features(self._settings, self._samples)
-        done = len(frames) if last else max(len(frames) - margin, self._repeated)
-        new, self._repeated = frames[self._repeated : done], min(done, margin)
-        self._samples = self._samples[(done - self._repeated) * window_and_hop(self._settings)[1] :]
-        return new
+    def _finish_frames(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        """Buffers the samples, and returns the new frames (T, F) that no later sample can change."""
+        features = self._settings.features
+        self._samples = np.concatenate([self._samples, samples])
+        frames = compute_features(features, self._samples)
+        finished = len(frames) if last else max(len(frames) - features.context_frames, self._emitted_frames)
+        new_frames = frames[self._emitted_frames : finished]
+        self._emitted_frames = min(finished, features.context_frames)
+        self._samples = self._samples[(finished - self._emitted_frames) * features.hop_samples :]
+        return new_frames
+
+    def _consume_frames(self) -> np.ndarray:
+        """Runs the network on the next chunk of buffered frames, and drops those that no later output needs."""
+        conv = self._settings.conv
+        chunk_size = conv.receptive_field + conv.total_stride * (_STREAM_CHUNK_OUTPUTS - 1)
+        chunk = self._frames[self._frames_to_skip : self._frames_to_skip + chunk_size]
+        inputs = {
+            "features": filled(chunk, chunk_size)[None],
+            "kept": filled(~np.isnan(chunk), chunk_size)[None],
+            "length": np.array([len(chunk)]),
+        }
+        outputs, lengths, self._state = self._forward(self._variables, inputs, self._state)
+        output_count = lengths.item()
+        consumed = self._frames_to_skip + conv.total_stride * output_count
+        self._frames_to_skip = max(consumed - len(self._frames), 0)
+        self._frames = self._frames[consumed:]
+        return np.asarray(outputs)[0, :output_count]

@@ -1,13 +1,16 @@
-"""Edit distances."""
+"""Edit distances and error rates, over characters, labels or words."""
 
 from collections.abc import Sequence
 
-from jaxtrain.recipes.speech.audio import speech_extra
+from jaxtrain.recipes.speech.audio import import_speech_extra
 
 
-def edits(truth: Sequence[str], heard: Sequence[str]) -> int:
-    return speech_extra("rapidfuzz.distance.Levenshtein").distance(list(truth), list(heard))
+def edit_distance(reference: Sequence[str], hypothesis: Sequence[str]) -> int:
+    levenshtein = import_speech_extra("rapidfuzz.distance.Levenshtein")
+    return levenshtein.distance(list(reference), list(hypothesis))
 
 
-def error_rate(truths: Sequence[Sequence[str]], heard: Sequence[Sequence[str]]) -> float:
-    return sum(map(edits, truths, heard)) / max(sum(map(len, truths)), 1)
+def error_rate(references: Sequence[Sequence[str]], hypotheses: Sequence[Sequence[str]]) -> float:
+    """Returns the total edit distance divided by the total length of the references."""
+    edits = sum(map(edit_distance, references, hypotheses))
+    return edits / max(sum(map(len, references)), 1)

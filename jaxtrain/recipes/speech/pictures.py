@@ -1,34 +1,53 @@
-"""What the network hears, and what it makes of it."""
+"""Draws a training batch's features, and the network's output for them, as heat maps."""
 
 import cv2
 import jax
 import numpy as np
 
 from jaxtrain.engine.task import Batch, Pictures
-from jaxtrain.recipes.speech.inference import Listener
+from jaxtrain.recipes.speech.corpus import Text
+from jaxtrain.recipes.speech.inference import Transcriber
 from jaxtrain.reports.drawing import captioned, grid
 from jaxtrain.trees import Variables
 
-_SHOWN, _SIDE = 4, 256
+_DRAWN_UTTERANCES = 4
+_TILE_SIDE = 256
 
 
-def _heat(values: np.ndarray, text: object) -> np.ndarray:
-    """(T, N) from 0 to 1, with time to the right."""
-    shades = cv2.resize((255 * values.T[::-1]).astype(np.uint8), (_SIDE, _SIDE), interpolation=cv2.INTER_NEAREST)
-    return captioned(cv2.applyColorMap(shades, cv2.COLORMAP_MAGMA)[..., ::-1], str(text), side=_SIDE)
-
-
-def training_batch(listener: Listener, batch: Batch, variables: Variables | None = None) -> Pictures:
-    """The augmented features over their texts and, with weights, each class's probability over what was heard."""
-    batch, cells = {name: x[:_SHOWN] for name, x in batch.items()}, []
-    for frames, kept, labels, count in zip(
-        *(batch[x] for x in ("features", "kept", "labels", "label_count")), strict=True
-    ):
-        low, high = np.percentile(frames[kept], [5, 100]) if kept.any() else (0, 1)
-        shades = np.where(kept, (frames - low) / (high - low + 1e-6), 0).clip(0, 1)
-        cells.append(_heat(shades, listener.vocabulary.decode(labels[:count])))
+def draw_batch(transcriber: Transcriber, batch: Batch, variables: Variables | None = None) -> Pictures:
+    """Draws the augmented features with their texts and, given weights, a second row with the network's output."""
+    batch = {name: values[:_DRAWN_UTTERANCES] for name, values in batch.items()}
+    count = len(batch["labels"])
+    tiles = []
+    for row in range(count):
+        text = transcriber.vocabulary.decode(batch["labels"][row, : batch["label_count"][row]])
+        tiles.append(_heat_map(_scale_features(batch["features"][row], batch["kept"][row]), text))
     if variables:
-        outputs, lengths, _ = jax.device_get(listener.forward(variables, batch))
-        for x, length in zip(np.nan_to_num(outputs, nan=-np.inf), lengths, strict=True):
-            cells.append(_heat(np.exp(x) * (np.arange(len(x)) < length)[:, None], listener.transcript(x[:length])[0]))
-    return {"batch": grid(cells, len(batch["labels"]))}
+        tiles += _draw_outputs(transcriber, variables, batch)
+    return {"batch": grid(tiles, count)}
+
+
+def _scale_features(frames: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Scales features (T, F) to [0, 1], from their 5th percentile to their maximum. Masked cells become 0."""
+    low, high = np.percentile(frames[kept], [5, 100]) if kept.any() else (0, 1)
+    return np.where(kept, (frames - low) / (high - low + 1e-6), 0).clip(0, 1)
+
+
+def _draw_outputs(transcriber: Transcriber, variables: Variables, batch: Batch) -> list[np.ndarray]:
+    """Draws each class's probability over time, captioned with the decoded transcript."""
+    outputs, lengths, _ = jax.device_get(transcriber.forward(variables, batch))
+    tiles = []
+    for log_probabilities, length in zip(np.nan_to_num(outputs, nan=-np.inf), lengths, strict=True):
+        transcript, _ = transcriber.decode(log_probabilities[:length])
+        probabilities = np.exp(log_probabilities)
+        probabilities[length:] = 0
+        tiles.append(_heat_map(probabilities, transcript))
+    return tiles
+
+
+def _heat_map(values: np.ndarray, caption: Text) -> np.ndarray:
+    """Draws values (T, N) in [0, 1], with time running to the right."""
+    grey = (255 * values.T[::-1]).astype(np.uint8)
+    grey = cv2.resize(grey, (_TILE_SIDE, _TILE_SIDE), interpolation=cv2.INTER_NEAREST)
+    rgb = cv2.applyColorMap(grey, cv2.COLORMAP_MAGMA)[..., ::-1]
+    return captioned(rgb, str(caption), side=_TILE_SIDE)

@@ -1,4 +1,4 @@
-"""Transcribing a file, a folder or a split."""
+"""Transcribes a file, a folder or a split."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,51 +7,68 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.images import list_pictures
 from jaxtrain.data.text import write_lines
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.speech import audio
+from jaxtrain.recipes.speech.audio import AUDIO_SUFFIXES, list_audio_files, read_duration
 from jaxtrain.recipes.speech.corpus import Utterance, list_split
-from jaxtrain.recipes.speech.evaluate import FILE
-from jaxtrain.recipes.speech.inference import Listener, Stream, can_stream
+from jaxtrain.recipes.speech.inference import Stream, Transcriber, can_stream
 from jaxtrain.trees import Variables
 
-_PIECE_SECONDS = 10
+TRANSCRIPTS_FILE = "transcripts.jsonl"
+_STREAM_CHUNK_SECONDS = 10
 
 
-def predict(config: ConfigDict, listener: Listener, variables: Variables, request: Request) -> None:
+def predict(config: ConfigDict, transcriber: Transcriber, variables: Variables, request: Request) -> None:
+    """Writes `transcripts.jsonl` for `--input`, or else for `data.split`. A single transcript is also printed."""
     request.refuse_mask()
-    request.destination.require_free([FILE])
-    utterances = _recordings(request.input) if request.input else list_split(config.data, config.data.split)
-    long = [place for place, utterance in enumerate(utterances) if utterance.seconds > config.data.max_seconds]
-    if long and not can_stream(config):
+    request.destination.require_free([TRANSCRIPTS_FILE])
+    utterances = _list_recordings(request.input) if request.input else list_split(config.data, config.data.split)
+    max_seconds = config.data.max_seconds
+    too_long = [utterance for utterance in utterances if utterance.seconds > max_seconds]
+    if too_long and not can_stream(transcriber.settings):
         raise UsageError(
-            f"{utterances[long[0]].where} lasts longer than data.max_seconds={config.data.max_seconds}, and this model "
-            "must hear all of a recording at once. Raise the limit, or cut the recording."
+            f"{too_long[0].where} lasts longer than data.max_seconds={max_seconds}, and this model must hear all of a "
+            "recording at once. Raise the limit, or cut the recording."
         )
 
-    def found() -> Iterator[tuple[int, np.ndarray]]:
-        rate = config.features.rate
-        yield from listener(
-            variables, ((x, utterances[x].read(rate)) for x in sorted({*range(len(utterances))} - {*long}))
-        )
-        for place in long:
-            stream, samples, piece = Stream(listener, variables), utterances[place].read(rate), _PIECE_SECONDS * rate
-            firsts = range(0, len(samples), piece)
-            yield place, np.vstack([stream.push(samples[x : x + piece], last=x == firsts[-1]) for x in firsts])
-
-    heard = {
-        place: listener.transcript(x) for place, x in tqdm(found(), total=len(utterances), unit="file", disable=None)
-    }
-    lines = [{"audio": x.name, "text": heard[n][0], "cost": round(heard[n][1], 4)} for n, x in enumerate(utterances)]
-    write_lines(request.output / FILE, lines)
+    outputs = _run_network(transcriber, variables, utterances, max_seconds)
+    lines = {}
+    for index, log_probabilities in tqdm(outputs, total=len(utterances), unit="file", disable=None):
+        text, cost = transcriber.decode(log_probabilities)
+        lines[index] = {"audio": utterances[index].name, "text": text, "cost": round(cost, 4)}
+    write_lines(request.output / TRANSCRIPTS_FILE, [lines[index] for index in range(len(utterances))])
     if len(lines) == 1:
         print(lines[0]["text"])
 
 
-def _recordings(source: Path) -> list[Utterance]:
-    folder, files = (source, list_pictures(source, audio.SUFFIXES)) if source.is_dir() else (source.parent, [source])
+def _run_network(
+    transcriber: Transcriber, variables: Variables, utterances: list[Utterance], max_seconds: float
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each utterance's index and log-probabilities (T, classes). Those beyond `max_seconds` are streamed."""
+    rate = transcriber.settings.features.rate
+    short_recordings = (
+        (index, utterance.read(rate)) for index, utterance in enumerate(utterances) if utterance.seconds <= max_seconds
+    )
+    yield from transcriber.log_probabilities(variables, short_recordings)
+    for index, utterance in enumerate(utterances):
+        if utterance.seconds > max_seconds:
+            stream = Stream(transcriber, variables)
+            yield index, _push_in_chunks(stream, utterance.read(rate), _STREAM_CHUNK_SECONDS * rate)
+
+
+def _push_in_chunks(stream: Stream, samples: np.ndarray, chunk_size: int) -> np.ndarray:
+    outputs = []
+    for start in range(0, len(samples), chunk_size):
+        end = start + chunk_size
+        outputs.append(stream.push(samples[start:end], last=end >= len(samples)))
+    return np.vstack(outputs)
+
+
+def _list_recordings(source: Path) -> list[Utterance]:
+    """Returns one audio file, or those of a folder, as utterances without a text."""
+    folder = source if source.is_dir() else source.parent
+    files = list_audio_files(source) if source.is_dir() else [source]
     if not files:
-        raise UsageError(f"{source} holds no audio files ({', '.join(audio.SUFFIXES)}).")
-    return [Utterance(str(x), x.relative_to(folder).as_posix(), x, "", audio.seconds(x)) for x in files]
+        raise UsageError(f"{source} holds no audio files ({', '.join(AUDIO_SUFFIXES)}).")
+    return [Utterance(str(file), file.relative_to(folder).as_posix(), file, "", read_duration(file)) for file in files]

@@ -1,4 +1,4 @@
-"""Between transcripts and the network's classes."""
+"""Converts between transcripts and the network's class indices."""
 
 from collections.abc import Iterable
 
@@ -6,24 +6,33 @@ from ml_collections import ConfigDict
 
 from jaxtrain.recipes.speech.corpus import Text
 
-_START, _END = "<s>", "</s>"
+_BLANK = ""
+_START = "<s>"
+_END = "</s>"
 
 
 class Vocabulary:
-    """The labels, perhaps a start and an end, and the blank before or after them."""
+    """The network's classes: the data's labels, optional start and end markers, and CTC's blank first or last."""
 
     def __init__(self, config: ConfigDict):
-        self._spelled, self._marked = config.data.unit == "character", config.model.start_and_end
-        labels = [*config.data.vocabulary, *([_START, _END] if self._marked else [])]
-        self.labels = ["", *labels] if config.model.blank == "first" else [*labels, ""]
-        self.blank, self._ids = self.labels.index(""), {label: id for id, label in enumerate(self.labels)}
+        self._has_characters = config.data.unit == "character"
+        self._has_markers = config.model.start_and_end
+        labels = list(config.data.vocabulary)
+        if self._has_markers:
+            labels += [_START, _END]
+        self.labels = [_BLANK, *labels] if config.model.blank == "first" else [*labels, _BLANK]
+        self.blank = self.labels.index(_BLANK)
+        self._indices = {label: index for index, label in enumerate(self.labels)}
 
-    def unknown(self, text: Text) -> list[str]:
-        return [label for label in text if label not in self._ids]
+    def unknown_labels(self, text: Text) -> list[str]:
+        return [label for label in text if label not in self._indices]
 
     def encode(self, text: Text) -> list[int]:
-        return [self._ids[label] for label in ([_START, *text, _END] if self._marked else text)]
+        labels = [_START, *text, _END] if self._has_markers else text
+        return [self._indices[label] for label in labels]
 
-    def decode(self, ids: Iterable[int]) -> Text:
-        labels = [self.labels[id] for id in ids if not (self._marked and self.labels[id] in (_START, _END))]
-        return "".join(labels) if self._spelled else labels
+    def decode(self, indices: Iterable[int]) -> Text:
+        labels = [self.labels[index] for index in indices]
+        if self._has_markers:
+            labels = [label for label in labels if label not in (_START, _END)]
+        return "".join(labels) if self._has_characters else labels
