@@ -137,8 +137,15 @@ def test_squads_predictions_score_as_by_its_own_script(tmp_path):
     scores = json.loads((tmp_path / "a.json").read_text())
     assert [scores[key] for key in ("questions", "normalisation")] == [1190, "squad"]
     assert [scores["exact_match"], scores["F1"]] == pytest.approx([0.7487, 0.8632], abs=5e-5)
-    training, held_out = ({x.topic for x in list_split(data_of(root), split).questions} for split in ("train", "val"))
-    assert (len(training), len(held_out), training & held_out) == (38, 10, set())
+
+
+@pytest.mark.parametrize(("split_version", "article_counts"), [(1, (38, 10)), (2, (37, 11))])
+def test_squads_articles_are_held_out_whole(split_version, article_counts):
+    data = data_of(real_data("squad"))
+    data.split_version = split_version
+    training, held_out = ({x.topic for x in list_split(data, split).questions} for split in ("train", "val"))
+    assert (len(training), len(held_out)) == article_counts
+    assert not training & held_out
 
 
 @pytest.fixture(scope="module")
