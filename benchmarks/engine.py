@@ -21,7 +21,7 @@ from measuring import reports, seconds, spread
 import jaxtrain
 from jaxtrain.engine.loop import Run
 from jaxtrain.nn.classifier import Classifier
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 16, "Images in a step.")
 SIZE = flags.DEFINE_integer("size", 128, "Their side.")
@@ -36,7 +36,7 @@ def bare_step(state: tuple, batch: dict) -> tuple:
 
     def loss(params: dict) -> tuple:
         variables = {"params": params, **statistics}
-        (logits, _), new = _MODEL.apply(variables, normalised(batch["image"]), mutable=["batch_stats"])
+        (logits, _), new = _MODEL.apply(variables, imagenet_normalise(batch["image"]), mutable=["batch_stats"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch["target"]).mean(), new
 
     gradients, statistics = jax.grad(loss, has_aux=True)(params)

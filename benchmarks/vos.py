@@ -38,7 +38,7 @@ from jaxtrain.recipes.vos.aot.memory import Memory
 from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.recipes.vos.task import make_task
 from jaxtrain.recipes.vos.tracker import Tracker
-from jaxtrain.weights.files import serialise
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.torch_layout import to_torch
 
 MODEL = flags.DEFINE_string("model", "deaott", "A model preset.")
@@ -97,7 +97,7 @@ def tracking(config: ConfigDict, scratch: Path) -> Iterator[str]:
     scene, variables = Scene([0], (480, 854), objects=(3, 3)), jax.jit(make_task(config).init)(jax.random.key(0))
     frames, mask = [scene.render(time)[0] for time in range(_TRACKED_FRAMES + 1)], scene.render(0)[1]
     files = {"weights": scratch / "model.safetensors", "input": scratch / "frames", "mask": scratch / "first.png"}
-    files["weights"].write_bytes(serialise(to_torch(variables), {}))
+    files["weights"].write_bytes(to_safetensors(to_torch(variables), {}))
     write_mask(files["mask"], mask)
     for time in range(2):
         write_picture(files["input"] / f"{time}.jpg", frames[time])

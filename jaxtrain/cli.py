@@ -176,13 +176,13 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     from jaxtrain.weights.selection import Weights, saved_checkpoints
 
     launch.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
-    if not multihost.is_first():
+    if not multihost.is_first_process():
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)
         if options.mode not in ("train", "eval"):
             return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     source, mask = _path(options.input), _path(options.mask)
-    output = _output(options, config, workdir) if multihost.is_first() else None
+    output = _output(options, config, workdir) if multihost.is_first_process() else None
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")

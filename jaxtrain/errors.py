@@ -78,7 +78,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         raise UsageError(f"{purpose} needs the `{extra}` extra ({error}). {advice}") from error
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+def unknown_name_error(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     """Returns the error for a name that is not among the `valid` ones. It lists the closest matches first."""
     valid = list(valid)
     closest = difflib.get_close_matches(str(name), valid, n=3)
@@ -92,10 +92,10 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
 def require_choice(kind: str, name: str, valid: Collection[str]) -> None:
     """Refuses a name that is not among the `valid` ones. `kind` says what it names, and is usually a config key."""
     if name not in valid:
-        raise unknown(kind, name, valid)
+        raise unknown_name_error(kind, name, valid)
 
 
-def some(names: Iterable[str], limit: int = 5) -> str:
+def join_first_few(names: Iterable[str], limit: int = 5) -> str:
     """Joins the first few names for a message, and counts the rest: "a, b and 7 more"."""
     names = list(names)
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""

@@ -19,12 +19,12 @@ from jaxtrain.engine.initialize import build_for_weights, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Pictures, Program, Request
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
 from jaxtrain.storage.fingerprint import PACKED_FROM, file_samples
 from jaxtrain.storage.outputs import Output
 from jaxtrain.storage.run_folder import FORMAT_VERSION, strict_json, write_json
-from jaxtrain.weights.files import serialise
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import to_torch
 
@@ -42,7 +42,7 @@ def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> Non
         variables, origin = load_variables(task, weights)
         with explain_oom(task, config):
             evaluation = _mark_training_data(evaluator(variables), config, trained_with)
-        if multihost.is_first():
+        if multihost.is_first_process():
             _report_scores(evaluation, file, {"weights": origin, "config": config.to_dict()})
         if file:
             _write_pictures(file.with_name(f"{file.stem}_pictures"), evaluation.pictures)
@@ -88,8 +88,10 @@ def export(config: ConfigDict, weights: Weights, output: Output) -> None:
         tensors = to_torch(variables)
         chosen = {name: tensor for name, tensor in tensors.items() if matches(name, config.export.tensors)}
         if not chosen:
-            raise UsageError(f"export.tensors={config.export.tensors} matches none of the tensors: {some(tensors)}.")
-        file.write_bytes(serialise(chosen, _export_metadata(config, weights, origin)))
+            raise UsageError(
+                f"export.tensors={config.export.tensors} matches none of the tensors: {join_first_few(tensors)}."
+            )
+        file.write_bytes(to_safetensors(chosen, _export_metadata(config, weights, origin)))
         if len(chosen) == len(tensors):  # A program would contain the weights that were left out.
             for name, program in task.programs(variables).items():
                 _export_program(program, file.with_suffix(f".{name}.stablehlo"), config.export.platforms)

@@ -116,6 +116,8 @@ def _check_lists_and_groups(config: ConfigDict) -> None:
     for name, group in config.optimizer.groups.items():
         for key in group:
             require_choice(f"key of optimizer.groups.{name}", key, ("match", "lr_scale", "weight_decay"))
+        if not isinstance(group.get("match"), list | tuple):
+            raise UsageError(f'optimizer.groups.{name} needs a list of patterns, such as match=["encoder.*"].')
     if len(config.export.size) != 2:
         raise UsageError(f"export.size must be a height and a width, not {config.export.size}.")
     for platform in config.export.platforms:

@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxtrain.config.defaults import ALTERNATIVES, base_config
-from jaxtrain.errors import UsageError, require_choice, unknown
+from jaxtrain.errors import UsageError, require_choice, unknown_name_error
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _TYPE_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number"}
@@ -118,7 +118,7 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
     config = ConfigDict(config.to_dict())
     for key, value in overrides.items():
         if key not in current:
-            raise unknown("config key", key, current)
+            raise unknown_name_error("config key", key, current)
         if isinstance(value, str):
             example = current[key]
             if example == []:  # An empty list does not show the type of its items, but the engine's default may.
@@ -144,7 +144,7 @@ def _reset_competing_keys(config: ConfigDict, overridden: Collection[str]) -> No
         config.eval_changes = [0, 0]
 
 
-def with_whole_numbers(config: ConfigDict, *keys: str) -> ConfigDict:
+def with_int_lists(config: ConfigDict, *keys: str) -> ConfigDict:
     """Converts the items of some lists to integers. The override of a list that is empty by default arrives as text."""
     for key in keys:
         if not all(str(item).isdecimal() for item in config[key]):

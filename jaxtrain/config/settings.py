@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 Settings = TypeVar("Settings")
 
 
-def settings_from(kind: type[Settings], section: ConfigDict | Mapping[str, Any], **values: Any) -> Settings:
+def settings_from(kind: type[Settings], section: ConfigDict | Mapping[str, Any], /, **values: Any) -> Settings:
     """Fills each field of the dataclass `kind` from `values`, or else from the section's key of the same name.
 
     Lists become tuples, and a field that is itself a dataclass is filled from its subsection. A frozen dataclass is

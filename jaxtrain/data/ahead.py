@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def ahead(items: Iterable[Item]) -> Iterator[Item]:
+def prefetch(items: Iterable[Item]) -> Iterator[Item]:
     """Yields the items in order, while a background thread produces the next one. Errors keep their place too."""
     remaining = iter(items)
     with ThreadPoolExecutor(1) as executor:
@@ -20,7 +20,7 @@ def ahead(items: Iterable[Item]) -> Iterator[Item]:
             yield fetched[0]
 
 
-def alongside(
+def zip_with_inputs(
     stage: Callable[[Iterable[Item]], Iterable[Result]], items: Iterable[Item]
 ) -> Iterator[tuple[Result, Item]]:
     """Pairs each result of `stage(items)` with the item that it came from. The stage may consume items early.

@@ -36,13 +36,13 @@ def write_flo(path: Path, flow: np.ndarray) -> None:
     write_atomically(path, _HEADER.pack(_TAG, width, height) + flow.astype("<f4").tobytes())
 
 
-def longest(flow: np.ndarray) -> float:
-    """Returns the 99th percentile of the flow's magnitude, and at least one pixel, as a scale for `colour_wheel`."""
+def flow_display_scale(flow: np.ndarray) -> float:
+    """Returns the 99th percentile of the flow's magnitude, and at least one pixel, as a scale for `flow_to_rgb`."""
     magnitudes = np.linalg.norm(np.nan_to_num(flow), axis=-1)
     return max(1.0, float(np.percentile(magnitudes, 99)))
 
 
-def colour_wheel(flow: np.ndarray, full: float) -> np.ndarray:
+def flow_to_rgb(flow: np.ndarray, full: float) -> np.ndarray:
     """Returns a picture of the flow, RGB uint8 (H, W, 3).
 
     Hue shows the direction, with red for rightwards. Saturation shows the magnitude, from white at rest to a pure

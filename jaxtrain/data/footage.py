@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from jaxtrain.data.ahead import ahead
+from jaxtrain.data.ahead import prefetch
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_frames, read_frame, require_one_size
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
 from jaxtrain.errors import UsageError
@@ -31,7 +31,7 @@ class Footage(NamedTuple):
 
     def watched(self) -> Iterable[np.ndarray]:
         """Returns the frames, with prefetching and a progress bar."""
-        return tqdm(ahead(self.frames), total=self.length, unit="frame", disable=None)
+        return tqdm(prefetch(self.frames), total=self.length, unit="frame", disable=None)
 
 
 def open_footage(source: Path) -> Footage:
@@ -65,14 +65,14 @@ def _open_video(source: Path) -> Footage:
     return Footage(map(require_same_size, chain([first], frames)), video.length, video.rate)
 
 
-def files_saved_like(footage: Footage, name: str) -> list[str]:
+def frame_writer_paths(footage: Footage, name: str) -> list[str]:
     """Returns the relative paths of the video and the frames that are written for an output of that name."""
     frame_files = [f"{name}/{stem}.png" for stem in footage.stems or ()]
     return [f"{name}.mp4", *frame_files]
 
 
 @contextmanager
-def saved_like(footage: Footage, path: Path) -> Iterator[Callable[[np.ndarray], None]]:
+def open_frame_writer(footage: Footage, path: Path) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends a frame to the video `path`.mp4.
 
     If the footage came from image files, the function also writes each frame as a PNG into the folder `path`.

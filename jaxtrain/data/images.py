@@ -56,7 +56,7 @@ def list_pictures(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) ->
     return files
 
 
-def by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[str, Path]:
+def files_by_stem(folder: Path, suffixes: tuple[str, ...] = PICTURE_SUFFIXES) -> dict[str, Path]:
     """Returns the files in a folder and its subfolders, keyed by their relative path without the suffix."""
     files: dict[str, Path] = {}
     for path in list_pictures(folder, suffixes):
@@ -79,7 +79,7 @@ def list_frames(folder: Path) -> list[Path]:
     return list(frames.values())
 
 
-def require_size(origin: object, height: int, width: int, side: int = FRAME_SIDE) -> None:
+def require_max_area(origin: object, height: int, width: int, side: int = FRAME_SIDE) -> None:
     """Raises `UsageError` if an image has more than `side`² pixels."""
     if height * width > side**2:
         raise UsageError(f"{origin} has {width}x{height} pixels; the limit is {side}x{side} in area. Scale it down.")
@@ -90,7 +90,7 @@ def _open_image(file: File, side: int) -> Iterator[Image.Image]:
     """Opens an image without decoding it. Decoding errors inside the `with` block become `UsageError` too."""
     try:
         with Image.open(BytesIO(file.read_bytes())) as image:
-            require_size(file, image.height, image.width, side)
+            require_max_area(file, image.height, image.width, side)
             yield image
     except Image.UnidentifiedImageError as error:
         raise UsageError(f"Cannot read {file}: it is not an image.") from error
@@ -154,7 +154,7 @@ def write_picture(path: Path, picture: np.ndarray) -> None:
     Image.fromarray(picture).save(path, quality=92)
 
 
-def shrunk(image: np.ndarray, max_side: int) -> np.ndarray:
+def shrink_to_fit(image: np.ndarray, max_side: int) -> np.ndarray:
     """Scales an image (H, W, ...) down, if necessary, so that its longer side is at most `max_side`."""
     return rescale(image, min(1, max_side / max(image.shape[:2])))
 

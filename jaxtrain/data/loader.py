@@ -123,7 +123,7 @@ def entry_name(source: object, entry: int) -> str:
     return name(entry) if callable(name) else f"entry {entry}"
 
 
-class Loaded(NamedTuple):
+class HostBatch(NamedTuple):
     """A batch on the host, with where its rows came from."""
 
     arrays: dict[str, Any]  # Each is (B, ...).
@@ -131,8 +131,8 @@ class Loaded(NamedTuple):
     unreadable: list[str]  # One error message for each example that had to be replaced.
 
 
-def _concatenate(parts: Sequence[Loaded]) -> Loaded:
-    return Loaded(
+def _concatenate(parts: Sequence[HostBatch]) -> HostBatch:
+    return HostBatch(
         arrays=jax.tree.map(lambda *rows: np.concatenate(rows), *(part.arrays for part in parts)),
         entries=[entry for part in parts for entry in part.entries],
         unreadable=[message for part in parts for message in part.unreadable],
@@ -181,7 +181,7 @@ class Loader:
         """The number of rows of a batch that one entry fills."""
         return self._batching.rows or 1
 
-    def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[Loaded]:
+    def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[HostBatch]:
         """Yields the batches from position `first` on. Each is cut into `parts` equal shards, and `part` is loaded."""
         if not self._batching.steps:
             yield from self._batches_of_entries(first, part, parts)
@@ -191,10 +191,10 @@ class Loader:
             for arrays, entries, unreadable in sequences:
                 for step in range(first_step, self._steps_per_entry):
                     step_arrays = jax.tree.map(itemgetter(np.s_[:, step]), arrays)
-                    yield Loaded(step_arrays, entries, unreadable if step == 0 else [])
+                    yield HostBatch(step_arrays, entries, unreadable if step == 0 else [])
                 first_step = 0
 
-    def _batches_of_entries(self, first: int, part: int, parts: int) -> Generator[Loaded]:
+    def _batches_of_entries(self, first: int, part: int, parts: int) -> Generator[HostBatch]:
         """Yields batches of whole entries. With `Batching.steps`, their arrays are (B, steps, ...)."""
         cv2.setNumThreads(0)  # The loader's threads already occupy the cores.
         _ = self._shuffled_indices  # This opens the source now, so that the threads do not each open it.
@@ -213,12 +213,12 @@ class Loader:
         finally:
             stream.close()
 
-    def _load_shard_row(self, first: int, part: int, shard_size: int, index: int) -> Loaded:
+    def _load_shard_row(self, first: int, part: int, shard_size: int, index: int) -> HostBatch:
         """Loads row `index` of the stream that consists of shard `part` of each batch from position `first` on."""
         batches_before, row_in_shard = divmod(index, shard_size)
         return self._load_row((first + batches_before) * self.batch_size + part * shard_size + row_in_shard)
 
-    def _load_row(self, row_in_run: int) -> Loaded:
+    def _load_row(self, row_in_run: int) -> HostBatch:
         """Loads one row as a batch of size 1, and replaces an unreadable entry by a random other one."""
         draw, row_in_entry = divmod(row_in_run, self.entry_rows)
         entry = self._entry_at(draw)
@@ -229,7 +229,7 @@ class Loader:
         while len(errors) < _MAX_READ_ATTEMPTS:
             try:
                 arrays = jax.tree.map(lambda array: np.asarray(array)[as_row], source.example(entry, rng))
-                return Loaded(arrays, [entry], errors[:1])
+                return HostBatch(arrays, [entry], errors[:1])
             except UsageError as error:
                 errors.append(str(error))
                 entry = replacements[int(rng.integers(len(replacements)))]

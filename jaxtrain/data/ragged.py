@@ -9,13 +9,13 @@ import numpy as np
 Item = TypeVar("Item")
 
 
-def filled(batch: np.ndarray, size: int) -> np.ndarray:
+def pad_batch(batch: np.ndarray, size: int) -> np.ndarray:
     """Pads (N, ...) with zeros to (size, ...)."""
     other_axes = [(0, 0)] * (batch.ndim - 1)
     return np.pad(batch, [(0, size - len(batch)), *other_axes])
 
 
-def bucket(length: int, least: int) -> int:
+def round_up_to_bucket(length: int, least: int) -> int:
     """Rounds a length up to `least` times 1, 1.5, 2, 3, 4, 6, 8, ..."""
     base = least
     while 2 * base < length:

@@ -79,7 +79,7 @@ def shape_sprite(rng: np.random.Generator, side: int, shape_name: str) -> np.nda
     return np.dstack([texture(rng, side, 6, 25, rng.normal(shape.colour, 30)), alpha])
 
 
-def portrait(rng: np.random.Generator, side: int, label: int, dark: bool = False) -> np.ndarray:
+def classification_image(rng: np.random.Generator, side: int, label: int, dark: bool = False) -> np.ndarray:
     """Returns RGB uint8 (side, side, 3): one object of `CLASSES[label]`, on a random or a `dark` background."""
     shape_index, striped = divmod(label, 2)
     shape = _SHAPES[SHAPES[shape_index]]

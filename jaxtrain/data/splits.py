@@ -70,7 +70,7 @@ def split_indices(names: Sequence[str], held_out: Collection[str], data: ConfigD
     return indices
 
 
-def share_of_training_split(
+def holdout_split_indices(
     names: Sequence[str],
     data: ConfigDict,
     split: str,
@@ -91,7 +91,7 @@ def share_of_training_split(
     return split_indices(names, held_out, data, "train" if split == data.train_split else split)
 
 
-def stored_split(split: str, exists: Callable[[str], object], train_split: str) -> str | None:
+def resolve_split_name(split: str, exists: Callable[[str], object], train_split: str) -> str | None:
     """Returns the name under which the data stores a split, or None. A missing held-out split falls back on another."""
     if exists(split):
         return split

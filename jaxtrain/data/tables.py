@@ -67,6 +67,6 @@ def _escape_cell(cell: str | float) -> str | float:
     return cell
 
 
-def as_written(cell: str) -> str:
+def unescape_cell(cell: str) -> str:
     """Removes the apostrophe with which `write_table` escapes a formula."""
     return cell.removeprefix("'")

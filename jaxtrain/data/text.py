@@ -25,7 +25,7 @@ def read_json(path: Path) -> Any:
         raise UsageError(f"Cannot read {path} as JSON: {error}") from error
 
 
-def read_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the location ("file, line N") and the object of each non-blank line of a JSON Lines file."""
     try:
         with path.open(encoding="utf-8-sig") as lines:
@@ -49,7 +49,7 @@ def _parse_line(where: str, line: str) -> dict[str, Any]:
     return entry
 
 
-def write_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+def write_json_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
     """Writes a JSON Lines file atomically."""
     text = "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
     write_atomically(path, text.encode(errors="backslashreplace"))

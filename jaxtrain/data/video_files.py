@@ -8,7 +8,7 @@ from typing import Any, Self
 import av
 import numpy as np
 
-from jaxtrain.data.images import require_size
+from jaxtrain.data.images import require_max_area
 from jaxtrain.errors import UsageError
 
 DEFAULT_RATE = Fraction(24)
@@ -26,7 +26,7 @@ class VideoFile:
             if not container.streams.video:
                 raise UsageError(f"{path} has no video track.")
             stream = container.streams.video[0]
-            require_size(path, stream.codec_context.height, stream.codec_context.width)
+            require_max_area(path, stream.codec_context.height, stream.codec_context.width)
             self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
             self.length = stream.frames or None  # Some containers do not store the number of frames.
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
 
-from jaxtrain.data.loader import Loaded, Source, entry_name
+from jaxtrain.data.loader import HostBatch, Source, entry_name
 from jaxtrain.engine.step.gradients import scaled_gradient
 from jaxtrain.engine.step.state import Plan, TrainState, trained_parameters
 from jaxtrain.engine.step.train_step import make_context
 from jaxtrain.engine.task import Params
-from jaxtrain.errors import some
+from jaxtrain.errors import join_first_few
 from jaxtrain.reports import plots
 from jaxtrain.trees import named_leaves
 
@@ -60,7 +60,7 @@ class _ModuleWatcher:
 
 
 def diagnose(
-    plan: Plan, name: str, state: TrainState, phase: Hashable, loaded: Loaded, source: Source, part_size: int
+    plan: Plan, name: str, state: TrainState, phase: Hashable, loaded: HostBatch, source: Source, part_size: int
 ) -> dict[str, Any]:
     """Repeats the step of the objective `name` on one device, `part_size` examples at a time.
 
@@ -136,8 +136,9 @@ def plot_gradient_flow(statistics: dict[str, dict[str, float]]) -> np.ndarray:
 
 def describe_diagnosis(diagnosis: dict[str, Any]) -> str:
     """Summarises the result of `diagnose` for an error message."""
-    heading = f"At step {diagnosis['step']}, on the examples {some(diagnosis['examples'], 8)}, these were not finite:"
-    findings = [f"  {stage}: {some(names)}" for stage, names in diagnosis["non_finite"].items()]
+    examples = join_first_few(diagnosis["examples"], 8)
+    heading = f"At step {diagnosis['step']}, on the examples {examples}, these were not finite:"
+    findings = [f"  {stage}: {join_first_few(names)}" for stage, names in diagnosis["non_finite"].items()]
     if not findings:
         findings = ["  the norm of the gradient, which overflows"]
     return "\n".join([heading, *findings])

@@ -12,7 +12,7 @@ from jaxtrain.config.loading import flatten
 from jaxtrain.engine.build import Built, build, unresolved_task
 from jaxtrain.engine.step.state import random_keys
 from jaxtrain.engine.task import Frozen, Task
-from jaxtrain.errors import COMMAND, UsageError, some
+from jaxtrain.errors import COMMAND, UsageError, join_first_few
 from jaxtrain.paths import as_path
 from jaxtrain.patterns import matches
 from jaxtrain.runtime import run_once
@@ -101,7 +101,9 @@ def _init_missing(task: Task, seed: int, loaded: Variables) -> Variables:
 def _leave_out(patterns: Sequence[str], tensors: Tensors) -> Tensors:
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in tensors):
-            raise UsageError(f"leave_out has {pattern!r}, which matches none of the tensors: {some(tensors)}.")
+            raise UsageError(
+                f"leave_out has {pattern!r}, which matches none of the tensors: {join_first_few(tensors)}."
+            )
     return {name: tensor for name, tensor in tensors.items() if not matches(name, patterns)}
 
 
@@ -132,5 +134,5 @@ def check_patterns(config: ConfigDict, variables: Variables) -> None:
     ):
         if config[key] and names and not any(matches(name, config[key]) for name in names):
             raise UsageError(
-                f"{key}={config[key]} matches no variable. A pattern must fit a whole name: {some(names)}."
+                f"{key}={config[key]} matches no variable. A pattern must fit a whole name: {join_first_few(names)}."
             )

@@ -11,7 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.loader import Loaded
+from jaxtrain.data.loader import HostBatch
 from jaxtrain.engine.parallel.data_parallel import Step
 from jaxtrain.engine.step.state import TrainState
 from jaxtrain.engine.step.train_step import Metrics
@@ -189,7 +189,7 @@ class Hook:
         """Takes back what `state` returned, when a run resumes or rolls back."""
 
 
-def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[Loaded], hooks: Sequence[Hook]) -> None:
+def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[HostBatch], hooks: Sequence[Hook]) -> None:
     """Trains until `run.stop_at`. `steps` returns the compiled step to run after a given number of steps."""
     with ExitStack() as stack:
         for hook in hooks:
@@ -215,7 +215,7 @@ def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[Loaded], 
                 raise run.failure
 
 
-def _next_batch(run: Run, batches: Iterator[Loaded]) -> Loaded:
+def _next_batch(run: Run, batches: Iterator[HostBatch]) -> HostBatch:
     """Fetches a batch. The time counts as waiting for data only if the device has run out of work by then."""
     started = time.perf_counter()
     loaded = next(batches)

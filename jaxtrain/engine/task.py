@@ -228,12 +228,12 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def pixels(*shape: int) -> jax.ShapeDtypeStruct:
+def uint8_spec(*shape: int) -> jax.ShapeDtypeStruct:
     """Describes a uint8 argument of a `Program`."""
     return jax.ShapeDtypeStruct(shape, np.uint8)
 
 
-def floats(*shape: int) -> jax.ShapeDtypeStruct:
+def float32_spec(*shape: int) -> jax.ShapeDtypeStruct:
     """Describes a float32 argument of a `Program`."""
     return jax.ShapeDtypeStruct(shape, np.float32)
 

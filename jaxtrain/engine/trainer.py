@@ -140,7 +140,7 @@ class _Trainer:
         steps_per_epoch = loader.steps_per_epoch  # Opens the data, so that a mistake shows before anything compiles.
         hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, self._config)]
         save_settings = settings_from(SaveSettings, self._config.checkpoint)
-        save = Save(self._workspace.checkpoints, hooks, save_settings) if multihost.is_first() else None
+        save = Save(self._workspace.checkpoints, hooks, save_settings) if multihost.is_first_process() else None
         writing_hooks = [WritePage(self._workspace), save] if save else []
         run = self._run_from(checkpoint)
         del checkpoint  # It holds a second copy of the state.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.nn.fusion import computed_once
+from jaxtrain.nn.fusion import fusion_barrier
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -21,7 +21,7 @@ def _clipped_relu(ceiling: float | None, x: Array) -> Array:
 @_clipped_relu.defjvp
 def _clipped_relu_jvp(ceiling: float | None, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
-    y = computed_once(_clipped_relu(ceiling, x))
+    y = fusion_barrier(_clipped_relu(ceiling, x))
     is_linear = y > 0
     if ceiling is not None:
         is_linear &= y < ceiling
@@ -36,7 +36,7 @@ def leaky_relu(x: Array, slope: float) -> Array:
 @leaky_relu.defjvp
 def _leaky_relu_jvp(slope: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
-    y = computed_once(leaky_relu(x, slope))
+    y = fusion_barrier(leaky_relu(x, slope))
     return y, jnp.where(y > 0, dx, slope * dx)
 
 

@@ -27,7 +27,7 @@ def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:
     return nn.intercept_methods(intercept)
 
 
-def normalising_by(statistics: Statistics) -> AbstractContextManager:
+def use_batch_norm_statistics(statistics: Statistics) -> AbstractContextManager:
     """Returns a context in which each unfrozen BatchNorm uses these statistics and does not update its running ones."""
 
     def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

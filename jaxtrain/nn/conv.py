@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.nn.fusion import computed_once
+from jaxtrain.nn.fusion import fusion_barrier
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _MIN_CHANNELS_PER_TAP = 64  # With fewer input channels, one matrix product for each tap is too thin to be fast.
@@ -95,7 +95,7 @@ def _cpu_depthwise_conv(padded: Array, kernel: Array, geometry: _Geometry) -> Ar
     terms = [_tap_input(padded_f32, tap, geometry) * weights[tap] for tap in range(len(weights))]
     output = sum(terms[1:], terms[0]).astype(padded.dtype)
     # The nine taps of a 3x3 kernel are cheap enough to be fused into each consumer.
-    return computed_once(output) if geometry.size > 3 else output
+    return fusion_barrier(output) if geometry.size > 3 else output
 
 
 def _cpu_input_gradient(input_size: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array) -> Array:

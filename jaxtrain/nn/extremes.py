@@ -10,15 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 
-def larger(a: Array, b: ArrayLike) -> Array:
+def select_maximum(a: Array, b: ArrayLike) -> Array:
     return jnp.where(a < b, b, a)
 
 
-def smaller(a: Array, b: ArrayLike) -> Array:
+def select_minimum(a: Array, b: ArrayLike) -> Array:
     return jnp.where(a > b, b, a)
 
 
-def largest(x: Array, axis: int) -> Array:
+def select_max_along(x: Array, axis: int) -> Array:
     """Returns the maximum along an axis."""
     is_selected = jax.nn.one_hot(x.argmax(axis), x.shape[axis], dtype=bool, axis=axis)
     return jnp.where(is_selected, x, 0).sum(axis)

@@ -9,7 +9,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtrain.trees import Tree
 
 
-def computed_once(arrays: Tree) -> Tree:
+def fusion_barrier(arrays: Tree) -> Tree:
     """Returns the same values, behind a fusion barrier on a CPU, so that every later use reads them from memory.
 
     XLA's CPU backend otherwise repeats an elementwise chain inside each of its consumers, and keeps the chain's inputs

@@ -18,7 +18,7 @@ from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.cost_volume import cost_volume
 from jaxtrain.nn.layers import TORCH_DEFAULT, ChannelUpsampling, Conv, fan_in_bias
-from jaxtrain.nn.resize import bilinear, padded_to_multiple
+from jaxtrain.nn.resize import bilinear, pad_to_multiple
 from jaxtrain.nn.warp import neighbourhoods, shifted_copies, warp
 
 _FLOW_UNIT = 20  # Inside the network, flow is measured in units of this many pixels of the full-size image.
@@ -43,7 +43,7 @@ class Level(NamedTuple):
     features: Array  # (B, h, w, C)
 
 
-class Shape(NamedTuple):
+class FlowNetSettings(NamedTuple):
     """The architecture. The defaults are the original's; the options make one that learns from scratch on a CPU."""
 
     width: float = 1.0  # The multiplier on the number of channels.
@@ -62,13 +62,15 @@ class Shape(NamedTuple):
         return 2 ** max(self.coarsest - 1, 3 if self.sparse else 0)
 
 
-def check_shape(config: ConfigDict, key: str) -> None:
+def check_flow_net_settings(config: ConfigDict, key: str) -> None:
     """Raises `UsageError` if the architecture in the config's section `key` is out of bounds."""
     coarsest = config[key].coarsest
     require_bounds(config, {f"{key}.width": (0.01, 8), f"{key}.coarsest": (2, 6), f"{key}.finest": (2, coarsest)})
 
 
-def _conv_stack(x: Array, name: str, shape: Shape, widths: Sequence[int], size: int = 3, stride: int = 1) -> Array:
+def _conv_stack(
+    x: Array, name: str, shape: FlowNetSettings, widths: Sequence[int], size: int = 3, stride: int = 1
+) -> Array:
     """Applies convolutions with leaky ReLUs, of which only the first has the stride."""
     for index, width in enumerate(widths):
         x = _Conv(shape.channels(width), size, stride if index == 0 else 1, name=f"{name}.{2 * index}")(x)
@@ -82,7 +84,7 @@ def _normalise_features(features: Array) -> Array:
 
 
 class _FeaturePyramid(nn.Module):
-    shape: Shape
+    shape: FlowNetSettings
 
     @nn.compact
     def __call__(self, images: Array) -> dict[int, Level]:
@@ -101,7 +103,7 @@ class _FeaturePyramid(nn.Module):
 class _Stage(nn.Module):
     """The base of the three stages that refine the flow (B, h, w, 2) at one level. Flow is always float32."""
 
-    shape: Shape
+    shape: FlowNetSettings
     level: int
 
     def _warp(self, x: Array, flow: Array) -> Array:
@@ -216,7 +218,7 @@ def _select_frames(level: Level, frame_count: int, indices: Sequence[int]) -> Le
 class LiteFlowNet(nn.Module):
     """The flow network. Flow is the displacement (x, y) from the first image to the second, in full-size pixels."""
 
-    shape: Shape = Shape()
+    shape: FlowNetSettings = FlowNetSettings()
     dtype: DTypeLike = jnp.float32
 
     def __call__(self, first: Array, second: Array) -> Array:
@@ -234,7 +236,7 @@ class LiteFlowNet(nn.Module):
     @nn.compact
     def by_level(self, frames: Sequence[Array], pairs: Sequence[tuple[int, int]]) -> list[Array]:
         """Returns each level's flow (pairs * B, h, w, 2), finest first, for the frames padded to `shape.multiple`."""
-        images = padded_to_multiple(jnp.concatenate(frames).astype(self.dtype), self.shape.multiple)
+        images = pad_to_multiple(jnp.concatenate(frames).astype(self.dtype), self.shape.multiple)
         pyramid = _FeaturePyramid(self.shape, name="moduleFeatures")(images)
         first_indices, second_indices = zip(*pairs, strict=True)
         flow = None

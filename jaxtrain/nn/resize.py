@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxtrain.nn.extremes import larger
+from jaxtrain.nn.extremes import select_maximum
 
 
 def interpolation_matrix(source: int, target: int, aligned: bool) -> np.ndarray:
@@ -27,23 +27,23 @@ def bilinear(x: Array, size: tuple[int, ...], *, aligned: bool, axes: tuple[int,
     return x
 
 
-def padded_to_multiple(x: Array, multiple: int) -> Array:
+def pad_to_multiple(x: Array, multiple: int) -> Array:
     """Pads (B, H, W, C) by repeating its last row and column, until H and W are divisible by `multiple`."""
     _, height, width, _ = x.shape
     return jnp.pad(x, ((0, 0), (0, -height % multiple), (0, -width % multiple), (0, 0)), "edge")
 
 
-def doubled(x: Array) -> Array:
+def upsample_2x(x: Array) -> Array:
     """Upsamples (B, H, W, C) to (B, 2H, 2W, C) by repeating pixels."""
     return x.repeat(2, 1).repeat(2, 2)
 
 
-def max_halved(x: Array) -> Array:
+def max_pool_2x2(x: Array) -> Array:
     """Returns the 2x2 max pooling (B, H // 2, W // 2, C) of (B, H, W, C), in a form whose gradient needs no scatter."""
     height, width = x.shape[1] // 2, x.shape[2] // 2
     cells = x[:, : 2 * height, : 2 * width].reshape(len(x), height, 2, width, 2, -1)
-    row_maxima = larger(*jnp.unstack(cells, axis=4))
-    return larger(*jnp.unstack(row_maxima, axis=2))
+    row_maxima = select_maximum(*jnp.unstack(cells, axis=4))
+    return select_maximum(*jnp.unstack(row_maxima, axis=2))
 
 
 def nearest_indices(source: int, target: int) -> np.ndarray:

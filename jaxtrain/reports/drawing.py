@@ -14,12 +14,12 @@ _COLOURS[VOID] = 255
 _CAPTION_HEIGHT = 14
 
 
-def colour_of(label: int) -> tuple[int, ...]:
+def label_colour(label: int) -> tuple[int, ...]:
     """Returns the RGB colour of a class or track id. It is never the colour of the background or of void."""
     return tuple(_COLOURS[1 + label % (VOID - 1)].tolist())
 
 
-def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def overlay_masks(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Returns the image with each object of the uint8 labels (H, W) tinted and outlined in its own colour."""
     colours = _COLOURS[labels]
     outlines = cv2.morphologyEx(labels, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
@@ -28,7 +28,7 @@ def overlay(image: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return cv2.copyTo(outlined, labels, image.copy())
 
 
-def with_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: Sequence[str]) -> np.ndarray:
+def draw_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: Sequence[str]) -> np.ndarray:
     """Returns the image with the boxes (N, 4), as x1, y1, x2, y2, and their texts drawn on it.
 
     Each of the labels (N,) chooses a colour. Earlier boxes lie on top of later ones.
@@ -38,13 +38,13 @@ def with_boxes(image: np.ndarray, boxes: np.ndarray, labels: np.ndarray, texts: 
     thickness = 1 + max(image.shape) // 600
     font = ImageFont.load_default(6 + 4 * thickness)
     for box, label, text in reversed(list(zip(boxes.tolist(), labels, texts, strict=True))):
-        colour = colour_of(label)
+        colour = label_colour(label)
         pen.rectangle(box, outline=colour, width=thickness)
         pen.text((box[0] + 2, box[1] + 1), text, colour, font, stroke_width=1, stroke_fill="black")
     return np.asarray(canvas)
 
 
-def captioned(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0, 0), side: int = 96) -> np.ndarray:
+def add_caption(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0, 0), side: int = 96) -> np.ndarray:
     """Returns the image resized to a square of that side, with a line of text under it."""
     canvas = Image.new("RGB", (side, side + _CAPTION_HEIGHT), "white")
     canvas.paste(Image.fromarray(image).resize((side, side), Image.Resampling.BICUBIC))
@@ -52,16 +52,16 @@ def captioned(image: np.ndarray, text: str, colour: tuple[int, int, int] = (0, 0
     return np.asarray(canvas)
 
 
-def grid(cells: Sequence[np.ndarray], columns: int) -> np.ndarray:
+def tile_grid(cells: Sequence[np.ndarray], columns: int) -> np.ndarray:
     """Tiles images of one shape row by row, at their own size. White cells fill up the last row."""
     blank = np.full_like(cells[0], 255)
     blanks_needed = -len(cells) % columns
     padded = list(cells) + [blank] * blanks_needed
     rows = [padded[start : start + columns] for start in range(0, len(padded), columns)]
-    return sheet(rows, cell_height=len(cells[0]))
+    return tile_rows(rows, cell_height=len(cells[0]))
 
 
-def sheet(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:
+def tile_rows(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:
     """Tiles rows of images, each resized to `cell_height` and given a white border. The rows must be equally wide."""
 
     def to_cell(image: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.paths import files_below, is_remote, write_atomically
 from jaxtrain.storage.run_folder import FORMAT_VERSION, require_known_format
 from jaxtrain.trees import Tree, named_leaves, with_leaves
@@ -48,7 +48,9 @@ class Checkpoint(NamedTuple):
         expected_shapes = {name: leaf.shape for name, leaf in named_leaves(template).items()}
         saved_shapes = {name: array.shape for name, array in self.arrays.items()}
         if differing := sorted({name for name, _ in expected_shapes.items() ^ saved_shapes.items()}):
-            raise UsageError(f"{self.path} does not fit this config: {some(differing)} differ. Use a new --workdir.")
+            raise UsageError(
+                f"{self.path} does not fit this config: {join_first_few(differing)} differ. Use a new --workdir."
+            )
         return with_leaves(template, self.arrays)
 
     def variables(self, averaged: bool) -> Arrays:
@@ -113,7 +115,7 @@ def _verify(path: Path, origin: Path) -> None:
     present = set(files_below(path))
     damaged = [name for name, digest in digests.items() if name not in present or _sha256(path / name) != digest]
     if damaged:
-        raise DamagedCheckpoint(origin, f"{some(damaged, 2)} is missing or fails its checksum")
+        raise DamagedCheckpoint(origin, f"{join_first_few(damaged, 2)} is missing or fails its checksum")
     require_known_format(origin, version)
 
 

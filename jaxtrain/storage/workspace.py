@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from jaxtrain.errors import UsageError, require_writable, some
+from jaxtrain.errors import UsageError, join_first_few, require_writable
 from jaxtrain.paths import absolute, as_path, children, is_remote
 from jaxtrain.storage.checkpoint import Checkpoint
 from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
@@ -92,12 +92,12 @@ class Workspace(ExitStack):
         names = [path.name for path in children(place.path) if not path.name.startswith(".")]
         if is_mirror and names:
             raise UsageError(
-                f"checkpoint.mirror={place.path} holds {some(names)}, and is no mirror of a run. "
+                f"checkpoint.mirror={place.path} holds {join_first_few(names)}, and is no mirror of a run. "
                 "Choose an empty folder."
             )
         if taken := [name for name in names if name in RUN_FILES]:
             raise UsageError(
-                f"{place.path} is not a run folder, and a run would overwrite its {some(taken)}. "
+                f"{place.path} is not a run folder, and a run would overwrite its {join_first_few(taken)}. "
                 "Choose another --workdir."
             )
 

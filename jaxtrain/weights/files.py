@@ -33,7 +33,7 @@ def read_metadata(path: Path) -> dict[str, str]:
     return {}
 
 
-def serialise(tensors: Tensors, metadata: dict[str, str]) -> bytes:
+def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
     """Returns the bytes of a safetensors file that is marked as having PyTorch's layout."""
     return safetensors.numpy.save(tensors, metadata={"format": "pt", **metadata})
 
@@ -45,10 +45,10 @@ def read_pretrained(source: str, key: str = "model.pretrained", advice: str = _O
     """
     if Path(source).exists() or source.endswith((".safetensors", *PYTORCH_SUFFIXES)):
         return read_tensors(Path(source))
-    return read_tensors(from_hub(source, ["model.safetensors"], key, advice))
+    return read_tensors(download_from_hub(source, ["model.safetensors"], key, advice))
 
 
-def from_hub(source: str, names: Sequence[str], key: str, advice: str) -> Path:
+def download_from_hub(source: str, names: Sequence[str], key: str, advice: str) -> Path:
     """Downloads the first of the named files that a Hugging Face model has, and returns its path in the local cache."""
     import huggingface_hub  # It is slow to import, and most commands never need it.
 
@@ -57,7 +57,7 @@ def from_hub(source: str, names: Sequence[str], key: str, advice: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(source, name))
     except Exception as error:  # A download that breaks off raises the types of whichever HTTP client the hub uses.
         if fallbacks and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
-            return from_hub(source, fallbacks, key, advice)
+            return download_from_hub(source, fallbacks, key, advice)
         reason = str(error).partition("\n")[0] or type(error).__name__
         raise UsageError(
             f"Cannot get {key}={source!r} from the Hugging Face hub ({reason}). "

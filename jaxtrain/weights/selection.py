@@ -19,7 +19,7 @@ from jaxtrain.storage.checkpoint_manager import saved_steps
 from jaxtrain.storage.run_folder import RunFolder, require_known_format
 from jaxtrain.trees import Tensors, Variables, named_leaves
 from jaxtrain.weights.files import read_metadata, read_tensors
-from jaxtrain.weights.torch_layout import from_torch, misfits, refuse_extra_tensors, to_torch, torch_name
+from jaxtrain.weights.torch_layout import from_torch, mismatched_variables, refuse_extra_tensors, to_torch, torch_name
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Weights:
         tensors, origin = self.read()
         tensors = adapt(tensors)
         template = shapes
-        if skipped := misfits(shapes, tensors, replaceable):
+        if skipped := mismatched_variables(shapes, tensors, replaceable):
             log.warning("%s has no fit for these, so they start anew: %s.", origin, ", ".join(map(torch_name, skipped)))
             template = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in skipped}
         variables = from_torch(template, tensors, origin, optional)

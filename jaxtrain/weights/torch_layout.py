@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
 from jaxtrain.trees import Tensors, named_leaves, with_leaves
 
@@ -76,7 +76,7 @@ def from_torch(template: Any, tensors: Mapping[str, np.ndarray], origin: str, op
     return with_leaves(template, leaves)
 
 
-def misfits(template: Any, tensors: Mapping[str, np.ndarray], patterns: Collection[str]) -> list[str]:
+def mismatched_variables(template: Any, tensors: Mapping[str, np.ndarray], patterns: Collection[str]) -> list[str]:
     """Returns the names of the variables whose tensors match the patterns, and are missing or of another size."""
     names = []
     for name, leaf in named_leaves(template).items():
@@ -99,5 +99,5 @@ def refuse_extra_tensors(
 
 
 def _refuse_if_any(origin: str, problems: Mapping[str, list[str]]) -> None:
-    if details := " ".join(f"{kind}: {some(names)}." for kind, names in problems.items() if names):
+    if details := " ".join(f"{kind}: {join_first_few(names)}." for kind, names in problems.items() if names):
         raise UsageError(f"{origin} does not fit the model. {details} Choose the preset that these weights are for.")

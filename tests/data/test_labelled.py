@@ -13,7 +13,7 @@ from PIL import Image
 import jaxtrain
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.data.tables import as_written, write_table
+from jaxtrain.data.tables import unescape_cell, write_table
 from jaxtrain.data.tfds import import_tfds
 from jaxtrain.engine.build import build
 from jaxtrain.errors import NothingToScore
@@ -151,5 +151,5 @@ def test_written_text_comes_back_and_is_never_a_formula(tmp_path_factory, names)
     write_table(path := tmp_path_factory.mktemp("table") / "out.csv", [[name, -1.5] for name in names])
     with path.open(encoding="utf-8", newline="") as file:
         rows = list(csv.reader(file))
-    assert [[as_written(name), number] for name, number in rows] == [[name, "-1.5"] for name in names]
+    assert [[unescape_cell(name), number] for name, number in rows] == [[name, "-1.5"] for name in names]
     assert not any(name.lstrip(" ").startswith(tuple("=+-@\t\r")) for name, _ in rows)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from jaxtrain.cli import main
 from jaxtrain.data.cache import ByteCache
-from jaxtrain.data.text import read_json, read_lines
+from jaxtrain.data.text import read_json, read_json_lines
 from jaxtrain.errors import UsageError
 
 DEEP = "[" * 100_000 + "]" * 100_000
@@ -27,7 +27,7 @@ def test_a_cache_stays_within_its_bytes_and_keeps_the_latest(sizes):
         assert size <= cache.bytes_held <= 100
 
 
-@pytest.mark.parametrize("read", [read_json, lambda path: list(read_lines(path))])
+@pytest.mark.parametrize("read", [read_json, lambda path: list(read_json_lines(path))])
 def test_deeply_nested_json_is_named(tmp_path, read):
     (tmp_path / "deep.json").write_text(DEEP)
     with pytest.raises(UsageError, match=r"deep\.json.*nested too deeply"):

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import jaxtrain
-from jaxtrain.data.flow_files import colour_wheel, read_flo, write_flo
+from jaxtrain.data.flow_files import flow_to_rgb, read_flo, write_flo
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.motion.clips import TrainingClips, random_shot
 from jaxtrain.data.motion.pairs import list_pairs
-from jaxtrain.data.motion.reels import list_reels
+from jaxtrain.data.motion.reels import list_source_videos
 from jaxtrain.errors import NothingToScore, UsageError
 from tests.support import real_data
 from tests.videos import pan, save_blur_pair, save_frames, save_video
@@ -32,7 +32,9 @@ GENERATED = settings(motion__speed=[4.0, 6.0])
 
 @given(st.integers(0, 10**6))
 def test_synthetic_flow_leads_from_one_frame_into_the_other(seed):
-    shot = random_shot(np.random.default_rng(seed), GENERATED, list_reels(GENERATED, "train"), (0, 0), (64, 80), True)
+    shot = random_shot(
+        np.random.default_rng(seed), GENERATED, list_source_videos(GENERATED, "train"), (0, 0), (64, 80), True
+    )
     errors = np.abs(warped(shot.sharp(0), shot.flow(1, 0)) - shot.sharp(1))
     assert np.median(errors) < 3
     assert errors[8:-8, 8:-8].mean() < np.abs(shot.sharp(0).astype(int) - shot.sharp(1))[8:-8, 8:-8].mean()
@@ -55,13 +57,13 @@ def test_photographs_and_videos_are_told_apart_and_split_whole(tmp_path):
     save_frames(tmp_path / "root/trips/walk", pan(3))
     save_video(tmp_path / "root/trips/ride.MP4", pan(4))
     (tmp_path / "root/._000.png").write_text("left behind")
-    train, val, whole = ({x.name: x.length for x in list_reels(settings(tmp_path / "root"), s)} for s in SPLITS)
+    train, val, whole = ({x.name: x.length for x in list_source_videos(settings(tmp_path / "root"), s)} for s in SPLITS)
     assert sorted(whole.values()) == [1, 1, 1, 1, 3, 4]
     assert (len(val), len(train), train | val) == (1, 5, whole)
     with pytest.raises(NothingToScore, match="holds out none"):
-        list_reels(settings(tmp_path / "root/trips/ride.MP4"), "val")
+        list_source_videos(settings(tmp_path / "root/trips/ride.MP4"), "val")
     with pytest.raises(UsageError, match=r"ride.MP4, the video files fill data.cached_gb"):
-        list_reels(settings(tmp_path / "root", cached_gb=1e-9), "all")
+        list_source_videos(settings(tmp_path / "root", cached_gb=1e-9), "all")
 
 
 def test_both_published_layouts_and_a_short_video(tmp_path, caplog):
@@ -127,4 +129,4 @@ def test_middleburys_flow_explains_its_frames():
 
 def test_the_colour_wheel():
     flow = np.array([[[0, 0], [2, 0], [-1, 0], [np.nan, np.nan]]])
-    assert colour_wheel(flow, 2)[0].tolist() == [[255, 255, 255], [255, 0, 0], [128, 255, 255], [0, 0, 0]]
+    assert flow_to_rgb(flow, 2)[0].tolist() == [[255, 255, 255], [255, 0, 0], [128, 255, 255], [0, 0, 0]]

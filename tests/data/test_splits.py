@@ -10,7 +10,7 @@ import jaxtrain
 from jaxtrain.data.boxes import listing as boxes
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.labelled import listing as labelled
-from jaxtrain.data.motion.reels import list_reels
+from jaxtrain.data.motion.reels import list_source_videos
 from jaxtrain.data.splits import hold_out
 from jaxtrain.recipes.reader import corpus as questions
 from jaxtrain.recipes.speech import corpus as utterances
@@ -72,7 +72,7 @@ def tracked_images(config, split):
 
 RECIPES = {
     "classify": (write_classes, lambda config, split: labelled.list_split(config.data, split).names),
-    "deblur": (write_photos, lambda config, split: [x.name for x in list_reels(config.data, split)]),
+    "deblur": (write_photos, lambda config, split: [x.name for x in list_source_videos(config.data, split)]),
     "detect": (write_coco, lambda config, split: [x.name for x in boxes.list_split(config.data, split).images]),
     "reader": (write_squad, lambda config, split: [x.id for x in questions.list_split(config.data, split).questions]),
     "speech": (write_manifest, lambda config, split: [x.name for x in utterances.list_split(config.data, split)]),

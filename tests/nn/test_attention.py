@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.engine.step.precision import nvidia_generation
+from jaxtrain.engine.step.precision import cuda_compute_capability
 from jaxtrain.nn import attention, local_attention
 from tests.nn.functions import assert_same_function, normal
 
@@ -45,7 +45,7 @@ def test_attention_to_filled_slots_whole_and_in_chunks(monkeypatch, limit):
 
 @pytest.mark.parametrize("kernel", ["xla", "cudnn"])
 def test_fused_attention(monkeypatch, kernel):
-    if kernel == "cudnn" and nvidia_generation() < 8:
+    if kernel == "cudnn" and cuda_compute_capability() < 8:
         pytest.skip("needs an NVIDIA GPU since Ampere")
     fused = jax.nn.dot_product_attention
     monkeypatch.setattr(

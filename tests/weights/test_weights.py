@@ -8,7 +8,7 @@ import pytest
 from jaxtrain.data.images import read_frame
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.backbones.resnet import ResNet
-from jaxtrain.weights.files import read_pretrained, read_tensors, serialise
+from jaxtrain.weights.files import read_pretrained, read_tensors, to_safetensors
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import real_data
 
@@ -19,7 +19,7 @@ VARIABLES = {
 
 
 def test_a_round_trip_through_pytorchs_names_and_layouts(tmp_path):
-    (tmp_path / "w.safetensors").write_bytes(serialise(to_torch(VARIABLES), {}))
+    (tmp_path / "w.safetensors").write_bytes(to_safetensors(to_torch(VARIABLES), {}))
     tensors = read_tensors(tmp_path / "w.safetensors")
     shapes = {"conv.weight": (4, 3, 1, 2), "fc.weight": (3, 2), "bn.weight": (4,), "bn.running_var": (4,)}
     assert {name: tensor.shape for name, tensor in tensors.items()} == shapes

@@ -25,7 +25,7 @@ VOC_CLASSES = _parse_names("""
 """)
 
 
-def ids_of(names: list[str], categories: dict[int, str]) -> list[int]:
+def category_ids_for(names: list[str], categories: dict[int, str]) -> list[int]:
     """Returns each class's id in the data's `categories`, or 1, 2, ... if the data lacks any of the classes.
 
     Empty `names` stand for all of the data's classes.
@@ -38,7 +38,7 @@ def ids_of(names: list[str], categories: dict[int, str]) -> list[int]:
     return list(range(1, len(names) + 1))
 
 
-def require_as_many_ids(data: ConfigDict) -> None:
+def check_class_ids(data: ConfigDict) -> None:
     """Raises `UsageError` unless `data.class_ids` is empty or has one distinct id for each of `data.classes`."""
     names, ids = data.classes, data.class_ids
     if names and ids and not len(names) == len(ids) == len(set(ids)):

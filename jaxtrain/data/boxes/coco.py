@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.boxes.records import Annotated, Listing, coco_box, require_image
+from jaxtrain.data.boxes.records import AnnotatedImage, Listing, coco_box, require_image
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 
@@ -46,14 +46,16 @@ def parse(root: Path, split: str, file: Path, content: Any) -> Listing:
     where = str(file)
     try:
         categories = {int(entry["id"]): str(entry["name"]) for entry in content["categories"]}
-        images: dict[Any, Annotated] = {}
+        images: dict[Any, AnnotatedImage] = {}
         for index, entry in enumerate(content["images"]):
             where = f"{file}, images[{index}]"
             name = entry["file_name"].replace("\\", "/")
             if index == 0:
                 folder = _find_image_folder(root, split, name)
             size = int(entry.get("height", 0)), int(entry.get("width", 0))
-            image = Annotated(entry["id"], name, require_image(where, folder / name), [], size if all(size) else None)
+            image = AnnotatedImage(
+                entry["id"], name, require_image(where, folder / name), [], size if all(size) else None
+            )
             if image.id in images:
                 raise UsageError(f"{where}: an earlier image has the id {image.id} too.")
             images[image.id] = image
@@ -69,7 +71,7 @@ def parse(root: Path, split: str, file: Path, content: Any) -> Listing:
             box = coco_box(where, entry["bbox"], category, is_crowd, entry.get("area"))
             images[entry["image_id"]].boxes.append(box)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UsageError(f"{where} is not as COCO has it ({error!r}).") from error
+        raise UsageError(f"{where} is not in COCO's format ({error!r}).") from error
     return Listing(list(images.values()), dict(sorted(categories.items())))
 
 

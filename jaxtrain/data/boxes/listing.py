@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data import scenes
 from jaxtrain.data.boxes import coco, voc, yolo
-from jaxtrain.data.boxes.records import Annotated, Box, Generated, Listing
-from jaxtrain.data.splits import needs_holding_out, share_of_training_split, stored_split
+from jaxtrain.data.boxes.records import AnnotatedImage, Box, Generated, Listing
+from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resolve_split_name
 from jaxtrain.errors import NothingToScore, UsageError
 
 # Each module has `LAYOUT` for error messages, `locate(root, split)`, and `read(root, split, located_path)`.
@@ -32,7 +32,7 @@ def _list_generated(data: ConfigDict, split: str) -> Listing:
         scene = Generated((training, index), data.generated.size)
         _, all_corners, labels = scene.draw()
         boxes = [Box(corners.tolist(), 1 + int(label)) for corners, label in zip(all_corners, labels, strict=True)]
-        images.append(Annotated(index, f"{index:05d}.png", scene, boxes, (scene.side, scene.side)))
+        images.append(AnnotatedImage(index, f"{index:05d}.png", scene, boxes, (scene.side, scene.side)))
     return Listing(images, dict(enumerate(scenes.SHAPES, 1)))
 
 
@@ -44,9 +44,9 @@ def _list_on_disk(data: ConfigDict, split: str) -> Listing:
     locate = partial(_locate, data, root)
     concatenates_splits = "+" in data.train_split or "+" in data.split
     if concatenates_splits or not needs_holding_out(data, split, locate):
-        return _read_split(data, root, stored_split(split, locate, data.train_split) or split)
+        return _read_split(data, root, resolve_split_name(split, locate, data.train_split) or split)
     listing = _read_split(data, root, data.train_split)
-    indices = share_of_training_split([image.name for image in listing.images], data, split)
+    indices = holdout_split_indices([image.name for image in listing.images], data, split)
     return listing._replace(images=[listing.images[index] for index in indices])
 
 
@@ -74,7 +74,7 @@ def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
     return listing if reader is coco else _assign_integer_ids(listing)
 
 
-def shares_images(data: ConfigDict, images: list[Annotated]) -> bool:
+def overlaps_training_split(data: ConfigDict, images: list[AnnotatedImage]) -> bool:
     """Returns whether any of the images is also in the training split, as those of `val` are in VOC's `trainval`."""
     if data.split == data.train_split:
         return True
@@ -118,7 +118,7 @@ def _concatenate(parts: list[Listing]) -> Listing:
     return Listing(images, categories)
 
 
-def with_class_indices(listing: Listing, data: ConfigDict) -> list[Annotated]:
+def with_class_indices(listing: Listing, data: ConfigDict) -> list[AnnotatedImage]:
     """Returns the images with each box's category replaced by its index in `data.classes`.
 
     Categories are matched by name. Among classes of the same name, `data.class_ids` decides.
@@ -140,7 +140,7 @@ def with_class_indices(listing: Listing, data: ConfigDict) -> list[Annotated]:
     return _remap_categories(listing.images, class_indices)
 
 
-def _remap_categories(images: list[Annotated], new_ids: dict[int, int]) -> list[Annotated]:
+def _remap_categories(images: list[AnnotatedImage], new_ids: dict[int, int]) -> list[AnnotatedImage]:
     return [
         image._replace(boxes=[box._replace(category=new_ids[box.category]) for box in image.boxes]) for image in images
     ]

@@ -32,7 +32,7 @@ class Generated(NamedTuple):
         return scenes.detection_image(np.random.default_rng(self.seed), self.side)
 
 
-class Annotated(NamedTuple):
+class AnnotatedImage(NamedTuple):
     """An image with its boxes. The pixels are read on demand."""
 
     id: int | str
@@ -48,7 +48,7 @@ class Annotated(NamedTuple):
         self._require_size(*image.shape[:2])
         return image
 
-    def with_size(self) -> "Annotated":
+    def with_size(self) -> "AnnotatedImage":
         """Returns a copy with the `size` in the file's header, which must agree with the annotation's."""
         if not isinstance(self.file, Path):
             return self
@@ -77,11 +77,11 @@ class Annotated(NamedTuple):
 class Listing(NamedTuple):
     """The images and the categories of one split."""
 
-    images: list[Annotated]
+    images: list[AnnotatedImage]
     categories: dict[int, str]  # The name of each category id, in ascending order of the ids.
 
 
-def checked_box(where: str, corners: Sequence[Any], category: int, ignored: bool = False, area: Any = None) -> Box:
+def validated_box(where: str, corners: Sequence[Any], category: int, ignored: bool = False, area: Any = None) -> Box:
     """Returns a box from an annotation's corners, or raises `UsageError` if its size is negative or not finite."""
     x1, y1, x2, y2 = map(float, corners)
     width, height = x2 - x1, y2 - y1
@@ -93,10 +93,10 @@ def checked_box(where: str, corners: Sequence[Any], category: int, ignored: bool
 def coco_box(where: str, bbox: Sequence[Any], category: int, ignored: bool = False, area: Any = None) -> Box:
     """Returns a validated box from COCO's left, top, width and height."""
     left, top, width, height = map(float, bbox)
-    return checked_box(where, (left, top, left + width, top + height), category, ignored, area)
+    return validated_box(where, (left, top, left + width, top + height), category, ignored, area)
 
 
-def rectangles(corners: np.ndarray) -> np.ndarray:
+def corners_to_xywh(corners: np.ndarray) -> np.ndarray:
     """Converts corners (N, 4) to left, top, width and height."""
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)
 

@@ -24,7 +24,7 @@ def entries(path: Path) -> Iterator[tuple[str, Any]]:
     return ((f"{path}, detection {number}", result) for number, result in enumerate(results))
 
 
-def require_known(where: str, result: Any, split: str, **known: Container) -> None:
+def require_known_ids(where: str, result: Any, split: str, **known: Container) -> None:
     """Raises `UsageError` unless, for each keyword, the detection's field of that name is among the values passed."""
     for key, values in known.items():
         if result[key] not in values:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jaxtrain.data.boxes.records import Annotated, Listing, checked_box
-from jaxtrain.data.images import by_stem, list_pictures
+from jaxtrain.data.boxes.records import AnnotatedImage, Listing, validated_box
+from jaxtrain.data.images import files_by_stem, list_pictures
 from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError
 
@@ -23,9 +23,9 @@ def locate(root: Path, split: str) -> Path | None:
 def read(root: Path, split: str, location: Path) -> Listing:
     """Reads the split at `location`. The categories are the names that occur, numbered alphabetically from 1."""
     image_folder = location if location.is_dir() else location.parents[2] / "JPEGImages"
-    image_files = by_stem(image_folder)
+    image_files = files_by_stem(image_folder)
     if location.is_dir():
-        xml_files = by_stem(image_folder, (".xml",))
+        xml_files = files_by_stem(image_folder, (".xml",))
         stems = list(image_files | xml_files)  # Labelling tools write no XML file for an image without objects.
     else:
         stems = [line.strip() for line in read_text(location).splitlines() if line.strip()]
@@ -37,7 +37,7 @@ def read(root: Path, split: str, location: Path) -> Listing:
         if stem not in image_files:
             raise UsageError(f"{location}: there is no image {stem!r} in {image_folder}.")
         file = image_files[stem]
-        image = Annotated(stem, file.relative_to(image_folder).as_posix(), file, [])
+        image = AnnotatedImage(stem, file.relative_to(image_folder).as_posix(), file, [])
         if stem in xml_files:
             image = _read_annotation(image, xml_files[stem], provisional_ids)
         images.append(image)
@@ -49,7 +49,7 @@ def read(root: Path, split: str, location: Path) -> Listing:
     return Listing(images, categories)
 
 
-def _read_annotation(image: Annotated, file: Path, category_ids: dict[str, int]) -> Annotated:
+def _read_annotation(image: AnnotatedImage, file: Path, category_ids: dict[str, int]) -> AnnotatedImage:
     """Returns the image with the size and the boxes in an XML file. New class names are added to `category_ids`."""
     where = str(file)
     boxes = []
@@ -61,7 +61,7 @@ def _read_annotation(image: Annotated, file: Path, category_ids: dict[str, int])
             x1, y1, x2, y2 = (float(_required_text(entry, f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
             category = category_ids.setdefault(_required_text(entry, "name"), len(category_ids))
             difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
-            boxes.append(checked_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
+            boxes.append(validated_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
     except (OSError, ValueError, LookupError, OverflowError, ElementTree.ParseError) as error:
         raise UsageError(f"Cannot read {where}: {error}") from error
     return image._replace(boxes=boxes, size=(height, width) if height and width else None)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxtrain.data.boxes.records import Annotated, Box, Listing, checked_box
-from jaxtrain.data.images import by_stem
+from jaxtrain.data.boxes.records import AnnotatedImage, Box, Listing, validated_box
+from jaxtrain.data.images import files_by_stem
 from jaxtrain.data.text import read_text
-from jaxtrain.errors import UsageError, import_extra, some
+from jaxtrain.errors import UsageError, import_extra, join_first_few
 
 LAYOUT = "images/{0}/ with labels/{0}/"
 _FOLDERS = ("{kind}/{split}", "{kind}/{split}2017", "{split}/{kind}")
@@ -37,16 +37,16 @@ def read(root: Path, split: str, image_folder: Path) -> Listing:
     layout_index = _candidate_folders(root, split, "images").index(image_folder)
     label_folder = _candidate_folders(root, split, "labels")[layout_index]
     class_names = _find_class_names(root)
-    image_files = by_stem(image_folder)
-    label_files = by_stem(label_folder, (".txt",))
+    image_files = files_by_stem(image_folder)
+    label_files = files_by_stem(label_folder, (".txt",))
     label_files.pop("classes", None)  # Some labelling tools save classes.txt among the label files.
     if orphans := [str(file) for stem, file in label_files.items() if stem not in image_files]:
-        raise UsageError(f"{image_folder} has no image for {some(orphans)}.")
+        raise UsageError(f"{image_folder} has no image for {join_first_few(orphans)}.")
 
     images = []
     for stem, file in image_files.items():
         boxes = _read_boxes(label_files[stem], class_names) if stem in label_files else []
-        images.append(Annotated(stem, file.relative_to(image_folder).as_posix(), file, boxes, relative=True))
+        images.append(AnnotatedImage(stem, file.relative_to(image_folder).as_posix(), file, boxes, relative=True))
     if not class_names:
         used_classes = sorted({box.category for image in images for box in image.boxes})
         class_names = {category: str(category) for category in used_classes}
@@ -82,7 +82,7 @@ def _parse_box(where: str, line: str, class_names: dict[int, str]) -> Box:
     else:
         centre, size = points
         corners = [*(centre - size / 2), *(centre + size / 2)]
-    return checked_box(where, corners, int(category))
+    return validated_box(where, corners, int(category))
 
 
 def _find_class_names(root: Path) -> dict[int, str]:
@@ -93,7 +93,7 @@ def _find_class_names(root: Path) -> dict[int, str]:
         if names_by_file:
             first, *others = names_by_file.values()
             if any(names != first for names in others):
-                raise UsageError(f"{some(map(str, names_by_file))} name different classes. Keep one.")
+                raise UsageError(f"{join_first_few(map(str, names_by_file))} name different classes. Keep one.")
             return first
     return {}
 

@@ -13,8 +13,8 @@ from jaxtrain.data.images import PICTURE_SUFFIXES, list_folders, list_pictures, 
 from jaxtrain.data.labelled.csv_labels import EXPECTED_LAYOUTS, read_label_table
 from jaxtrain.data.labelled.targets import Label, class_names_in
 from jaxtrain.data.packed import PackedFile
-from jaxtrain.data.splits import needs_holding_out, share_of_training_split, stored_split
-from jaxtrain.errors import NothingToScore, UsageError, require_choice, some
+from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resolve_split_name
+from jaxtrain.errors import NothingToScore, UsageError, join_first_few, require_choice
 
 
 class Listing(NamedTuple):
@@ -37,7 +37,7 @@ def list_split(data: ConfigDict, split: str) -> Listing:
     locate = partial(_locate, data, root)
     if needs_holding_out(data, split, locate):
         return _cut_from_training_split(_read_split(data, root, data.train_split), data, split)
-    return _read_split(data, root, stored_split(split, locate, data.train_split) or split)
+    return _read_split(data, root, resolve_split_name(split, locate, data.train_split) or split)
 
 
 def list_unlabelled(path: Path) -> Listing:
@@ -84,7 +84,7 @@ def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
     location = _locate(data, root, split)
     if location is None:
         key = "data.train_split" if training else "data.split"
-        contents = some(path.name for path in (*list_folders(root), *sorted(root.glob("*.csv"))))
+        contents = join_first_few(path.name for path in (*list_folders(root), *sorted(root.glob("*.csv"))))
         raise missing_split_error(
             f"{root} has no {key}={split}, but {contents or 'no folder or CSV'}. {EXPECTED_LAYOUTS}"
         )
@@ -103,7 +103,7 @@ def _cut_from_training_split(listing: Listing, data: ConfigDict, split: str) -> 
         return {name for name, classes in images if not classes <= trained_classes}
 
     always_trained = None if data.kind == "regression" else images_of_untrained_classes
-    indices = share_of_training_split(listing.names, data, split, always_trained)
+    indices = holdout_split_indices(listing.names, data, split, always_trained)
     return listing._replace(
         names=[listing.names[index] for index in indices],
         read=lambda index: listing.read(indices[index]),
@@ -121,7 +121,7 @@ def _list_generated(data: ConfigDict, split: str) -> Listing:
 
     def read(index: int) -> np.ndarray:
         rng = np.random.default_rng([split == "train", index])
-        return scenes.portrait(rng, side, index % class_count)
+        return scenes.classification_image(rng, side, index % class_count)
 
     names = [f"{split}{index:05d}" for index in range(counts[split])]
     labels = [Label(name, [scenes.CLASSES[index % class_count]]) for index, name in enumerate(names)]
@@ -143,7 +143,7 @@ def _list_tfds(root: Path, split: str, label_columns: Sequence[str], missing_spl
     builder = tfds.open_builder(root)
     splits = list(builder.info.splits)
     if split not in splits:
-        raise missing_split_error(f"{root} has no split {split!r}, but {some(splits)}.")
+        raise missing_split_error(f"{root} has no split {split!r}, but {join_first_few(splits)}.")
     features = builder.info.features
     image_key, label_key = builder.info.supervised_keys or ("image", "label")
     if label_columns:

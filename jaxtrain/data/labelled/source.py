@@ -8,13 +8,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.config.validation import require_bounds
-from jaxtrain.data.ahead import ahead
+from jaxtrain.data.ahead import prefetch
 from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.labelled.listing import Listing, list_split
 from jaxtrain.data.labelled.settings import CACHE
 from jaxtrain.data.labelled.targets import KINDS, encode, find_classes
 from jaxtrain.data.labelled.transforms import Example, make_pipeline
-from jaxtrain.errors import UsageError, require_choice, some
+from jaxtrain.errors import UsageError, join_first_few, require_choice
 
 _BOUNDS: dict[str, tuple[float, float]] = {
     "data.size": (8, 4096),
@@ -33,10 +33,12 @@ def check_data(data: ConfigDict) -> None:
         make_pipeline(f"data.{key}", [entry for entry in data[key] if entry != CACHE], data.size)
     count = len(data.classes)
     if count != len(set(data.classes)):
-        raise UsageError(f"data.classes names a class twice: {some(data.classes, 20)}.")
+        raise UsageError(f"data.classes names a class twice: {join_first_few(data.classes, 20)}.")
     count_is_wrong = (data.kind == "binary" and count != 2) or (data.kind == "multiclass" and count < 2)
     if data.classes and count_is_wrong:
-        raise UsageError(f"data.kind={data.kind} cannot go with the {count} data.classes {some(data.classes)}.")
+        raise UsageError(
+            f"data.kind={data.kind} cannot go with the {count} data.classes {join_first_few(data.classes)}."
+        )
 
 
 def training_classes(data: ConfigDict) -> list[str]:
@@ -94,8 +96,8 @@ class LabelledImages:
         image, target = self._augment(self._load(entry), rng)
         if image.shape != (self._size, self._size, 3):
             raise UsageError(
-                f"{self._transforms_key} leaves {self.names[entry]} at {some(map(str, image.shape[:2]))} pixels, and "
-                f"data.size={self._size}. Resize it, and end with a crop."
+                f"{self._transforms_key} leaves {self.names[entry]} at {image.shape[0]}, {image.shape[1]} pixels, "
+                f"and data.size={self._size}. Resize it, and end with a crop."
             )
         return {"image": image, "target": target}
 
@@ -113,4 +115,4 @@ class LabelledImages:
                 examples = list(executor.map(seeded_example, entries[start : start + size]))
                 return {key: np.stack([example[key] for example in examples]) for key in examples[0]}
 
-            yield from ahead(map(load_batch, range(0, len(entries), size)))
+            yield from prefetch(map(load_batch, range(0, len(entries), size)))

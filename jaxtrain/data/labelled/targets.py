@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from natsort import natsorted
 
-from jaxtrain.errors import UsageError, some, unknown
+from jaxtrain.errors import UsageError, join_first_few, unknown_name_error
 
 KINDS = ("multiclass", "binary", "multilabel", "regression")
 SEPARATOR = "|"  # It separates the classes in one cell of a multilabel table.
@@ -104,7 +104,7 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
 
 def _class_index(label: Label, name: str, index_by_name: Mapping[str, int]) -> int:
     if name not in index_by_name:
-        raise UsageError(f"{label.where}: {unknown('label', name, index_by_name)}")
+        raise UsageError(f"{label.where}: {unknown_name_error('label', name, index_by_name)}")
     return index_by_name[name]
 
 
@@ -112,7 +112,9 @@ def _require_one_cell_each(labels: Sequence[Label]) -> None:
     for label in labels:
         if len(label.cells) != 1:
             advice = "Choose a column with data.label_columns, or set data.kind=multilabel." if label.cells else ""
-            raise UsageError(f"{label.where} has {len(label.cells)} labels ({some(label.cells)}), not one. {advice}")
+            raise UsageError(
+                f"{label.where} has {len(label.cells)} labels ({join_first_few(label.cells)}), not one. {advice}"
+            )
 
 
 def _reject_ambiguous_numbers(labels: Sequence[Label]) -> None:
@@ -142,4 +144,6 @@ def _parse_regression_targets(label: Label, count: int) -> list[float]:
 
 
 def _wrong_cells_error(label: Label, expected: str) -> UsageError:
-    return UsageError(f"{label.where}: expected {expected}, and found {some(map(repr, label.cells)) or 'none'}.")
+    return UsageError(
+        f"{label.where}: expected {expected}, and found {join_first_few(map(repr, label.cells)) or 'none'}."
+    )

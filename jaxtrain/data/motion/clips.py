@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
-from jaxtrain.data.motion.reels import Reel, Starts, list_reels, long_enough
+from jaxtrain.data.motion.reels import ClipStarts, SourceVideo, check_video_lengths, list_source_videos
 from jaxtrain.data.motion.settings import BlurSettings, ClipSettings
-from jaxtrain.data.motion.shots import Shot, backdrop_of
+from jaxtrain.data.motion.shots import Shot, background_frames
 
 
 class Clip(NamedTuple):
@@ -25,7 +25,7 @@ class Clip(NamedTuple):
 def random_shot(
     rng: np.random.Generator,
     data: ClipSettings | ConfigDict,
-    reels: Sequence[Reel],
+    reels: Sequence[SourceVideo],
     place: tuple[int, int],
     size: Sequence[int],
     still: bool,
@@ -38,18 +38,18 @@ def random_shot(
     reel = reels[reel_index]
     is_frozen = still or data.stills or reel.length == 1
     stride = 0 if is_frozen else data.blur.stride
-    background = backdrop_of(reel, start, rng.uniform(*data.scale))
+    background = background_frames(reel, start, rng.uniform(*data.scale))
     return Shot(rng, background, reels, size, data.motion, stride)
 
 
-def rendered(shot: Shot, times: Sequence[int], rng: np.random.Generator, blur: BlurSettings | ConfigDict) -> Clip:
+def render_clip(shot: Shot, times: Sequence[int], rng: np.random.Generator, blur: BlurSettings | ConfigDict) -> Clip:
     """Renders the blurry and the sharp frame at each of the times."""
     blurry = np.stack([shot.blurry(time, rng, blur) for time in times])
     sharp = np.stack([shot.sharp(time) for time in times])
     return Clip(blurry, sharp)
 
 
-def cropped(pair: BlurPair, times: Sequence[int], side: int, where: np.ndarray) -> Clip:
+def read_cropped_clip(pair: BlurPair, times: Sequence[int], side: int, where: np.ndarray) -> Clip:
     """Reads the same square crop of a pair's frames. Times are clamped to the video, and small frames are reflected.
 
     `where` (2,) places the crop, from (0, 0) at the top left towards (1, 1) at the bottom right.
@@ -78,7 +78,7 @@ class TrainingClips:
         self._data = data  # Subclasses read the keys of their own recipe from this.
         self._sampling = settings_from(ClipSettings, data)
         self._pairs = list_pairs(data, "train")
-        self._reels = [] if self._pairs else list_reels(data, "train")
+        self._reels = [] if self._pairs else list_source_videos(data, "train")
         if self._pairs:
             frames_needed = length
             lengths = [(pair.name, len(pair.sharp)) for pair in self._pairs]
@@ -86,9 +86,9 @@ class TrainingClips:
             frames_needed = 1 if data.stills else (length - 1) * data.blur.stride + 1
             # A photograph counts as a video that is just long enough for one clip.
             lengths = [(reel.name, frames_needed if reel.length == 1 else reel.length) for reel in self._reels]
-        long_enough(lengths, frames_needed)
+        check_video_lengths(lengths, frames_needed)
         self._names = [name for name, _ in lengths]
-        self._starts = Starts([max(0, frames - frames_needed + 1) for _, frames in lengths])
+        self._starts = ClipStarts([max(0, frames - frames_needed + 1) for _, frames in lengths])
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -104,10 +104,10 @@ class TrainingClips:
         if rng.random() < settings.reverse:
             times = times[::-1]
         if self._pairs:
-            clip = cropped(self._pairs[video], [start + time for time in times], settings.crop, rng.random(2))
+            clip = read_cropped_clip(self._pairs[video], [start + time for time in times], settings.crop, rng.random(2))
         else:
             shot = random_shot(rng, settings, self._reels, (video, start), (settings.crop, settings.crop), still=False)
-            clip = rendered(shot, times, rng, settings.blur)
+            clip = render_clip(shot, times, rng, settings.blur)
         if rng.random() < settings.flip:
             return Clip(clip.blurry[:, :, ::-1], clip.sharp[:, :, ::-1])
         return clip

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File, list_folders, list_frames, require_one_size
-from jaxtrain.data.motion.reels import data_folder, share_of
+from jaxtrain.data.motion.reels import data_folder, items_in_split
 from jaxtrain.errors import NothingToScore, UsageError
 
 _FOLDER_NAMES = (("input", "gt"), ("blur_gamma", "sharp"), ("blur", "sharp"), ("blurry", "sharp"))
@@ -116,4 +116,4 @@ def _select_split(videos: list[tuple[Path, ...]], root: Path, data: ConfigDict, 
     candidates = {top_folder(folders) for folders in videos if root not in folders[0].parents[:2]}
     if selected := split_folders(root, candidates, split):
         return [folders for folders in videos if top_folder(folders) in selected]
-    return share_of({_video_path(folders, root): folders for folders in videos}, data, split)
+    return items_in_split({_video_path(folders, root): folders for folders in videos}, data, split)

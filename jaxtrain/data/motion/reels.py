@@ -22,19 +22,19 @@ from jaxtrain.data.images import (
     list_folders,
     list_frames,
     read_frame,
-    shrunk,
+    shrink_to_fit,
 )
 from jaxtrain.data.scenes import collage
 from jaxtrain.data.splits import held_out_names, split_indices
 from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 _cache_frames = partial(ByteCache, max_bytes=GIB // 2, max_entries=128)
 
 
-class Reel(NamedTuple):
+class SourceVideo(NamedTuple):
     """A video with random access to its frames. A photograph is a video of length 1."""
 
     name: str
@@ -76,7 +76,7 @@ class FrameStore:
 
     def _store(self, path: Path, time: int, frame: np.ndarray) -> _InMemoryFrame:
         jpeg = BytesIO()
-        Image.fromarray(shrunk(frame, self._max_side)).save(jpeg, "JPEG", quality=95, subsampling=0)
+        Image.fromarray(shrink_to_fit(frame, self._max_side)).save(jpeg, "JPEG", quality=95, subsampling=0)
         self._bytes_left -= jpeg.tell()
         if self._bytes_left < 0:
             raise UsageError(
@@ -88,7 +88,7 @@ class FrameStore:
 
 @_cache_frames
 def _decode_frame(file: File, max_side: int) -> np.ndarray:
-    return shrunk(read_frame(file, side=PHOTO_SIDE), max_side)
+    return shrink_to_fit(read_frame(file, side=PHOTO_SIDE), max_side)
 
 
 @_cache_frames
@@ -96,9 +96,9 @@ def _generate_frame(seed: tuple[int, ...], side: int, time: int) -> np.ndarray:
     return collage(np.random.default_rng(seed), side)
 
 
-def reel_of(name: str, frames: Sequence[File], max_side: int) -> Reel:
+def source_video_from_files(name: str, frames: Sequence[File], max_side: int) -> SourceVideo:
     """Returns a video that decodes its frames on demand, scaled down to `max_side`."""
-    return Reel(name, len(frames), lambda time: _decode_frame(frames[time], max_side))
+    return SourceVideo(name, len(frames), lambda time: _decode_frame(frames[time], max_side))
 
 
 def data_folder(data: ConfigDict) -> Path:
@@ -109,14 +109,14 @@ def data_folder(data: ConfigDict) -> Path:
     return root
 
 
-def share_of(items: Mapping[str, Item], data: ConfigDict, split: str) -> list[Item]:
+def items_in_split(items: Mapping[str, Item], data: ConfigDict, split: str) -> list[Item]:
     """Returns the items in a split, where `data.val_share` of them is held out by name."""
     names = list(items)
     indices = split_indices(names, held_out_names(names, data), data, split)
     return [items[names[index]] for index in indices]
 
 
-def by_name(paths: Iterable[Path], root: Path) -> dict[str, Path]:
+def paths_by_relative_name(paths: Iterable[Path], root: Path) -> dict[str, Path]:
     """Returns the paths keyed by their path relative to `root`."""
     return {path.relative_to(root).as_posix(): path for path in paths}
 
@@ -141,25 +141,27 @@ def _have_one_size(images: Sequence[Path]) -> bool:
     return all(image_size(image, PHOTO_SIDE) == first_size for image in images[1:])
 
 
-def list_reels(data: ConfigDict, split: str) -> list[Reel]:
+def list_source_videos(data: ConfigDict, split: str) -> list[SourceVideo]:
     """Returns a split's photographs and videos, or synthetic ones if `data.root` is empty. No video is cut in two."""
     if not data.root:
         return [
-            Reel(f"scene{index:03d}", 1, partial(_generate_frame, (index, *split.encode()), data.generated.size))
+            SourceVideo(f"scene{index:03d}", 1, partial(_generate_frame, (index, *split.encode()), data.generated.size))
             for index in range(data.generated.count)
         ]
     root = data_folder(data)
     sources = list(_walk_sources(root))
     if not sources:
-        raise UsageError(f"data.root={root} holds no photographs ({some(PICTURE_SUFFIXES, 3)}) and no videos.")
+        raise UsageError(
+            f"data.root={root} holds no photographs ({join_first_few(PICTURE_SUFFIXES, 3)}) and no videos."
+        )
     store = FrameStore(data, data.max_side)
     reels = []
-    for path in share_of(by_name(sources, root), data, split):
+    for path in items_in_split(paths_by_relative_name(sources, root), data, split):
         is_photograph = path.suffix.lower() in PICTURE_SUFFIXES and path.is_file()
         frames = [path] if is_photograph else store.frames_of(path)
         name = path.stem if path == root else path.relative_to(root).as_posix()
         if frames:
-            reels.append(reel_of(name, frames, data.max_side))
+            reels.append(source_video_from_files(name, frames, data.max_side))
     if split != "train":
         # Training skips an unreadable file, but one in an evaluation would end the run, so it must show up now.
         for reel in reels:
@@ -169,18 +171,20 @@ def list_reels(data: ConfigDict, split: str) -> list[Reel]:
     return reels
 
 
-def long_enough(lengths: Sequence[tuple[str, int]], needed: int) -> None:
+def check_video_lengths(lengths: Sequence[tuple[str, int]], needed: int) -> None:
     """Logs the videos, as (name, length), that have fewer than `needed` frames. Raises `UsageError` if all do."""
     too_short = [f"{name} ({length})" for name, length in lengths if length < needed]
     if len(too_short) == len(lengths):
-        raise UsageError(f"No video has the {needed} frames of a training clip: {some(too_short)}.")
+        raise UsageError(f"No video has the {needed} frames of a training clip: {join_first_few(too_short)}.")
     if too_short:
         log.warning(
-            "These videos have fewer than the %d frames of a clip, and are passed over: %s.", needed, some(too_short)
+            "These videos have fewer than the %d frames of a clip, and are passed over: %s.",
+            needed,
+            join_first_few(too_short),
         )
 
 
-class Starts:
+class ClipStarts:
     """A flat index over the frames at which a clip can start, given how many of them each video has."""
 
     def __init__(self, counts: Sequence[int]):

@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import rescale
-from jaxtrain.data.motion.reels import Reel
+from jaxtrain.data.motion.reels import SourceVideo
 from jaxtrain.data.motion.settings import BlurSettings, MotionSettings
 from jaxtrain.data.scenes import blob_mask
 
@@ -44,7 +44,7 @@ def _translation(offset: np.ndarray) -> np.ndarray:
     return np.array([[1, 0, offset[0]], [0, 1, offset[1]], [0, 0, 1]])
 
 
-def transformed(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def apply_homography(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Applies a homography (3, 3) to points (..., 2), which are (x, y)."""
     return cv2.perspectiveTransform(points.reshape(1, -1, 2).astype(np.float32), matrix).reshape(points.shape)
 
@@ -75,7 +75,7 @@ def _random_cut_out(rng: np.random.Generator, image: np.ndarray, radius: float) 
 
 
 def _random_object(
-    rng: np.random.Generator, reels: Sequence[Reel], motion: MotionSettings | ConfigDict, size: Sequence[int]
+    rng: np.random.Generator, reels: Sequence[SourceVideo], motion: MotionSettings | ConfigDict, size: Sequence[int]
 ) -> _Layer:
     """Returns a cut-out from a random frame of the `reels`, which moves about a random point of the view."""
     reel = reels[int(rng.integers(len(reels)))]
@@ -92,7 +92,7 @@ class Shot:
         self,
         rng: np.random.Generator,
         backdrop: Callable[[int], np.ndarray],
-        others: Sequence[Reel],
+        others: Sequence[SourceVideo],
         size: Sequence[int],
         motion: MotionSettings | ConfigDict,
         stride: int = 0,
@@ -133,7 +133,7 @@ class Shot:
         pixels = np.moveaxis(np.indices(self._size, np.float32)[::-1], 0, -1)
 
         def layer_flow(layer: _Layer) -> np.ndarray:
-            return transformed(pixels, np.linalg.inv(layer.pose(other)) @ layer.pose(time)) - pixels
+            return apply_homography(pixels, np.linalg.inv(layer.pose(other)) @ layer.pose(time)) - pixels
 
         flow = layer_flow(self._background)
         for layer in self._objects:
@@ -148,7 +148,7 @@ class Shot:
         return cv2.warpPerspective(layer.image(time), layer.pose(time) @ view, self._size[::-1], None, flags, border)
 
 
-def backdrop_of(reel: Reel, start: int, factor: float) -> Callable[[int], np.ndarray]:
+def background_frames(reel: SourceVideo, start: int, factor: float) -> Callable[[int], np.ndarray]:
     """Returns a function from a time after `start`, clamped to the video, to that frame scaled by `factor`."""
 
     def frame_at(time: int) -> np.ndarray:

@@ -58,7 +58,7 @@ class Evaluate(Hook):
         run.on_training_data = bool(evaluation.on_training_data)
         if run.on_training_data:
             run.scalars["eval/on_training_data"] = 1
-        if evaluation.cases and multihost.is_first():
+        if evaluation.cases and multihost.is_first_process():
             write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
 
         score = evaluation.scores[run.task.metric]
@@ -118,7 +118,7 @@ class FinalTest(Hook):
             return
         evaluation = _evaluate_and_log(run, self._evaluate, "test")
         log.info("Test: %s", describe_evaluation(evaluation))
-        if evaluation.cases and multihost.is_first():
+        if evaluation.cases and multihost.is_first_process():
             write_records(run.folder.path / "test_results.csv", evaluation.cases)
 
 

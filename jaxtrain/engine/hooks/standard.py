@@ -42,7 +42,7 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
         hooks.append(StopEarly(task, settings_from(EarlyStopSettings, config.early_stop, grace_steps=grace_steps)))
     if config.eval_every >= 0:
         hooks += _final_test_hooks(task)
-    if multihost.is_first():
+    if multihost.is_first_process():
         hooks += _reporting_hooks(task, config)
     return [*hooks, StopOnSignal()]
 

@@ -45,4 +45,4 @@ class Tally(Hook):
     def restore(self, state: Any) -> None:
         self._total = state["total"]
         # The saved state is the first process's, so the others would add its pending count again.
-        self._pending = state["pending"] if multihost.is_first() else 0
+        self._pending = state["pending"] if multihost.is_first_process() else 0

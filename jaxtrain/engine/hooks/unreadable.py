@@ -49,4 +49,4 @@ class CountUnreadable(Hook):
     def restore(self, state: Any) -> None:
         self._count = state["count"]
         # The saved state is the first process's, so the others would count its pending problems again.
-        self._pending = state["pending"] if multihost.is_first() else []
+        self._pending = state["pending"] if multihost.is_first_process() else []

@@ -139,7 +139,7 @@ def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     return optimizer
 
 
-def group_settings(settings: OptimizerSettings, name: str, parameter: Array) -> tuple[float, float]:
+def lr_scale_and_decay(settings: OptimizerSettings, name: str, parameter: Array) -> tuple[float, float]:
     """Returns a parameter's learning-rate scale and weight decay. Of the groups that match, the last by name wins."""
     lr_scale = 1.0
     weight_decay = settings.weight_decay if parameter.ndim > 1 or settings.decay_vectors else 0.0
@@ -154,7 +154,7 @@ def _partition_into_groups(settings: OptimizerSettings) -> optax.GradientTransfo
     """Runs one copy of the update rule for each distinct pair of a learning-rate scale and a weight decay."""
 
     def partition(params: Params) -> optax.GradientTransformation:
-        pairs = {name: group_settings(settings, name, parameter) for name, parameter in params.items()}
+        pairs = {name: lr_scale_and_decay(settings, name, parameter) for name, parameter in params.items()}
         labels = {pair: f"group{number}" for number, pair in enumerate(sorted(set(pairs.values())))}
         rules = {label: _update_rule(settings, *pair) for pair, label in labels.items()}
         return optax.partition(rules, {name: labels[pair] for name, pair in pairs.items()})

@@ -14,11 +14,11 @@ from jaxtrain.trees import Tree
 Value = TypeVar("Value")
 
 
-def is_first() -> bool:
+def is_first_process() -> bool:
     return jax.process_index() == 0
 
 
-def share(items: Sequence[Value]) -> Sequence[Value]:
+def local_share(items: Sequence[Value]) -> Sequence[Value]:
     """Returns this process's share of the items: every n-th of them, for n processes."""
     return items[jax.process_index() :: jax.process_count()]
 
@@ -43,7 +43,7 @@ def gather_in_order(local_pairs: Sequence[tuple[int, Any]]) -> list[Any]:
 def on_first(work: Callable[[], Value]) -> Value | None:
     """Runs `work` in the first process, while the others wait and get None. A `UsageError` is raised in all of them."""
     try:
-        result = work() if is_first() else None
+        result = work() if is_first_process() else None
     except UsageError as error:
         gather(str(error))
         raise

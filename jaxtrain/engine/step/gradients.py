@@ -12,7 +12,7 @@ from clu.metrics import Average
 from jax import Array, lax
 
 from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, PerExample, Sam
-from jaxtrain.nn.behaviour import normalising_by
+from jaxtrain.nn.behaviour import use_batch_norm_statistics
 from jaxtrain.trees import Variables, with_leaves
 
 # Takes the parameters to differentiate by, all variables, a batch and a context. Returns the gradients and the loss, in
@@ -134,7 +134,7 @@ def _with_sam(gradient: GradientFunction, sam: Sam | None) -> GradientFunction:
     def sam_gradient(params: Params, variables: Variables, batch: Batch, context: Context) -> tuple[Params, Loss]:
         first_gradients, loss = gradient(params, variables, batch, context)
         perturbed = optax.tree.add_scale(params, sam.radius, _unit_vector(sam.clip(first_gradients)))
-        with normalising_by("running") if sam.running_statistics else nullcontext():
+        with use_batch_norm_statistics("running") if sam.running_statistics else nullcontext():
             gradients, perturbed_loss = gradient(perturbed, variables, batch, context)
         # The second loss is not returned, so NaN gradients are what makes the step skip if it is not finite.
         finite = jnp.isfinite(perturbed_loss.value)

@@ -15,7 +15,7 @@ from jaxtrain.errors import require_choice
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
-def nvidia_generation() -> float:
+def cuda_compute_capability() -> float:
     """Returns an NVIDIA GPU's compute capability (7 is Volta and 8 Ampere), or 0 for any other device."""
     capability = getattr(jax.local_devices()[0], "compute_capability", "")
     return float(capability) if "." in capability else 0
@@ -26,9 +26,9 @@ def resolve_precision(precision: str) -> str:
     require_choice("precision", precision, ["auto", *_DTYPES])
     if precision != "auto":
         return precision
-    if jax.default_backend() == "tpu" or nvidia_generation() >= 8:
+    if jax.default_backend() == "tpu" or cuda_compute_capability() >= 8:
         return "bf16"
-    return "fp16" if nvidia_generation() >= 7 else "fp32"
+    return "fp16" if cuda_compute_capability() >= 7 else "fp32"
 
 
 def compute_dtype(precision: str) -> DTypeLike:

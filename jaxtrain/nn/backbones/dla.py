@@ -10,7 +10,7 @@ from jax import Array
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import Norm
-from jaxtrain.nn.resize import max_halved
+from jaxtrain.nn.resize import max_pool_2x2
 
 _Conv = partial(Conv, use_bias=False, kernel_init=TORCH_DEFAULT)
 
@@ -31,7 +31,7 @@ class Dla(nn.Module):
         x = relu(self._conv_norm("level1", x, self.widths[1], size=3, stride=2))
         outputs = []
         for level, (width, depth) in enumerate(zip(self.widths[2:], self.depths, strict=True), 2):
-            root_inputs = [max_halved(x)] if level > 2 else []
+            root_inputs = [max_pool_2x2(x)] if level > 2 else []
             x = self._tree(f"level{level}", x, width, depth, stride=2, root_inputs=root_inputs)
             outputs.append(x)
         return outputs
@@ -48,7 +48,7 @@ class Dla(nn.Module):
 
     def _tree(self, name: str, x: Array, width: int, depth: int, stride: int, root_inputs: list[Array]) -> Array:
         """Applies a tree of 2^depth residual blocks, whose last root also aggregates the `root_inputs`."""
-        shortcut = max_halved(x) if stride > 1 else x
+        shortcut = max_pool_2x2(x) if stride > 1 else x
         # A deeper tree's projection has no effect, but the original's checkpoints hold its weights.
         if x.shape[-1] != width and (depth == 1 or self.is_initializing()):
             shortcut = self._conv_norm(f"{name}.project", shortcut, width)

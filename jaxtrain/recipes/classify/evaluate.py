@@ -46,7 +46,7 @@ class Evaluator:
         """Returns the predictions, the targets and the mean loss of the whole split, gathered from all processes."""
         entries = range(len(self._images))
         # Processes take whole batches, so that batch statistics do not depend on the number of processes.
-        batch_starts = multihost.share(entries[:: self._batch_size])
+        batch_starts = multihost.local_share(entries[:: self._batch_size])
         local_entries = [entry for start in batch_starts for entry in entries[start : start + self._batch_size]]
         local_pairs: list[tuple] = []
         local_loss = 0.0

@@ -14,7 +14,7 @@ from jaxtrain.config.code import load_function
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss, PerExample
 from jaxtrain.nn.behaviour import evaluation_mode
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.classify.metrics import accuracy, to_predictions
 from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
 from jaxtrain.recipes.classify.model import ModelSettings, make_model, transform_outputs
@@ -80,7 +80,7 @@ def evaluation_losses(settings: LossSettings, outputs: Array, targets: Array) ->
 
 
 def classification_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
-    images = normalised(batch["image"])
+    images = imagenet_normalise(batch["image"])
     targets = soft_targets(settings, batch["target"], settings.smoothing)
     if settings.mix.enabled:
         images, targets = mix_batch(settings.mix, images, targets, context)

@@ -4,7 +4,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.recipes.classify.predict import prediction_cells
-from jaxtrain.reports.drawing import captioned, grid
+from jaxtrain.reports.drawing import add_caption, tile_grid
 
 _BLACK = (0, 0, 0)
 _RED = (210, 0, 0)
@@ -18,5 +18,5 @@ def draw_predictions(
     for image, prediction, target in zip(images, predicted, targets, strict=True):
         caption = " ".join(str(cell) for cell in prediction_cells(config, prediction))
         is_wrong = config.data.kind != "regression" and np.any(prediction != target)
-        tiles.append(captioned(image, caption, _RED if is_wrong else _BLACK))
-    return grid(tiles, columns=10)
+        tiles.append(add_caption(image, caption, _RED if is_wrong else _BLACK))
+    return tile_grid(tiles, columns=10)

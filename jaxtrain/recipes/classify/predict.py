@@ -13,12 +13,12 @@ from ml_collections import ConfigDict
 from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode
-from jaxtrain.data.ragged import filled
-from jaxtrain.data.tables import as_written, read_table, write_table
-from jaxtrain.engine.task import Program, Request, pixels
-from jaxtrain.errors import UsageError, some
-from jaxtrain.nn.behaviour import normalising_by
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.data.ragged import pad_batch
+from jaxtrain.data.tables import read_table, unescape_cell, write_table
+from jaxtrain.engine.task import Program, Request, uint8_spec
+from jaxtrain.errors import UsageError, join_first_few
+from jaxtrain.nn.behaviour import use_batch_norm_statistics
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.classify.metrics import to_predictions
 from jaxtrain.recipes.classify.model import ModelSettings, make_model, transform_outputs
 from jaxtrain.trees import Variables
@@ -28,8 +28,8 @@ PREDICTIONS_FILE = "predictions.csv"
 
 def _forward(settings: ModelSettings, batch_statistics: bool, variables: Variables, images: Array) -> Array:
     """Returns the outputs (B, K) for RGB uint8 images (B, H, W, 3), in inference mode."""
-    with normalising_by("batch") if batch_statistics else nullcontext():
-        outputs, _ = make_model(settings).apply(variables, normalised(images))
+    with use_batch_norm_statistics("batch") if batch_statistics else nullcontext():
+        outputs, _ = make_model(settings).apply(variables, imagenet_normalise(images))
     return transform_outputs(outputs, settings.test_outputs, "model.test_outputs")
 
 
@@ -44,7 +44,7 @@ class Predictor:
     def __call__(self, variables: Variables, images: np.ndarray) -> np.ndarray:
         """Returns the outputs (B, K) for at most `test.batch_size` RGB uint8 images (B, H, W, 3)."""
         # Padding saves a compilation for a short batch, but would distort the batch's statistics.
-        batch = images if self._batch_statistics else filled(images, self._batch_size)
+        batch = images if self._batch_statistics else pad_batch(images, self._batch_size)
         return np.asarray(self._forward(variables, batch))[: len(images)]
 
 
@@ -84,17 +84,17 @@ def read_predictions(config: ConfigDict, path: Path, names: Sequence[str]) -> np
         path = path / PREDICTIONS_FILE
     known_names = set(names)
     labels = {}
-    for where, (name, *cells) in read_table(path, lambda name: as_written(name) in known_names):
-        if as_written(name) in labels:
+    for where, (name, *cells) in read_table(path, lambda name: unescape_cell(name) in known_names):
+        if unescape_cell(name) in labels:
             raise UsageError(f"{where}: {name!r} has an earlier row too.")
-        labels[as_written(name)] = Label(where, [as_written(cell) for cell in cells])
+        labels[unescape_cell(name)] = Label(where, [unescape_cell(cell) for cell in cells])
     if missing := [name for name in names if name not in labels]:
-        raise UsageError(f"{path} has no row for {some(missing)}.")
+        raise UsageError(f"{path} has no row for {join_first_few(missing)}.")
     classes = [_class_text(config, index) for index in range(len(config.data.classes))]
     return encode(config.data.kind, [labels[name] for name in names], [], classes)
 
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     forward = partial(_forward, ModelSettings.from_config(config), config.test.batch_statistics, variables)
-    images = pixels(config.export.batch_size, config.data.size, config.data.size, 3)
+    images = uint8_spec(config.export.batch_size, config.data.size, config.data.size, 3)
     return {"outputs": Program(forward, (images,))}

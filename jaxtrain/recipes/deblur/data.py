@@ -11,7 +11,7 @@ from jaxtrain.data.images import read_frame
 from jaxtrain.data.loader import Batching
 from jaxtrain.data.motion.clips import Clip, TrainingClips, random_shot
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
-from jaxtrain.data.motion.reels import Reel, list_reels
+from jaxtrain.data.motion.reels import SourceVideo, list_source_videos
 
 
 class RecurrentClips(TrainingClips):
@@ -52,7 +52,7 @@ def list_held_out_videos(config: ConfigDict) -> list[HeldOutVideo]:
             HeldOutVideo(video.name, [file.stem for file in video.sharp], partial(_read_paired_video, video))
             for video in paired_videos
         ]
-    render = partial(_render_clip, data, list_reels(data, data.split), config.test.size, config.test.frames)
+    render = partial(_render_clip, data, list_source_videos(data, data.split), config.test.size, config.test.frames)
     stems = [f"{time:05d}" for time in range(config.test.frames)]
     return [HeldOutVideo(f"clip{index:03d}", stems, partial(render, index)) for index in range(config.test.clips)]
 
@@ -63,7 +63,7 @@ def _read_paired_video(video: BlurPair) -> Iterator[Clip]:
 
 
 def _render_clip(
-    data: ConfigDict, reels: Sequence[Reel], size: Sequence[int], length: int, index: int
+    data: ConfigDict, reels: Sequence[SourceVideo], size: Sequence[int], length: int, index: int
 ) -> Iterator[Clip]:
     """Renders a synthetic held-out clip. Its index is its seed, so every evaluation sees the same one."""
     rng = np.random.default_rng(index)

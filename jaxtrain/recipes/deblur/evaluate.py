@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.ahead import alongside
+from jaxtrain.data.ahead import zip_with_inputs
 from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
 from jaxtrain.engine.means import mean_scores
@@ -34,7 +34,7 @@ class Evaluator:
         def restore(pairs: Iterable[Clip]) -> Iterator[np.ndarray]:
             return self._restorer(variables, (pair.blurry for pair in pairs))
 
-        return self._evaluate(lambda video: alongside(restore, video.read_pairs()))
+        return self._evaluate(lambda video: zip_with_inputs(restore, video.read_pairs()))
 
     def score_folder(self, folder: Path) -> Evaluation:
         return self._evaluate(partial(_read_saved_outputs, folder))
@@ -42,7 +42,7 @@ class Evaluator:
     def _evaluate(self, get_outputs: Callable[[HeldOutVideo], _Outputs]) -> Evaluation:
         local_scores = []
         pictures: Pictures = {}
-        for position, video in multihost.share(list(enumerate(self._videos))):
+        for position, video in multihost.local_share(list(enumerate(self._videos))):
             frame_scores = []
             for output, pair in get_outputs(video):
                 frame_scores.append(score_frame(output, pair))

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
+from jaxtrain.nn.liteflownet import FlowNetSettings, LiteFlowNet
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.deblur.network import PVDNet
 from jaxtrain.recipes.deblur.pixel_volume import CANDIDATES, pixel_volume, to_grey
@@ -27,12 +27,14 @@ class ModelSettings:
     differences: bool
     aligned: bool
     start_neutral: bool
-    flow_shape: Shape
+    flow_shape: FlowNetSettings
     precision: str
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        return settings_from(cls, config.model, flow_shape=Shape(**config.flow.model), precision=config.precision)
+        return settings_from(
+            cls, config.model, flow_shape=FlowNetSettings(**config.flow.model), precision=config.precision
+        )
 
 
 def _build_network(model: ModelSettings) -> PVDNet:

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import Conv, TransposedConv
-from jaxtrain.nn.resize import padded_to_multiple
+from jaxtrain.nn.resize import pad_to_multiple
 from jaxtrain.recipes.deblur.pixel_volume import to_grey
 
 _Conv = partial(Conv, bias_init=nn.initializers.zeros)
@@ -43,8 +43,8 @@ class PVDNet(nn.Module):
         if self.aligned:
             cues = [_neighbour_cues(current, previous), _neighbour_cues(current, following)]
             frames = jnp.concatenate([frames, *cues], -1)
-        volume = padded_to_multiple(volume.astype(self.dtype), _STRIDE)
-        frames = padded_to_multiple(frames.astype(self.dtype), _STRIDE)
+        volume = pad_to_multiple(volume.astype(self.dtype), _STRIDE)
+        frames = pad_to_multiple(frames.astype(self.dtype), _STRIDE)
         features = self._encode_and_decode(volume, frames)
 
         # An aligned network has two more output channels, which are the blending weights of the two neighbours.

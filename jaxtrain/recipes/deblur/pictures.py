@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.deblur.predict import Restorer
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 MAX_SHOWN = 6
@@ -15,7 +15,7 @@ MAX_SHOWN = 6
 def draw_rows(rows: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Returns one picture of rows of uint8 frames (H, W, 3), scaled only if they are very small or very large."""
     frame_height = len(rows[0][0])
-    return sheet(rows, int(np.clip(frame_height, 128, 720)))
+    return tile_rows(rows, int(np.clip(frame_height, 128, 720)))
 
 
 def draw_batch(restorer: Restorer, variables: Variables, batch: Batch) -> Pictures:

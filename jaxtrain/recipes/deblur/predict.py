@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
-from jaxtrain.engine.task import Program, Request, floats, pixels
+from jaxtrain.data.footage import Footage, frame_writer_paths, open_footage, open_frame_writer
+from jaxtrain.engine.task import Program, Request, float32_spec, uint8_spec
 from jaxtrain.recipes.deblur.data import list_held_out_videos
 from jaxtrain.recipes.deblur.model import ModelSettings, restore_frame, to_uint8
 from jaxtrain.recipes.deblur.pixel_volume import to_grey
@@ -43,17 +43,17 @@ def predict(config: ConfigDict, restorer: Restorer, variables: Variables, reques
         request.destination.refuse_inside(config.data.root)
         footage_by_name = _open_held_out_footage(config)
 
-    output_files = [file for name, footage in footage_by_name.items() for file in files_saved_like(footage, name)]
+    output_files = [file for name, footage in footage_by_name.items() for file in frame_writer_paths(footage, name)]
     request.destination.require_free(output_files)
     for name, footage in footage_by_name.items():
-        with saved_like(footage, request.output / name) as save:
+        with open_frame_writer(footage, request.output / name) as save:
             for frame in restorer(variables, footage.watched()):
                 save(frame)
 
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
-    window = pixels(3, *config.export.size, 3)
-    last_output = floats(*config.export.size)
+    window = uint8_spec(3, *config.export.size, 3)
+    last_output = float32_spec(*config.export.size)
     has_last_output = jax.ShapeDtypeStruct((), bool)
     step = partial(_step, ModelSettings.from_config(config), variables)
     return {"step": Program(step, (window, last_output, has_last_output))}

@@ -14,7 +14,7 @@ from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
-from jaxtrain.nn.liteflownet import check_shape
+from jaxtrain.nn.liteflownet import check_flow_net_settings
 from jaxtrain.recipes.deblur.data import RecurrentClips
 from jaxtrain.recipes.deblur.evaluate import Evaluator
 from jaxtrain.recipes.deblur.losses import CRITERIA, carry_shapes, frame_loss
@@ -71,7 +71,7 @@ def _flow_overrides(config: ConfigDict) -> dict[str, Any]:
 
 def _check_config(config: ConfigDict) -> None:
     check_blur(config)
-    check_shape(config, "flow.model")
+    check_flow_net_settings(config, "flow.model")
     require_size_setting(config, "test.size")
     require_bounds(config, _BOUNDS)
     require_choice("loss.name", config.loss.name, CRITERIA)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtrain.nn import layers
 from jaxtrain.nn.activations import silu
 from jaxtrain.nn.norms import Norm
-from jaxtrain.nn.resize import max_halved
+from jaxtrain.nn.resize import max_pool_2x2
 
 Conv = partial(layers.Conv, kernel_init=layers.TORCH_DEFAULT)
 
@@ -60,7 +60,7 @@ class Blocks(NamedTuple):
         """Halves the resolution by a max pool and by a strided convolution, and concatenates the two branches."""
         strided = self.conv(f"{name}.cv2.0", x, branch_features)
         strided = self.conv(f"{name}.cv2.1", strided, branch_features, size=3, stride=2)
-        pooled = self.conv(f"{name}.cv1", max_halved(x), branch_features)
+        pooled = self.conv(f"{name}.cv1", max_pool_2x2(x), branch_features)
         return concat_channels(pooled, strided)
 
     def backbone_elan(self, name: str, x: Array, features: int, hidden: int, depth: int) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.nn.extremes import larger, smaller
+from jaxtrain.nn.extremes import select_maximum, select_minimum
 
 STRIDES = (8, 16, 32)
 _MAX_LOG_SIZE = 20  # Keeps areas finite, and with them the gradients of anchors that the loss masks out.
@@ -36,7 +36,7 @@ def make_anchors(image_size: Sequence[int]) -> Anchors:
 def decode_boxes(offsets: Array, anchors: Anchors) -> Array:
     """Converts the network's offsets (..., M, 4) to boxes (..., M, 4)."""
     centres = anchors.points + offsets[..., :2] * anchors.strides
-    half_sizes = jnp.exp(smaller(offsets[..., 2:], _MAX_LOG_SIZE)) * anchors.strides / 2
+    half_sizes = jnp.exp(select_minimum(offsets[..., 2:], _MAX_LOG_SIZE)) * anchors.strides / 2
     return jnp.concatenate([centres - half_sizes, centres + half_sizes], axis=-1)
 
 
@@ -49,18 +49,18 @@ def iou(a: Array, b: Array) -> Array:
 def generalised_iou(a: Array, b: Array) -> Array:
     """Returns the GIoU (Rezatofighi et al., 2019) of two arrays of boxes that broadcast together."""
     intersection, union = _intersection_and_union(a, b)
-    hull_width = larger(a[..., 2], b[..., 2]) - smaller(a[..., 0], b[..., 0])
-    hull_height = larger(a[..., 3], b[..., 3]) - smaller(a[..., 1], b[..., 1])
-    hull = larger(hull_width * hull_height, _EPSILON)
+    hull_width = select_maximum(a[..., 2], b[..., 2]) - select_minimum(a[..., 0], b[..., 0])
+    hull_height = select_maximum(a[..., 3], b[..., 3]) - select_minimum(a[..., 1], b[..., 1])
+    hull = select_maximum(hull_width * hull_height, _EPSILON)
     return intersection / union - (hull - union) / hull
 
 
 def _intersection_and_union(a: Array, b: Array) -> tuple[Array, Array]:
     # Width and height are computed apart because a last axis of length two does not vectorise.
-    width = smaller(a[..., 2], b[..., 2]) - larger(a[..., 0], b[..., 0])
-    height = smaller(a[..., 3], b[..., 3]) - larger(a[..., 1], b[..., 1])
-    intersection = larger(width, 0) * larger(height, 0)
-    return intersection, larger(_area(a) + _area(b) - intersection, _EPSILON)
+    width = select_minimum(a[..., 2], b[..., 2]) - select_maximum(a[..., 0], b[..., 0])
+    height = select_minimum(a[..., 3], b[..., 3]) - select_maximum(a[..., 1], b[..., 1])
+    intersection = select_maximum(width, 0) * select_maximum(height, 0)
+    return intersection, select_maximum(_area(a) + _area(b) - intersection, _EPSILON)
 
 
 def _area(boxes: Array) -> Array:

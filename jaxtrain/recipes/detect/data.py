@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
-from jaxtrain.data.boxes.records import Annotated
+from jaxtrain.data.boxes.records import AnnotatedImage
 from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.loader import Batching
 from jaxtrain.errors import UsageError
@@ -38,7 +38,7 @@ def training_categories(data: ConfigDict) -> dict[int, str]:
     return categories
 
 
-def _trainable_mask(record: Annotated) -> np.ndarray:
+def _trainable_mask(record: AnnotatedImage) -> np.ndarray:
     """Returns whether each box can be trained on, as far as the labels tell without reading the image."""
     min_side = 0 if record.relative else 1
     is_trainable = []

@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.boxes.listing import list_split, shares_images, with_class_indices
+from jaxtrain.data.boxes.listing import list_split, overlaps_training_split, with_class_indices
 from jaxtrain.data.boxes.precision import pycocotools
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation
@@ -31,11 +31,11 @@ class Evaluator:
         if all(box.ignored for record in records for box in record.boxes):
             raise NothingToScore(f"The split {data.split!r} of {data.root} has no boxes.")
         self._records = [record.with_size() for record in records]
-        self._on_training_data = data.trained_on and shares_images(data, records)
+        self._on_training_data = data.trained_on and overlaps_training_split(data, records)
         pycocotools("coco")  # Importing it now reports a missing extra before training starts.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        local_indices = multihost.share(range(len(self._records)))
+        local_indices = multihost.local_share(range(len(self._records)))
         local_images = ((index, self._records[index].read()) for index in local_indices)
         local_rows = [(index, detected.to_rows()) for index, detected in self._detector(variables, local_images)]
         detections = [Detections.from_rows(rows) for rows in multihost.gather_in_order(local_rows)]

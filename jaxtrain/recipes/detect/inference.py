@@ -13,10 +13,10 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ahead import ahead
-from jaxtrain.data.boxes.records import rectangles
-from jaxtrain.data.ragged import batches_by, filled
-from jaxtrain.engine.task import Program, pixels
+from jaxtrain.data.ahead import prefetch
+from jaxtrain.data.boxes.records import corners_to_xywh
+from jaxtrain.data.ragged import batches_by, pad_batch
+from jaxtrain.engine.task import Program, uint8_spec
 from jaxtrain.recipes.detect.augment import pad_image, resize_long_side
 from jaxtrain.recipes.detect.boxes import STRIDES, Anchors, decode_boxes, make_anchors
 from jaxtrain.recipes.detect.model import FreeYolo, Outputs, make_model
@@ -83,7 +83,7 @@ def non_max_suppression(candidates: Detections, score_threshold: float, iou_thre
     for label in np.unique(candidates.labels):
         indices = np.flatnonzero(candidates.labels == label)
         boxes, scores, _ = candidates.select(indices)
-        survivors = cv2.dnn.NMSBoxes(rectangles(boxes).tolist(), scores.tolist(), 0, iou_threshold)
+        survivors = cv2.dnn.NMSBoxes(corners_to_xywh(boxes).tolist(), scores.tolist(), 0, iou_threshold)
         kept += [indices[survivor] for survivor in survivors]
     kept.sort(key=lambda index: -candidates.scores[index])
     return candidates.select(np.array(kept, int))
@@ -127,8 +127,8 @@ class Detector:
         variables = jax.device_put(variables)
         batch_size = self._settings.batch_size
         inputs = (self._preprocess(key, image) for key, image in images)
-        for batch in ahead(batches_by(inputs, lambda item: item.image.shape, batch_size)):
-            stacked = filled(np.stack([item.image for item in batch]), batch_size)
+        for batch in prefetch(batches_by(inputs, lambda item: item.image.shape, batch_size)):
+            stacked = pad_batch(np.stack([item.image for item in batch]), batch_size)
             candidates = jax.device_get(self._predict(variables, stacked))
             for index, item in enumerate(batch):
                 yield item.key, self._postprocess(candidates.select(index), item.original_size)
@@ -152,5 +152,5 @@ def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Progr
     def candidates(images: Array) -> dict[str, Array]:
         return _predict_candidates(model, settings.per_level, variables, images)._asdict()
 
-    images = pixels(config.export.batch_size, settings.size, settings.size, 3)
+    images = uint8_spec(config.export.batch_size, settings.size, settings.size, 3)
     return {"candidates": Program(candidates, (images,))}

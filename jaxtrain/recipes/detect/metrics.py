@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.boxes.precision import average_precision, pycocotools
-from jaxtrain.data.boxes.records import Annotated, rectangles
+from jaxtrain.data.boxes.records import AnnotatedImage, corners_to_xywh
 from jaxtrain.recipes.detect.inference import Detections
 
 VOC_METRIC = "VOC_AP"
 _VOC_MIN_IOU = 0.5
 
 
-def coco_scores(records: Sequence[Annotated], detections: Sequence[Detections], class_count: int) -> tuple[dict, list]:
+def coco_scores(
+    records: Sequence[AnnotatedImage], detections: Sequence[Detections], class_count: int
+) -> tuple[dict, list]:
     """Returns those of COCO's scores for which there are objects, and each class's AP or None."""
     annotations, results = [], []
     for image_id, (record, detected) in enumerate(zip(records, detections, strict=True)):
@@ -22,7 +24,7 @@ def coco_scores(records: Sequence[Annotated], detections: Sequence[Detections], 
     return average_precision(len(records), class_count, annotations, results)
 
 
-def _coco_annotations(image_id: int, record: Annotated) -> list[dict[str, Any]]:
+def _coco_annotations(image_id: int, record: AnnotatedImage) -> list[dict[str, Any]]:
     return [
         {
             "image_id": image_id,
@@ -31,19 +33,19 @@ def _coco_annotations(image_id: int, record: Annotated) -> list[dict[str, Any]]:
             "area": bbox[2] * bbox[3] if box.area is None else box.area,
             "iscrowd": box.ignored,
         }
-        for box, bbox in zip(record.boxes, rectangles(record.corners()).tolist(), strict=True)
+        for box, bbox in zip(record.boxes, corners_to_xywh(record.corners()).tolist(), strict=True)
     ]
 
 
 def _coco_results(image_id: int, detections: Detections) -> list[dict[str, Any]]:
-    bboxes = rectangles(detections.boxes).tolist()
+    bboxes = corners_to_xywh(detections.boxes).tolist()
     return [
         {"image_id": image_id, "category_id": label, "bbox": bbox, "area": bbox[2] * bbox[3], "score": score}
         for bbox, score, label in zip(bboxes, detections.scores.tolist(), detections.labels.tolist(), strict=True)
     ]
 
 
-def voc_average_precision(records: Sequence[Annotated], detections: Sequence[Detections]) -> float:
+def voc_average_precision(records: Sequence[AnnotatedImage], detections: Sequence[Detections]) -> float:
     """Returns VOC 2007's mAP: the interpolated precision at 11 recalls and an IoU of 0.5, averaged over classes."""
     matches = [_voc_matches(record, detected) for record, detected in zip(records, detections, strict=True)]
     scores, labels, is_true_positive = np.concatenate(matches).T
@@ -61,13 +63,13 @@ def voc_average_precision(records: Sequence[Annotated], detections: Sequence[Det
     return float(np.mean(interpolated))
 
 
-def _voc_matches(record: Annotated, detections: Detections) -> np.ndarray:
+def _voc_matches(record: AnnotatedImage, detections: Detections) -> np.ndarray:
     """Returns rows (N, 3) of score, label and 1 for a true positive. Detections of difficult objects are left out."""
     detections = detections.select(np.argsort(-detections.scores, kind="stable"))
     ious = np.zeros((len(detections.boxes), 1))
     if record.boxes and len(detections.boxes):
         is_crowd = [0] * len(record.boxes)
-        ious = pycocotools("mask").iou(rectangles(detections.boxes), rectangles(record.corners()), is_crowd)
+        ious = pycocotools("mask").iou(corners_to_xywh(detections.boxes), corners_to_xywh(record.corners()), is_crowd)
         ious *= detections.labels[:, None] == [box.category for box in record.boxes]
 
     rows = []

@@ -15,7 +15,7 @@ from jaxtrain.nn.backbones.shufflenet_v2 import ShuffleNetV2
 from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.layers import TORCH_DEFAULT
 from jaxtrain.nn.norms import BatchNorm
-from jaxtrain.nn.resize import doubled, max_halved
+from jaxtrain.nn.resize import max_pool_2x2, upsample_2x
 from jaxtrain.recipes.detect.blocks import Blocks, Conv, concat_channels, linear_sppf
 from jaxtrain.trees import Variables, named_leaves
 from jaxtrain.weights.files import read_pretrained
@@ -114,7 +114,7 @@ def _tiny_backbone(blocks: Blocks, images: Array, architecture: _Architecture) -
     maps = []
     for layer, factor in ((2, 2), (3, 4), (4, 8), (5, 16)):
         if layer > 2:
-            x = max_halved(x)
+            x = max_pool_2x2(x)
         x = blocks.backbone_elan(f"backbone.layer_{layer}.1", x, factor * stem_width, x.shape[-1] // 2, depth=1)
         maps.append(x)
     return maps[1:]
@@ -149,12 +149,12 @@ def _path_aggregation_fpn(blocks: Blocks, c3: Array, c4: Array, c5: Array, archi
         if architecture.is_large:
             return blocks.downsample(name, x, x.shape[-1])
         if blocks.separable:
-            return blocks.conv(f"{name}.1", max_halved(x), 2 * x.shape[-1])
+            return blocks.conv(f"{name}.1", max_pool_2x2(x), 2 * x.shape[-1])
         return blocks.conv(name, x, 2 * x.shape[-1], size=3, stride=2)
 
-    upsampled = doubled(blocks.conv("fpn.cv1", c5, 2 * width))
+    upsampled = upsample_2x(blocks.conv("fpn.cv1", c5, 2 * width))
     top_down = fuse("fpn.head_elan_1", upsampled, blocks.conv("fpn.cv2", c4, 2 * width), 2 * width)
-    upsampled = doubled(blocks.conv("fpn.cv3", top_down, width))
+    upsampled = upsample_2x(blocks.conv("fpn.cv3", top_down, width))
     p3 = fuse("fpn.head_elan_2", upsampled, blocks.conv("fpn.cv4", c3, width), width)
     p4 = fuse("fpn.head_elan_3", downsample("fpn.mp1", p3), top_down, 2 * width)
     p5 = fuse("fpn.head_elan_4", downsample("fpn.mp2", p4), c5, 4 * width)

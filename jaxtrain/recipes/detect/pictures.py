@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.detect.augment import pad_image, resize_long_side
 from jaxtrain.recipes.detect.inference import Detections
-from jaxtrain.reports.drawing import grid, with_boxes
+from jaxtrain.reports.drawing import draw_boxes, tile_grid
 
 MAX_PICTURES = 12
 _CELL_SIDE = 320
@@ -20,7 +20,7 @@ def draw_detections(config: ConfigDict, image: np.ndarray, detections: Detection
     """Returns the image with the detections that score at least `test.shown_from`."""
     boxes, scores, labels = detections.select(detections.scores >= config.test.shown_from)
     captions = [f"{config.data.classes[label]} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
-    return with_boxes(image, boxes, labels, captions)
+    return draw_boxes(image, boxes, labels, captions)
 
 
 def draw_contact_sheet(
@@ -32,7 +32,7 @@ def draw_contact_sheet(
         scaled = detected._replace(boxes=detected.boxes * _CELL_SIDE / max(image.shape[:2]))
         thumbnail = draw_detections(config, resize_long_side(image, _CELL_SIDE), scaled)
         cells.append(pad_image(thumbnail, _CELL_SIDE, _CELL_SIDE))
-    return grid(cells, _COLUMNS)
+    return tile_grid(cells, _COLUMNS)
 
 
 def draw_training_batch(config: ConfigDict, batch: Batch) -> Pictures:
@@ -43,5 +43,5 @@ def draw_training_batch(config: ConfigDict, batch: Batch) -> Pictures:
         is_valid = labels >= 0
         scaled_boxes = boxes[is_valid] * side / len(image)
         captions = [config.data.classes[label] for label in labels[is_valid]]
-        cells.append(with_boxes(cv2.resize(image, (side, side)), scaled_boxes, labels[is_valid], captions))
-    return {"batch": grid(cells, _COLUMNS)}
+        cells.append(draw_boxes(cv2.resize(image, (side, side)), scaled_boxes, labels[is_valid], captions))
+    return {"batch": tile_grid(cells, _COLUMNS)}

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.boxes.listing import image_ids, list_split
-from jaxtrain.data.boxes.records import Annotated
+from jaxtrain.data.boxes.records import AnnotatedImage
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.task import Request
@@ -52,7 +52,7 @@ def _predict_split(config: ConfigDict, variables: Variables, output: Path) -> It
 
 
 def _predict_images(
-    config: ConfigDict, variables: Variables, records: list[Annotated], output: Path
+    config: ConfigDict, variables: Variables, records: list[AnnotatedImage], output: Path
 ) -> Iterator[dict[str, Any]]:
     """Yields the results for the user's images, each with its `file_name`, and draws all of them."""
     for index, detections in _detect_in_order(config, variables, records):
@@ -75,7 +75,7 @@ def _predict_video(
             yield from to_coco_results(config.data, number, detections)
 
 
-def _list_input_images(source: Path, destination: Path) -> list[Annotated]:
+def _list_input_images(source: Path, destination: Path) -> list[AnnotatedImage]:
     """Lists an image or a folder of them, except for the pictures of an earlier prediction into `destination`."""
     folder = source if source.is_dir() else source.parent
     files = list_pictures(source) if source.is_dir() else [source]
@@ -85,20 +85,20 @@ def _list_input_images(source: Path, destination: Path) -> list[Annotated]:
         raise UsageError(f"{source} holds no images ({suffixes}) outside {destination / 'pictures'}.")
     ids = image_ids([file.stem for file in files])
     return [
-        Annotated(image_id, file.relative_to(folder).as_posix(), file, boxes=[])
+        AnnotatedImage(image_id, file.relative_to(folder).as_posix(), file, boxes=[])
         for image_id, file in zip(ids, files, strict=True)
     ]
 
 
 def _detect_in_order(
-    config: ConfigDict, variables: Variables, records: list[Annotated]
+    config: ConfigDict, variables: Variables, records: list[AnnotatedImage]
 ) -> list[tuple[int, Detections]]:
     """Returns the index and the detections of each readable image."""
     detected = Detector(config)(variables, _read_images(records))
     return sorted(tqdm(detected, total=len(records), unit="image", disable=None), key=lambda pair: pair[0])
 
 
-def _read_images(records: list[Annotated]) -> Iterator[tuple[int, np.ndarray]]:
+def _read_images(records: list[AnnotatedImage]) -> Iterator[tuple[int, np.ndarray]]:
     """Yields each image with its index. Unreadable ones are skipped with a warning, unless none can be read."""
     failure_count = 0
     for index, record in enumerate(records):

@@ -5,9 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import with_whole_numbers
+from jaxtrain.config.loading import with_int_lists
 from jaxtrain.config.validation import require_bounds
-from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
+from jaxtrain.data.boxes.classes import category_ids_for, check_class_ids
 from jaxtrain.data.boxes.listing import FORMATS
 from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.hooks.tally import Tally
@@ -61,7 +61,7 @@ _BOUNDS = {
 @metric_may_name_split("test.metric")
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    config = with_whole_numbers(config, "augment.sizes", "data.class_ids")
+    config = with_int_lists(config, "augment.sizes", "data.class_ids")
     _check_config(config)
     model = make_model(config)
     loss = partial(detection_loss, model, LossSettings.from_config(config))
@@ -71,7 +71,7 @@ def make_task(config: ConfigDict) -> Task:
     return Task(
         from_data={
             "data.classes": lambda: list(categories().values()),
-            "data.class_ids": lambda: ids_of(config.data.classes, categories()),
+            "data.class_ids": lambda: category_ids_for(config.data.classes, categories()),
         },
         init=partial(init_variables, model),
         pretrained=partial(load_pretrained_backbone, config.model.pretrained),
@@ -104,4 +104,4 @@ def _check_config(config: ConfigDict) -> None:
             raise UsageError(f"{key} must be in multiples of {stride} up to {_MAX_SIDE}, not {config[key]}.")
     if len(config.augment.hsv) != 3:
         raise UsageError(f"augment.hsv must be three numbers, not {config.augment.hsv}.")
-    require_as_many_ids(config.data)
+    check_class_ids(config.data)

@@ -14,9 +14,9 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.flow_files import read_flo
 from jaxtrain.data.images import list_folders, read_frame, require_one_size
-from jaxtrain.data.motion.clips import TrainingClips, cropped, random_shot, rendered
+from jaxtrain.data.motion.clips import TrainingClips, random_shot, read_cropped_clip, render_clip
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
-from jaxtrain.data.motion.reels import Reel, Starts, data_folder, list_reels, reel_of
+from jaxtrain.data.motion.reels import ClipStarts, SourceVideo, data_folder, list_source_videos, source_video_from_files
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.flow.model import is_student
 
@@ -33,7 +33,7 @@ class TeacherSource:
         self._gap = data.gap
         self._size = (data.crop, data.crop)
         self._reels = _list_sharp_reels(data, "train")
-        self._starts = Starts([reel.length for reel in self._reels])
+        self._starts = ClipStarts([reel.length for reel in self._reels])
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -88,16 +88,16 @@ def read_flow_for_frames(path: Path, frames: np.ndarray) -> np.ndarray:
     return flow
 
 
-def _list_sharp_reels(data: ConfigDict, split: str) -> list[Reel]:
+def _list_sharp_reels(data: ConfigDict, split: str) -> list[SourceVideo]:
     """Returns the sharp halves of paired videos or, without those, the split's photographs and videos."""
     if videos := list_pairs(data, split):
-        return [reel_of(video.name, video.sharp, data.max_side) for video in videos]
-    return list_reels(data, split)
+        return [source_video_from_files(video.name, video.sharp, data.max_side) for video in videos]
+    return list_source_videos(data, split)
 
 
 def _list_video_pairs(data: ConfigDict, videos: Sequence[BlurPair], limit: int) -> list[HeldOutPair]:
     """Returns centre crops of up to `limit` pairs, evenly spaced over the videos. A limit of 0 takes all."""
-    starts = Starts([max(0, len(video.sharp) - data.gap) for video in videos])
+    starts = ClipStarts([max(0, len(video.sharp) - data.gap) for video in videos])
     if not starts:
         raise NothingToScore(f"No video in data.split={data.split} has two frames data.gap={data.gap} apart.")
     count = min(limit or len(starts), len(starts))
@@ -112,7 +112,7 @@ def _list_video_pairs(data: ConfigDict, videos: Sequence[BlurPair], limit: int) 
 
 
 def _read_centre_crop(video: BlurPair, times: tuple[int, int], side: int) -> Sample:
-    return cropped(video, times, side, np.full(2, 0.5))._asdict()
+    return read_cropped_clip(video, times, side, np.full(2, 0.5))._asdict()
 
 
 def _list_synthetic_pairs(data: ConfigDict, size: Sequence[int], count: int) -> list[HeldOutPair]:
@@ -121,13 +121,13 @@ def _list_synthetic_pairs(data: ConfigDict, size: Sequence[int], count: int) -> 
     return [HeldOutPair(f"{index:05d}", partial(_render_pair, data, size, reels, index)) for index in range(count)]
 
 
-def _render_pair(data: ConfigDict, size: Sequence[int], reels: Sequence[Reel], index: int) -> Sample:
+def _render_pair(data: ConfigDict, size: Sequence[int], reels: Sequence[SourceVideo], index: int) -> Sample:
     """Renders a synthetic held-out pair. Its index is its seed, so every evaluation sees the same one."""
     rng = np.random.default_rng(index)
     reel_index = index % len(reels)
     start = int(rng.integers(reels[reel_index].length))
     shot = random_shot(rng, data, reels, (reel_index, start), size, still=True)
-    clip = rendered(shot, (data.gap, 0), rng, data.blur)
+    clip = render_clip(shot, (data.gap, 0), rng, data.blur)
     return {"blurry": clip.blurry, "sharp": clip.sharp, "flow": shot.flow(data.gap, 0)}
 
 

@@ -53,7 +53,7 @@ class Evaluator:
     def _evaluate(self, get_flows: Callable[[HeldOutPair, Sample], _Flows]) -> Evaluation:
         local_scores = []
         picture_rows: list[list[np.ndarray]] = []
-        for position, pair in multihost.share(list(enumerate(self._pairs))):
+        for position, pair in multihost.local_share(list(enumerate(self._pairs))):
             sample = pair.read()
             flows = get_flows(pair, sample)
             zero_flow = np.zeros_like(next(iter(flows.values())))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.liteflownet import LiteFlowNet
-from jaxtrain.nn.resize import padded_to_multiple
+from jaxtrain.nn.resize import pad_to_multiple
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.model import PAIRINGS, ModelSettings, build_network, estimate_flows
 from jaxtrain.trees import Variables
@@ -30,7 +30,7 @@ def supervised_loss(model: ModelSettings, variables: Variables, batch: Batch, co
     """Returns the multi-scale end-point error, in full-size pixels. Each coarser level has half the weight."""
     frames = jnp.unstack(batch["sharp"] / 255, axis=1)
     flow_pyramid: Any = build_network(model).apply(variables, frames, [(0, 1)], method=LiteFlowNet.by_level)
-    true_flow = padded_to_multiple(batch["flow"], model.shape.multiple)
+    true_flow = pad_to_multiple(batch["flow"], model.shape.multiple)
     errors = {}
     for level, flow in enumerate(flow_pyramid, model.shape.finest):
         stride = 2 ** (level - 1)

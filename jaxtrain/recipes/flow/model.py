@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Batch
-from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
+from jaxtrain.nn.liteflownet import FlowNetSettings, LiteFlowNet
 from jaxtrain.trees import Tensors, Variables
 
 PAIRINGS = ("bb", "bs", "sb", "ss")
@@ -29,13 +29,13 @@ def is_student(config: ConfigDict) -> bool:
 class ModelSettings:
     """The architecture, which teacher and student share, and which of the two is being trained."""
 
-    shape: Shape
+    shape: FlowNetSettings
     precision: str
     has_teacher: bool
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        return cls(Shape(**config.model), config.precision, has_teacher=is_student(config))
+        return cls(FlowNetSettings(**config.model), config.precision, has_teacher=is_student(config))
 
 
 def build_network(model: ModelSettings) -> LiteFlowNet:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 
-from jaxtrain.data.flow_files import colour_wheel, longest
+from jaxtrain.data.flow_files import flow_display_scale, flow_to_rgb
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.flow.data import Sample
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 MAX_ROWS = 6
@@ -30,18 +30,18 @@ def draw_row(sample: Sample, flows: Mapping[str, np.ndarray]) -> list[np.ndarray
     cells = [np.nan_to_num(frame).astype(np.uint8) for frame in frames]
 
     # Both flows share one colour scale, which is the ground truth's if there is one.
-    max_length = longest(sample.get("flow", flow))
-    cells.append(colour_wheel(flow, max_length))
+    max_length = flow_display_scale(sample.get("flow", flow))
+    cells.append(flow_to_rgb(flow, max_length))
     if "flow" in sample:
-        cells.append(colour_wheel(sample["flow"], max_length))
+        cells.append(flow_to_rgb(sample["flow"], max_length))
     return cells
 
 
 def draw_sheets(rows: Sequence[Sequence[np.ndarray]]) -> Pictures:
     """Returns one picture of all rows or, if they differ in size, a picture for each."""
     if len({cells[0].shape for cells in rows}) == 1:
-        return {"flow": sheet(rows)}
-    return {f"flow{index}": sheet([cells]) for index, cells in enumerate(rows)}
+        return {"flow": tile_rows(rows)}
+    return {f"flow{index}": tile_rows([cells]) for index, cells in enumerate(rows)}
 
 
 def draw_batch(estimate_sample_flows: Callable, variables: Variables, batch: Batch) -> Pictures:

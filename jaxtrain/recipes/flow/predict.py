@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.flow_files import colour_wheel, longest, write_flo
+from jaxtrain.data.flow_files import flow_display_scale, flow_to_rgb, write_flo
 from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Program, Request, pixels
+from jaxtrain.engine.task import Program, Request, uint8_spec
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow.data import list_held_out_pairs
 from jaxtrain.recipes.flow.model import ModelSettings, build_network
@@ -38,11 +38,11 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     for name, first, second in pairs:
         flow = np.asarray(estimate_flow(variables, first, second))
         write_flo(request.output / f"{name}.flo", flow)
-        write_picture(request.output / f"{name}.png", colour_wheel(flow, longest(flow)))
+        write_picture(request.output / f"{name}.png", flow_to_rgb(flow, flow_display_scale(flow)))
 
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
-    frame = pixels(*config.export.size, 3)
+    frame = uint8_spec(*config.export.size, 3)
     return {"flow": Program(partial(_estimate_flow, ModelSettings.from_config(config), variables), (frame, frame))}
 
 

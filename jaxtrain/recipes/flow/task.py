@@ -15,7 +15,7 @@ from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import require_choice
-from jaxtrain.nn.liteflownet import check_shape
+from jaxtrain.nn.liteflownet import check_flow_net_settings
 from jaxtrain.recipes.flow.data import training_source
 from jaxtrain.recipes.flow.evaluate import Evaluator, main_metric
 from jaxtrain.recipes.flow.losses import STUDENT_PAIRINGS, LossSettings, student_loss, supervised_loss
@@ -63,7 +63,7 @@ def make_task(config: ConfigDict) -> Task:
 
 def _check_config(config: ConfigDict) -> None:
     check_blur(config)
-    check_shape(config, "model")
+    check_flow_net_settings(config, "model")
     require_size_setting(config, "test.size")
     require_bounds(config, {"data.gap": (1, 1000), "test.pairs": (0, inf)})
     require_choice("loss.name", config.loss.name, ["supervised", *STUDENT_PAIRINGS])

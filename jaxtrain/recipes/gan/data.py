@@ -13,7 +13,7 @@ from PIL import Image
 from jaxtrain.data import scenes
 from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, is_image, list_pictures, read_frame
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 
 log = logging.getLogger(__name__)
 PIL_MODES = {"rgb": "RGB", "rgba": "RGBA", "grey": "L"}  # By `data.colours`.
@@ -36,7 +36,7 @@ def list_image_files(folder: Path) -> tuple[Path, ...]:
 def _drop_non_images(files: tuple[Path, ...]) -> tuple[Path, ...]:
     non_images = {file for file in files if not is_image(file)}
     if non_images:
-        log.warning("Leaving out what is only named like an image: %s.", some(map(str, sorted(non_images))))
+        log.warning("Leaving out what is only named like an image: %s.", join_first_few(map(str, sorted(non_images))))
     return tuple(file for file in files if file not in non_images)
 
 
@@ -96,7 +96,7 @@ class SquareImages:
         origin = self._origins[entry]
         if isinstance(origin, int):
             label = 2 * origin % len(scenes.CLASSES)  # The even classes are the shapes without stripes.
-            portrait = scenes.portrait(np.random.default_rng(origin), self._size, label, dark=True)
+            portrait = scenes.classification_image(np.random.default_rng(origin), self._size, label, dark=True)
             return Image.fromarray(portrait).convert(self._mode)
         image = Image.fromarray(read_frame(origin, self._mode, PHOTO_SIDE))
         sides = np.array(image.size)

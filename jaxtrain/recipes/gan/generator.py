@@ -6,10 +6,10 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.nn.extremes import largest
+from jaxtrain.nn.extremes import select_max_along
 from jaxtrain.nn.layers import Expand
 from jaxtrain.nn.norms import BatchNorm
-from jaxtrain.nn.resize import doubled
+from jaxtrain.nn.resize import upsample_2x
 from jaxtrain.recipes.gan.blocks import (
     Attention,
     Conv,
@@ -33,7 +33,7 @@ class SkipLayerExcitation(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         windows = pooling_windows(x, 4)
-        pooled = jnp.concatenate([largest(windows, 3), windows.mean(3)], axis=-1)
+        pooled = jnp.concatenate([select_max_along(windows, 3), windows.mean(3)], axis=-1)
         hidden = leaky_relu(Conv(x.shape[-1] // 2, 4, padding=0, name="squeeze")(pooled))
         return nn.sigmoid(Conv(self.features, name="excite")(hidden))
 
@@ -65,7 +65,7 @@ class SpatialGate(nn.Module):
         padding = (group_size - x.shape[-1] % group_size) // 2  # The original pads even if the groups come out even.
         x = jnp.pad(x, ((0, 0), (0, 0), (0, 0), (padding, padding)))
         grouped = x.reshape(*x.shape[:3], self.groups, -1)
-        pooled = jnp.concatenate([grouped.mean(4), largest(grouped, 4)], axis=-1)
+        pooled = jnp.concatenate([grouped.mean(4), select_max_along(grouped, 4)], axis=-1)
         hidden = Conv(2 * self.groups, 3, name="conv1")(pooled)
         hidden = leaky_relu(DoublingConv(2 * self.groups, name="conv2")(hidden))
         return nn.sigmoid(Conv(1, 3, name="conv3")(hidden))
@@ -112,7 +112,7 @@ class Generator(nn.Module):
         side = 2 * x.shape[1]
         features = 2 * self._channels_at(side)  # The GLU halves them.
         if self.antialias:
-            x = Conv(features, 3, name=f"conv{side}")(blur(doubled(x)))
+            x = Conv(features, 3, name=f"conv{side}")(blur(upsample_2x(x)))
         else:
             x = DoublingConv(features, name=f"conv{side}")(x)
         return self._batch_norm_glu(x)

@@ -12,12 +12,12 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.backbones.inception import FID_CLASSES, FidInception
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.nn.conv import conv2d
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.gan.pictures import to_rgb
 from jaxtrain.trees import Variables
 from jaxtrain.weights.files import read_pretrained, read_tensors
@@ -76,7 +76,7 @@ def _resnet18_extractor() -> Extractor:
 
     def extract(variables: Variables, images: Array) -> Array:
         resized = jax.image.resize(images, (len(images), 224, 224, 3), "bilinear")
-        _, hidden = model.apply(variables, normalised(255 * resized))
+        _, hidden = model.apply(variables, imagenet_normalise(255 * resized))
         return hidden  # type: ignore[return-value]
 
     return partial(jax.jit(extract), jax.device_put(from_torch(shapes, tensors, _RESNET18_WEIGHTS)))
@@ -114,6 +114,6 @@ def extract_features(extractor: Extractor, images: Iterable[np.ndarray], batch_s
     rgb_images = map(to_rgb, images)
     features = []
     while batch := list(islice(rgb_images, batch_size)):
-        inputs = filled(np.stack(batch), batch_size) / np.float32(255)
+        inputs = pad_batch(np.stack(batch), batch_size) / np.float32(255)
         features.append(np.asarray(extractor(jnp.asarray(inputs)))[: len(batch)])
     return np.concatenate(features)

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.recipes.gan.data import PIL_MODES
 from jaxtrain.recipes.gan.discriminator import Decoders, Discriminator, DiscriminatorOutput
@@ -120,7 +120,7 @@ class Sampler:
         variables = jax.device_put(variables)
         for start in range(0, len(latents), self._batch_size):
             batch = latents[start : start + self._batch_size]
-            images = self._generate(variables, filled(batch, self._batch_size))
+            images = self._generate(variables, pad_batch(batch, self._batch_size))
             yield from to_uint8(images)[: len(batch)]
 
 

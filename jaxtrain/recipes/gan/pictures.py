@@ -13,7 +13,7 @@ from jaxtrain.engine.parallel.data_parallel import on_one_device
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.gan.augment import augment_batch
 from jaxtrain.recipes.gan.model import Sampler, to_uint8
-from jaxtrain.reports.drawing import grid
+from jaxtrain.reports.drawing import tile_grid
 
 _PREVIEW_ROWS = 8
 _PREVIEW_COLUMNS = 8
@@ -30,7 +30,7 @@ def to_rgb(image: np.ndarray) -> np.ndarray:
 def image_grid(images: Iterable[np.ndarray], columns: int = 0) -> np.ndarray:
     """Returns the images as one picture, which is square by default and keeps their transparency."""
     tiles = [image if image.shape[-1] == 4 else to_rgb(image) for image in images]
-    return grid(tiles, columns or math.ceil(math.sqrt(len(tiles))))
+    return tile_grid(tiles, columns or math.ceil(math.sqrt(len(tiles))))
 
 
 def preview_augmentations(config: ConfigDict, batch: Batch) -> Pictures:
@@ -55,7 +55,7 @@ class DrawSamples(Hook):
         self._sampler = Sampler(run.config)
 
     def after_step(self, run: Run) -> None:
-        if not (multihost.is_first() and self._is_due(run)):
+        if not (multihost.is_first_process() and self._is_due(run)):
             return
         with run.aside():
             for name, variables in (("live", run.state.variables), ("averaged", run.state.final_variables)):

@@ -9,7 +9,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from jaxtrain.data.images import write_picture
-from jaxtrain.engine.task import Program, Request, floats
+from jaxtrain.engine.task import Program, Request, float32_spec
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.gan.model import Gan, ModelSettings, Sampler, make_model
 from jaxtrain.recipes.gan.pictures import image_grid, to_rgb
@@ -63,5 +63,5 @@ def _write_interpolation(sampler: Sampler, variables: Variables, test: ConfigDic
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     model = make_model(ModelSettings.from_config(config))
-    latents = floats(config.export.batch_size, config.model.latent_size)
+    latents = float32_spec(config.export.batch_size, config.model.latent_size)
     return {"generate": Program(partial(model.apply, variables, method=Gan.generate), (latents,))}

@@ -11,12 +11,12 @@ from ml_collections import ConfigDict
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.nn.image_quality import psnr, ssim
-from jaxtrain.nn.imagenet import as_pixels
+from jaxtrain.nn.imagenet import imagenet_denormalise
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.features import make_classifier, make_judge
 from jaxtrain.recipes.invert.pictures import caption_with_classes
 from jaxtrain.recipes.invert.settings import InversionSettings
-from jaxtrain.reports.drawing import captioned, grid
+from jaxtrain.reports.drawing import add_caption, tile_grid
 from jaxtrain.trees import Variables
 
 _COLUMNS = 10
@@ -49,9 +49,9 @@ class InversionEvaluator:
             "judge_accuracy": float(np.mean(predicted["judge"] == self._labels)),
             "accuracy": float(np.mean(predicted["classifier"] == self._labels)),
         }
-        drawn = as_pixels(images[:_MAX_DRAWN_IMAGES])
+        drawn = imagenet_denormalise(images[:_MAX_DRAWN_IMAGES])
         tiles = caption_with_classes(drawn, self._labels, predicted["judge"], self._classes)
-        return Evaluation(scores, baseline=1 / len(self._classes), pictures={"images": grid(tiles, _COLUMNS)})
+        return Evaluation(scores, baseline=1 / len(self._classes), pictures={"images": tile_grid(tiles, _COLUMNS)})
 
 
 def _reconstruct_and_classify(
@@ -86,22 +86,22 @@ class ReconstructionEvaluator:
             if not tiles:
                 tiles = self._draw_rows(batch, versions)
         scores = {name: float(np.mean(values)) for name, values in per_image.items()}
-        picture = grid(tiles, columns=len(tiles) // 3)
+        picture = tile_grid(tiles, columns=len(tiles) // 3)
         return Evaluation(scores, scores["input_judge_accuracy"], pictures={"true_distorted_corrected": picture})
 
     def _draw_rows(self, batch: dict[str, np.ndarray], versions: dict[str, tuple]) -> list[np.ndarray]:
         """Returns the tiles of three equally long rows: the true, the distorted and the corrected images."""
-        tiles = [captioned(image, "") for image in batch["image"][:_COLUMNS]]
+        tiles = [add_caption(image, "") for image in batch["image"][:_COLUMNS]]
         for version in ("distorted", "corrected"):
             images, predicted = versions[version]
-            drawn = as_pixels(images[:_COLUMNS])
+            drawn = imagenet_denormalise(images[:_COLUMNS])
             tiles += caption_with_classes(drawn, batch["target"], predicted["judge"], self._classes)
         return tiles
 
 
 def _score_images(images: np.ndarray, predicted: Predictions, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Returns the scores (B,) of normalised images. They are rounded to 8 bits and compared with the batch's."""
-    restored = as_pixels(images) / 255
+    restored = imagenet_denormalise(images) / 255
     truth = batch["image"] / 255
     return {
         "accuracy": batch["target"] == predicted["classifier"],

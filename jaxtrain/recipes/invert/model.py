@@ -11,7 +11,7 @@ from jax import Array
 from jaxtrain.engine.task import Batch
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.conv import conv2d
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.invert.settings import InversionSettings
@@ -60,7 +60,7 @@ def random_variables(settings: InversionSettings, key: Array) -> Variables:
 
 def distort(variables: Variables, images: Array) -> Array:
     """Normalises RGB uint8 images (B, H, W, 3), adds the fixed noise image, and applies the two fixed 3x3 filters."""
-    images = normalised(images) + variables["distortion"]["noise"]
+    images = imagenet_normalise(images) + variables["distortion"]["noise"]
     for kernel in variables["distortion"]["filters"]:
         images = conv2d(jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect"), kernel, padding=0)
     return images

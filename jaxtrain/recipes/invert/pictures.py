@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxtrain.reports.drawing import captioned
+from jaxtrain.reports.drawing import add_caption
 
 _BLACK = (0, 0, 0)
 _RED = (210, 0, 0)
@@ -15,6 +15,6 @@ def caption_with_classes(
 ) -> list[np.ndarray]:
     """Captions each uint8 image with its label, in red if the prediction differs. Surplus labels are ignored."""
     return [
-        captioned(image, classes[label], _BLACK if prediction == label else _RED)
+        add_caption(image, classes[label], _BLACK if prediction == label else _RED)
         for image, label, prediction in zip(images, labels, predicted, strict=False)
     ]

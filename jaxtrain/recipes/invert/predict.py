@@ -11,7 +11,7 @@ from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
-from jaxtrain.nn.imagenet import as_pixels
+from jaxtrain.nn.imagenet import imagenet_denormalise
 from jaxtrain.recipes.invert import model
 from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.trees import Variables
@@ -21,7 +21,7 @@ def write_inverted(config: ConfigDict, variables: Variables, request: Request) -
     """Writes the optimised images into class folders, on which `classify` can train."""
     if request.input or request.mask or request.absent:
         raise UsageError("With goal=invert the images are the result itself, so predict takes only --output.")
-    images = as_pixels(variables["params"]["images"])
+    images = imagenet_denormalise(variables["params"]["images"])
     labels = model.target_labels(InversionSettings.from_config(config))
     for index, label in enumerate(labels):
         folder = re.sub(r"[^\w -]", "_", config.data.classes[label])
@@ -47,6 +47,6 @@ def write_reconstructed(config: ConfigDict, variables: Variables, request: Reque
     batch_size = config.test.batch_size
     for batch_index, batch in enumerate(source.batches(batch_size)):
         for folder, images in distort_and_correct(variables, batch["image"]).items():
-            for index, image in enumerate(as_pixels(images), start=batch_index * batch_size):
+            for index, image in enumerate(imagenet_denormalise(images), start=batch_index * batch_size):
                 stem = PurePath(source.names[index]).stem
                 write_picture(request.output / folder / f"{index:05d}_{stem}.png", image)

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.errors import UsageError
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.invert.features import FeatureMaps, logits_and_features
 from jaxtrain.recipes.invert.settings import InversionSettings
 from jaxtrain.trees import Variables
@@ -46,7 +46,7 @@ def sum_features(settings: InversionSettings, maps: FeatureMaps, labels: Array) 
 
 def measure_batch(settings: InversionSettings, variables: Variables, images: Array, labels: Array) -> FeatureSums:
     """Returns the feature sums of RGB uint8 images (B, H, W, 3)."""
-    _, maps = logits_and_features(settings, variables, normalised(images))
+    _, maps = logits_and_features(settings, variables, imagenet_normalise(images))
     return sum_features(settings, maps, labels)
 
 
@@ -56,7 +56,7 @@ def measure_targets(config: ConfigDict, variables: Variables) -> Variables:
     batch_size = config.test.batch_size
     if "centre" in variables["constants"]:
         mean_image = sum(batch["image"].sum(0, float) for batch in images.batches(batch_size)) / len(images)
-        constants = variables["constants"] | {"centre": normalised(jnp.asarray(mean_image))}
+        constants = variables["constants"] | {"centre": imagenet_normalise(jnp.asarray(mean_image))}
         variables = variables | {"constants": constants}
 
     measure = jax.jit(partial(measure_batch, InversionSettings.from_config(config)))

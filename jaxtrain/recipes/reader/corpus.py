@@ -9,7 +9,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxtrain.data.splits import WHOLE, hold_out
-from jaxtrain.errors import NothingToScore, UsageError, some
+from jaxtrain.errors import NothingToScore, UsageError, join_first_few
 from jaxtrain.recipes.reader.formats import is_question_file, read_corpus
 from jaxtrain.recipes.reader.questions import Corpus
 
@@ -33,7 +33,9 @@ def list_split(data: ConfigDict, split: str) -> Corpus:
     if not candidates:
         raise NothingToScore(f"{root} has no file of questions with {split!r} in its name, ending in .jsonl or .json.")
     if len(candidates) > 1:
-        raise UsageError(f"{some(map(str, candidates))} could each be the split {split!r}. Name one by its stem.")
+        raise UsageError(
+            f"{join_first_few(map(str, candidates))} could each be the split {split!r}. Name one by its stem."
+        )
 
     [path] = candidates
     uses_val = "val" in (split, data.split, *data.more_splits)

@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ragged import bucket, filled
+from jaxtrain.data.ragged import pad_batch, round_up_to_bucket
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.reader.pretrained import parse_architecture, unpack_tokenizer
 from jaxtrain.recipes.reader.questions import Corpus, Passage, Question
@@ -113,8 +113,8 @@ class RowEncoder:
 
     def padded_shape(self, rows: Sequence[Row]) -> RowShape:
         """Returns the smallest bucketed shape that holds each of the rows."""
-        tokens = bucket(max(len(row.ids) for row in rows), self._settings.least_length)
-        spans = bucket(max(len(row.spans) for row in rows), _MIN_PADDED_SPANS)
+        tokens = round_up_to_bucket(max(len(row.ids) for row in rows), self._settings.least_length)
+        spans = round_up_to_bucket(max(len(row.spans) for row in rows), _MIN_PADDED_SPANS)
         return RowShape(min(tokens, self._max_length), spans)
 
     def _encode_passage(self, passage: Passage, question_ids: list[int]) -> tuple[Row, list[int | str]]:
@@ -149,13 +149,13 @@ class RowEncoder:
 def row_arrays(row: Row, shape: RowShape) -> dict[str, np.ndarray]:
     """Returns a row as padded int32 arrays: `ids` and `types` (tokens,), `spans` (spans, 2), and scalars."""
     values = {
-        "ids": filled(np.array(row.ids, int), shape.tokens),
+        "ids": pad_batch(np.array(row.ids, int), shape.tokens),
         "types": np.arange(shape.tokens) >= row.first_segment_length,
         "length": len(row.ids),
         "passage_length": len(row.offsets),
         "span_count": len(row.spans),
         "gold": row.gold,
-        "spans": filled(np.array(row.spans, int).reshape(-1, 2), shape.spans),
+        "spans": pad_batch(np.array(row.spans, int).reshape(-1, 2), shape.spans),
     }
     return {name: np.array(value, np.int32) for name, value in values.items()}
 
@@ -164,4 +164,4 @@ def word_indices(row: Row, size: int) -> np.ndarray:
     """Returns, padded to (size,), the number of the space-separated word that each of the passage's tokens is in."""
     word_starts = [word.start() for word in re.finditer(r"\S+", row.passage.text)]
     last_characters = [end - 1 for _, end in row.offsets]
-    return filled(np.searchsorted(word_starts, last_characters, "right").astype(np.int32), size)
+    return pad_batch(np.searchsorted(word_starts, last_characters, "right").astype(np.int32), size)

@@ -44,7 +44,7 @@ class Evaluator:
         self._baseline = _mean_answer_scores(baseline_cases).get(config.test.metric)
 
     def __call__(self, variables: Variables) -> Evaluation:
-        indices = multihost.share(range(len(self._questions)))
+        indices = multihost.local_share(range(len(self._questions)))
         predictions = self._predictor(variables, self._corpus, [self._questions[index] for index in indices])
         local_cases = []
         for index, prediction in zip(indices, predictions, strict=True):

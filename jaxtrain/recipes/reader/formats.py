@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.text import read_json, read_lines
+from jaxtrain.data.text import read_json, read_json_lines
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.reader.passage_store import PassageStore
 from jaxtrain.recipes.reader.questions import Corpus, Passage, Question
@@ -82,14 +82,14 @@ def _read_squad(data: ConfigDict, path: Path) -> Corpus:
                     )
                     questions.append(question)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{where} is not as SQuAD has it ({error!r}).") from error
+        raise UsageError(f"{where} is not in SQuAD's format ({error!r}).") from error
     return Corpus(questions, passages.__getitem__, "squad")
 
 
 def _read_json_lines(data: ConfigDict, path: Path) -> Corpus:
     """Reads R2-D2's questions with their retrieved passage ids, and checks that the store has every passage."""
     questions = []
-    for index, (where, entry) in enumerate(read_lines(path)):
+    for index, (where, entry) in enumerate(read_json_lines(path)):
         try:
             questions.append(_parse_line(data, entry, index, where))
         except (KeyError, TypeError, ValueError) as error:

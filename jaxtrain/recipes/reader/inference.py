@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 from scipy.special import logsumexp
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ahead import ahead
-from jaxtrain.data.ragged import batches_by, filled
+from jaxtrain.data.ahead import prefetch
+from jaxtrain.data.ragged import batches_by, pad_batch
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.recipes.reader.encoding import Row, RowEncoder, RowShape, row_arrays, word_indices
 from jaxtrain.recipes.reader.losses import gather_span_scores, summarise_passages
@@ -96,7 +96,7 @@ class SpanPredictor:
             chunk = questions[start : start + chunk_size]
             return [(question, encoder.encode_question(corpus, question, training=False)) for question in chunk]
 
-        for chunk in ahead(map(encode_chunk, range(0, len(questions), chunk_size))):
+        for chunk in prefetch(map(encode_chunk, range(0, len(questions), chunk_size))):
             all_rows = [row for _, rows in chunk for row in rows]
             outputs = iter(self._score_by_shape(variables, encoder, all_rows))
             for question, rows in chunk:
@@ -115,7 +115,7 @@ class SpanPredictor:
 
     def _stack_inputs(self, rows: list[Row], shape: RowShape) -> dict[str, np.ndarray]:
         inputs = [row_arrays(row, shape) | {"words": word_indices(row, shape.tokens - 1)} for row in rows]
-        return jax.tree.map(lambda *arrays: filled(np.stack(arrays), self._settings.batch_size), *inputs)
+        return jax.tree.map(lambda *arrays: pad_batch(np.stack(arrays), self._settings.batch_size), *inputs)
 
     def _merge_rows(self, question: Question, rows: list[Row], outputs: list[_RowOutput]) -> Prediction:
         """Normalises the scores over all of a question's passages, and keeps the best spans."""

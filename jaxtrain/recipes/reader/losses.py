@@ -17,7 +17,7 @@ from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.behaviour import evaluation_mode
-from jaxtrain.nn.extremes import largest
+from jaxtrain.nn.extremes import select_max_along
 from jaxtrain.recipes.reader.model import ModelSettings, Reader, Scores
 from jaxtrain.trees import Variables
 
@@ -90,7 +90,7 @@ def summarise_passages(scores: Scores, spans: Array, span_counts: Array) -> Pass
     span_scores = jnp.concatenate([span_scores, span_scores.sum(-1, keepdims=True)], -1)
     is_answer = (indices < span_counts[:, None])[..., None]
     span_scores = jnp.where(is_answer & ~is_duplicate, span_scores, EXCLUDED)
-    return PassageSummary(log_normalisers, masked_logsumexp(span_scores, 1), largest(span_scores, 1))
+    return PassageSummary(log_normalisers, masked_logsumexp(span_scores, 1), select_max_along(span_scores, 1))
 
 
 def _find_duplicates(spans: Array, indices: Array) -> Array:
@@ -115,7 +115,7 @@ def span_losses(summary: PassageSummary) -> dict[str, Array]:
     losses = {"auxiliary": log_normalisers[:, _SELECT] - summary.log_normalisers[:, 0, _SELECT]}
     answer_scores = {
         "marginal": masked_logsumexp(summary.answer_totals, 1),
-        "hard_em": largest(summary.answer_maxima, 1),
+        "hard_em": select_max_along(summary.answer_maxima, 1),
     }
     for name, scores in answer_scores.items():
         losses[name] = log_normalisers.sum(-1) - scores[:, _SUM]

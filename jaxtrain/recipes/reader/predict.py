@@ -5,7 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.text import write_lines
+from jaxtrain.data.text import write_json_lines
 from jaxtrain.engine.task import Request
 from jaxtrain.recipes.reader.data import load_split
 from jaxtrain.recipes.reader.formats import read_corpus
@@ -29,7 +29,7 @@ def predict(config: ConfigDict, predictor: SpanPredictor, variables: Variables, 
         spans = [_describe_span(span) for span in best_spans]
         lines.append({"id": question.id, "question": question.text, "spans": spans})
         answers[question.id] = best_spans[0].text if best_spans else ""
-    write_lines(request.output / _SPANS_FILE, lines)
+    write_json_lines(request.output / _SPANS_FILE, lines)
     write_json(request.output / PREDICTIONS_FILE, answers)
 
 

@@ -19,7 +19,7 @@ from jaxtrain.errors import UsageError, import_extra
 from jaxtrain.nn.backbones.bert import Architecture, bert_name
 from jaxtrain.recipes.reader.questions import Corpus
 from jaxtrain.trees import Tensors, Variables, leaves_under
-from jaxtrain.weights.files import from_hub, read_tensors
+from jaxtrain.weights.files import download_from_hub, read_tensors
 from jaxtrain.weights.torch_layout import from_torch
 
 _SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
@@ -36,7 +36,7 @@ def _find_model_file(source: str, *names: str) -> Path:
     """Returns the first of the named files that a model's folder or hub repository has."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        return from_hub(source, names, "model.pretrained", _ADVICE)
+        return download_from_hub(source, names, "model.pretrained", _ADVICE)
     for name in names:
         if (folder / name).is_file():
             return folder / name

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.masks import VOID
-from jaxtrain.errors import UsageError, require_choice, some
+from jaxtrain.errors import UsageError, join_first_few, require_choice
 from jaxtrain.recipes.segdepth.disparity import DisparityCache
 from jaxtrain.recipes.segdepth.layouts import ImageRecord, class_names, list_records
 from jaxtrain.recipes.segdepth.mixing import DEPTH_MASKS
@@ -69,7 +69,8 @@ def check_labels(data: ConfigDict, records: Sequence[ImageRecord]) -> None:
     names_in_data = class_names(data, required=False)
     if names_in_data and names_in_data != list(data.classes):
         raise UsageError(
-            f"data.root={data.root!r} has the classes {some(names_in_data, 30)}, not {some(data.classes, 30)}."
+            f"data.root={data.root!r} has the classes {join_first_few(names_in_data, 30)}, "
+            f"not {join_first_few(data.classes, 30)}."
         )
     values_seen = set[int]()
     for record in tqdm(labelled_records(records), "Checking labels", delay=5, disable=None):
@@ -179,7 +180,9 @@ def _make_stream(
                 "Give video, or choose a method without loss.weights.mono."
             )
         if skipped_names:
-            log.warning("These %s have no neighbouring frames, and are skipped: %s.", description, some(skipped_names))
+            log.warning(
+                "These %s have no neighbouring frames, and are skipped: %s.", description, join_first_few(skipped_names)
+            )
     if cache and config.disparity.ahead:
         cache.precompute(records, config.data.size)
     return Stream(records, SampleContents(labels, neighbours, cache))

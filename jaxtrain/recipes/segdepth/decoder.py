@@ -12,7 +12,7 @@ from jax import Array
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv, Dropout
 from jaxtrain.nn.norms import Norm
-from jaxtrain.nn.resize import bilinear, doubled
+from jaxtrain.nn.resize import bilinear, upsample_2x
 
 STAGES = (4, 3, 2, 1, 0)  # In the order in which they run.
 StageMaps = dict[int, Array]  # Feature maps (B, h, w, C) by stage.
@@ -60,7 +60,7 @@ class Decoder(nn.Module):
                 x = self._conv_block(x, width, f"stage{stage}.0")
             skip = skips[stage]
             if x.shape[1:3] != skip.shape[1:3]:  # A dilated encoder's last two maps already have one size.
-                x = doubled(x)[:, : skip.shape[1], : skip.shape[2]]
+                x = upsample_2x(x)[:, : skip.shape[1], : skip.shape[2]]
             if stage > 0:  # Stage 0's skip is the image, which only gives the size.
                 x = jnp.concatenate([x, skip], -1)
             x = self._conv_block(x, width, f"stage{stage}.1")

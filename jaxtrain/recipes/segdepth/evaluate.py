@@ -27,7 +27,7 @@ from jaxtrain.recipes.segdepth.model import run_inference
 from jaxtrain.recipes.segdepth.objective import LossSettings, network_inputs, sample_terms
 from jaxtrain.recipes.segdepth.pictures import draw_evaluation_row
 from jaxtrain.recipes.segdepth.samples import SampleContents, SampleSettings, make_sample, resize_labels
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 Scores = dict[str, float]
@@ -94,7 +94,7 @@ class Evaluator:
         local_confusion = np.zeros((class_count, class_count), int)
         local_scores = []
         picture_rows: list[list[np.ndarray]] = []
-        for record in multihost.share(self._records):
+        for record in multihost.local_share(self._records):
             true_labels = record.read_labels() if record.read_labels else None
             size = record.read_frame(0).shape[:2] if true_labels is None else true_labels.shape
             prediction, scores = predict(record, size)
@@ -108,7 +108,7 @@ class Evaluator:
                 picture_rows.append(draw_evaluation_row(record, true_labels, prediction, class_count, cell_size))
 
         means = mean_scores([scores for process_scores in multihost.gather(local_scores) for scores in process_scores])
-        pictures = {"images": sheet(picture_rows)} if picture_rows else {}
+        pictures = {"images": tile_rows(picture_rows)} if picture_rows else {}
         if not self._settings.weights.segmentation:
             return Evaluation(means, means.get("constant_abs_rel"), pictures=pictures)
         confusion = np.sum(multihost.gather(local_confusion.tolist()), 0)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.engine.task import Program, pixels
+from jaxtrain.engine.task import Program, uint8_spec
 from jaxtrain.recipes.segdepth.geometry import disparity_to_depth
 from jaxtrain.recipes.segdepth.model import ModelSettings, Outputs, run_inference
 from jaxtrain.recipes.segdepth.samples import resize_image
@@ -43,7 +43,7 @@ class Predictor:
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     predict_maps = partial(_predict_maps, ModelSettings.from_config(config), variables)
-    return {"maps": Program(predict_maps, (pixels(*config.data.size, 3),))}
+    return {"maps": Program(predict_maps, (uint8_spec(*config.data.size, 3),))}
 
 
 def first_image_maps(outputs: Outputs) -> ImageMaps:

@@ -15,7 +15,7 @@ from jaxtrain.data.cache import GIB, ByteCache
 from jaxtrain.data.images import (
     PHOTO_SIDE,
     File,
-    by_stem,
+    files_by_stem,
     list_files,
     list_folders,
     list_frames,
@@ -23,7 +23,7 @@ from jaxtrain.data.images import (
     require_one_size,
 )
 from jaxtrain.data.masks import VOID
-from jaxtrain.data.motion.reels import FrameStore, by_name, data_folder, share_of
+from jaxtrain.data.motion.reels import FrameStore, data_folder, items_in_split, paths_by_relative_name
 from jaxtrain.data.text import read_json, read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import NothingToScore, UsageError
@@ -138,8 +138,8 @@ def _frame_reader(files: Sequence[File]) -> Callable[[int], np.ndarray]:
 
 def _list_images(image_folder: Path, mask_folder: Path, mask_reader: Callable[[Path], np.ndarray]) -> list[ImageRecord]:
     """Pairs images with the masks of the same names. An image without a mask is unlabelled."""
-    images = by_stem(image_folder)
-    masks = by_stem(mask_folder)
+    images = files_by_stem(image_folder)
+    masks = files_by_stem(mask_folder)
     if stray_names := masks.keys() - images.keys():
         raise UsageError(f"The mask {masks[min(stray_names)]} is not named after an image in {image_folder}.")
     records = []
@@ -156,8 +156,8 @@ def _cityscapes_tree(root: Path, name: str) -> Path:
 
 
 def _list_cityscapes(root: Path, split: str, every_frame: bool) -> list[ImageRecord]:
-    sequence_frames = by_stem(_cityscapes_tree(root, "leftImg8bit_sequence") / split)
-    images = sequence_frames if every_frame else by_stem(_cityscapes_tree(root, "leftImg8bit") / split)
+    sequence_frames = files_by_stem(_cityscapes_tree(root, "leftImg8bit_sequence") / split)
+    images = sequence_frames if every_frame else files_by_stem(_cityscapes_tree(root, "leftImg8bit") / split)
     records = []
     for stem, file in images.items():
         name = stem.removesuffix("_leftImg8bit")
@@ -212,7 +212,7 @@ def _list_custom(data: ConfigDict, root: Path, split: str) -> list[ImageRecord]:
     videos = _find_videos(folder / "videos" if has_subfolders else folder)
 
     def take_split(records: list[ImageRecord]) -> list[ImageRecord]:
-        return share_of({record.name: record for record in records}, data, split) if records else []
+        return items_in_split({record.name: record for record in records}, data, split) if records else []
 
     if has_split_folders or split == "all":
         return images + _list_video_frames(data, videos)
@@ -227,7 +227,7 @@ def _list_custom(data: ConfigDict, root: Path, split: str) -> list[ImageRecord]:
         train_count = max(1, len(frames) - math.ceil(data.val_share * len(frames)))
         return frames[:train_count] if split == "train" else frames[train_count:]
     if videos:
-        return _list_video_frames(data, share_of(by_name(videos, root), data, split))
+        return _list_video_frames(data, items_in_split(paths_by_relative_name(videos, root), data, split))
     return take_split(images)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.nn.extremes import smaller
+from jaxtrain.nn.extremes import select_minimum
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.segdepth.geometry import backproject, disparity_to_depth, project, sample_with_border
 
@@ -47,7 +47,7 @@ def losses_by_scale(
         return photometric_error(frames, pyramid[0][:, None], settings.ssim)
 
     def reduce_over_neighbours(errors: Array) -> Array:
-        return errors.mean(1) if settings.average else smaller(errors[:, 0], errors[:, 1])
+        return errors.mean(1) if settings.average else select_minimum(errors[:, 0], errors[:, 1])
 
     identity_errors = errors_to_target(neighbours)
     if noise_keys is not None:
@@ -58,7 +58,7 @@ def losses_by_scale(
         warped = warp_neighbours(disparity_to_depth(disparity, settings.depths), neighbours, camera, poses)
         errors = reduce_over_neighbours(errors_to_target(warped))
         if settings.automask:
-            errors = smaller(errors, reduce_over_neighbours(identity_errors))
+            errors = select_minimum(errors, reduce_over_neighbours(identity_errors))
         return errors.mean()
 
     disparities = disparities[: len(pyramid)]

@@ -14,7 +14,7 @@ from jaxtrain.recipes.segdepth.inference import Prediction
 from jaxtrain.recipes.segdepth.layouts import ImageRecord
 from jaxtrain.recipes.segdepth.model import run_inference
 from jaxtrain.recipes.segdepth.objective import LossSettings, MixedBatch, mix_batch, teacher_pseudo_labels
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 PALETTE = np.roll(VISIBLE_PALETTE, -1, 0)  # The roll moves black from class 0 to VOID.
@@ -60,7 +60,7 @@ class BatchPictures:
 
     def _draw_columns(self, columns: Sequence[np.ndarray]) -> np.ndarray:
         rows = list(zip(*columns, strict=True))
-        return sheet(rows[: self._max_rows])
+        return tile_rows(rows[: self._max_rows])
 
 
 def draw_prediction(prediction: Prediction, class_count: int) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.footage import open_footage
-from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, by_stem, read_frame, shrunk, write_picture
+from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, files_by_stem, read_frame, shrink_to_fit, write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.data.video_files import VideoWriter
 from jaxtrain.engine.task import Request
@@ -27,7 +27,7 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     """Writes each image's labels and depth, and shows them beside it in a picture or, for a video, in a video."""
     request.refuse_mask()
     source = request.input
-    request.destination.refuse_inside(source)
+    request.destination.refuse_inside(source or config.data.root)
     predictor = Predictor(config, variables)
     class_count = len(config.data.classes)
 
@@ -35,7 +35,7 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
         prediction = predictor(image)
         _save_prediction(request.output, name, prediction)
         cells = [image, *draw_prediction(prediction, class_count)]
-        return np.hstack([shrunk(cell, _MAX_COMPARISON_SIDE) for cell in cells])
+        return np.hstack([shrink_to_fit(cell, _MAX_COMPARISON_SIDE) for cell in cells])
 
     if source and not source.is_dir() and source.suffix.lower() not in PICTURE_SUFFIXES:
         request.destination.require_free([_COMPARISON_FILE])
@@ -54,7 +54,7 @@ def _read_split(data: ConfigDict) -> _NamedImages:
 
 
 def _read_pictures(source: Path) -> _NamedImages:
-    files = by_stem(source) if source.is_dir() else {source.stem: source}
+    files = files_by_stem(source) if source.is_dir() else {source.stem: source}
     if not files:
         raise UsageError(f"--input={source} holds no pictures.")
     return ((name, read_frame(file, side=PHOTO_SIDE)) for name, file in files.items())

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.splits import needs_holding_out, share_of_training_split, stored_split
-from jaxtrain.data.text import read_lines
+from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resolve_split_name
+from jaxtrain.data.text import read_json_lines
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech.audio import list_audio_files, read_audio, read_duration
 from jaxtrain.recipes.speech.tones import Tones
@@ -64,8 +64,8 @@ def _read_split(root: Path, data: ConfigDict, split: str) -> list[Utterance]:
     if training_manifest and needs_holding_out(data, split, find_manifest):
         utterances = _read_manifest(training_manifest)
         names = [utterance.name for utterance in utterances]
-        return [utterances[index] for index in share_of_training_split(names, data, split)]
-    manifest = find_manifest(stored_split(split, find_manifest, data.train_split) or split)
+        return [utterances[index] for index in holdout_split_indices(names, data, split)]
+    manifest = find_manifest(resolve_split_name(split, find_manifest, data.train_split) or split)
     if manifest:
         return _read_manifest(manifest)
     return _list_spoken_digits(root / "recordings", split)
@@ -94,7 +94,7 @@ def _is_text(value: Any) -> bool:
 def _read_manifest(path: Path) -> list[Utterance]:
     """Reads a manifest, whose audio paths are relative to its folder."""
     utterances = []
-    for where, entry in read_lines(path):
+    for where, entry in read_json_lines(path):
         name, text = parse_manifest_line(where, entry)
         if isinstance(text, str):
             text = " ".join(unicodedata.normalize("NFC", text).split())

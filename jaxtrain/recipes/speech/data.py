@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.loader import Batching
-from jaxtrain.data.ragged import bucket, filled
+from jaxtrain.data.ragged import pad_batch, round_up_to_bucket
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.speech.audio import AUDIO_SUFFIXES, list_audio_files
 from jaxtrain.recipes.speech.augment import AugmentSettings, augment_waveform, spec_augment
@@ -77,7 +77,7 @@ class TrainingUtterances:
 
         labels = np.array(self._vocabulary.encode(utterance.text), np.int32)
         label_count = np.int32(len(labels))
-        labels = filled(labels, self._max_labels_by_bucket[self._max_frames])
+        labels = pad_batch(labels, self._max_labels_by_bucket[self._max_frames])
         too_short = self._conv.output_length(inputs["length"]) < min_ctc_frames(labels, label_count)
         return inputs | {"labels": labels, "label_count": label_count, "too_short": too_short}
 
@@ -85,7 +85,7 @@ class TrainingUtterances:
         """Returns the padded number of frames (N,) that holds each utterance even at the slowest augmented tempo."""
         slowest_tempo = min(self._augment.tempo[0], 1) if self._augment.voice_chance else 1
         frame_counts = [self._features.max_frames(seconds / slowest_tempo) for seconds in durations]
-        return np.array([bucket(count, min_frames) for count in frame_counts])
+        return np.array([round_up_to_bucket(count, min_frames) for count in frame_counts])
 
 
 def _list_noise_files(folder: str) -> list[Path]:

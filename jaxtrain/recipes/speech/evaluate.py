@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.ragged import bucket, filled
-from jaxtrain.data.text import read_lines
+from jaxtrain.data.ragged import pad_batch, round_up_to_bucket
+from jaxtrain.data.text import read_json_lines
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
@@ -54,7 +54,7 @@ class Evaluator:
 
     def __call__(self, variables: Variables) -> Evaluation:
         rate = self._config.features.rate
-        indices = multihost.share(range(len(self._utterances)))
+        indices = multihost.local_share(range(len(self._utterances)))
         recordings = ((index, self._utterances[index].read(rate)) for index in indices)
         local_results = []
         for index, log_probabilities in self._transcriber.log_probabilities(variables, recordings):
@@ -70,7 +70,7 @@ class Evaluator:
     def score_file(self, path: Path) -> Evaluation:
         if path.is_dir():
             path = path / TRANSCRIPTS_FILE
-        transcripts = dict(parse_manifest_line(where, entry) for where, entry in read_lines(path))
+        transcripts = dict(parse_manifest_line(where, entry) for where, entry in read_json_lines(path))
         hypotheses = []
         for utterance in self._utterances:
             if utterance.name not in transcripts:
@@ -96,11 +96,11 @@ class Evaluator:
         if frame_count < min_ctc_frames(labels, np.array(len(labels))):
             return None
         # Frames and labels are padded to one coarse bucket, so that few shapes compile.
-        size = bucket(frame_count, 4 * self._config.data.least_frames)
+        size = round_up_to_bucket(frame_count, 4 * self._config.data.least_frames)
         losses = _compiled_ctc_losses(
-            logits=filled(log_probabilities, size)[None],
+            logits=pad_batch(log_probabilities, size)[None],
             lengths=np.array([frame_count]),
-            labels=filled(labels, size)[None],
+            labels=pad_batch(labels, size)[None],
             label_counts=np.array([len(labels)]),
             blank=vocabulary.blank,
         )

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.ahead import ahead
-from jaxtrain.data.ragged import batches_by, bucket, filled
+from jaxtrain.data.ahead import prefetch
+from jaxtrain.data.ragged import batches_by, pad_batch, round_up_to_bucket
 from jaxtrain.recipes.speech.corpus import Text
 from jaxtrain.recipes.speech.decode import beam_search, greedy_search
 from jaxtrain.recipes.speech.features import compute_features
@@ -55,9 +55,9 @@ class Transcriber:
         """
         variables = jax.device_put(variables)
         keyed_inputs = ((key, self._prepare_inputs(samples)) for key, samples in recordings)
-        for batch in ahead(batches_by(keyed_inputs, lambda pair: len(pair[1]["features"]), self._batch_size)):
+        for batch in prefetch(batches_by(keyed_inputs, lambda pair: len(pair[1]["features"]), self._batch_size)):
             keys, inputs = zip(*batch, strict=True)
-            stacked = jax.tree.map(lambda *arrays: filled(np.stack(arrays), self._batch_size), *inputs)
+            stacked = jax.tree.map(lambda *arrays: pad_batch(np.stack(arrays), self._batch_size), *inputs)
             outputs, lengths, _ = jax.device_get(self.forward(variables, stacked))
             for row, key in enumerate(keys):
                 yield key, outputs[row, : lengths[row]]
@@ -72,7 +72,7 @@ class Transcriber:
 
     def _prepare_inputs(self, samples: np.ndarray) -> dict[str, Any]:
         frames = compute_features(self.settings.features, samples)
-        return network_inputs(self.settings.conv, frames, bucket(len(frames), self._min_frames))
+        return network_inputs(self.settings.conv, frames, round_up_to_bucket(len(frames), self._min_frames))
 
 
 class Stream:
@@ -125,8 +125,8 @@ class Stream:
         chunk_size = conv.receptive_field + conv.total_stride * (_STREAM_CHUNK_OUTPUTS - 1)
         chunk = self._frames[self._frames_to_skip : self._frames_to_skip + chunk_size]
         inputs = {
-            "features": filled(chunk, chunk_size)[None],
-            "kept": filled(~np.isnan(chunk), chunk_size)[None],
+            "features": pad_batch(chunk, chunk_size)[None],
+            "kept": pad_batch(~np.isnan(chunk), chunk_size)[None],
             "length": np.array([len(chunk)]),
         }
         outputs, lengths, self._state = self._forward(self._variables, inputs, self._state)

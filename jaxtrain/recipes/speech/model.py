@@ -13,7 +13,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Dropout, Linear
@@ -168,7 +168,7 @@ def network_inputs(
     padded_size = max(max_frames + 2 * padding, conv.receptive_field)
 
     def pad_time(cells: np.ndarray) -> np.ndarray:
-        return filled(np.pad(cells, ((padding, 0), (0, 0))), padded_size)
+        return pad_batch(np.pad(cells, ((padding, 0), (0, 0))), padded_size)
 
     length = len(frames) + 2 * padding if len(frames) else 0
     return {"features": pad_time(frames), "kept": pad_time(kept), "length": np.int32(length)}

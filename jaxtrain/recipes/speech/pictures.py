@@ -7,7 +7,7 @@ import numpy as np
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.speech.corpus import Text
 from jaxtrain.recipes.speech.inference import Transcriber
-from jaxtrain.reports.drawing import captioned, grid
+from jaxtrain.reports.drawing import add_caption, tile_grid
 from jaxtrain.trees import Variables
 
 _DRAWN_UTTERANCES = 4
@@ -24,7 +24,7 @@ def draw_batch(transcriber: Transcriber, batch: Batch, variables: Variables | No
         tiles.append(_heat_map(_scale_features(batch["features"][row], batch["kept"][row]), text))
     if variables:
         tiles += _draw_outputs(transcriber, variables, batch)
-    return {"batch": grid(tiles, count)}
+    return {"batch": tile_grid(tiles, count)}
 
 
 def _scale_features(frames: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -50,4 +50,4 @@ def _heat_map(values: np.ndarray, caption: Text) -> np.ndarray:
     grey = (255 * values.T[::-1]).astype(np.uint8)
     grey = cv2.resize(grey, (_TILE_SIDE, _TILE_SIDE), interpolation=cv2.INTER_NEAREST)
     rgb = cv2.applyColorMap(grey, cv2.COLORMAP_MAGMA)[..., ::-1]
-    return captioned(rgb, str(caption), side=_TILE_SIDE)
+    return add_caption(rgb, str(caption), side=_TILE_SIDE)

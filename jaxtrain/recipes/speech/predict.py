@@ -7,7 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.text import write_lines
+from jaxtrain.data.text import write_json_lines
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.speech.audio import AUDIO_SUFFIXES, list_audio_files, read_duration
@@ -37,7 +37,7 @@ def predict(config: ConfigDict, transcriber: Transcriber, variables: Variables, 
     for index, log_probabilities in tqdm(outputs, total=len(utterances), unit="file", disable=None):
         text, cost = transcriber.decode(log_probabilities)
         lines[index] = {"audio": utterances[index].name, "text": text, "cost": round(cost, 4)}
-    write_lines(request.output / TRANSCRIPTS_FILE, [lines[index] for index in range(len(utterances))])
+    write_json_lines(request.output / TRANSCRIPTS_FILE, [lines[index] for index in range(len(utterances))])
     if len(lines) == 1:
         print(lines[0]["text"])
 

@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import File, read_frame
-from jaxtrain.data.motion.reels import Reel, Starts, list_reels, long_enough
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.motion.reels import ClipStarts, SourceVideo, check_video_lengths, list_source_videos
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.stabilise.layouts import ShakyVideo, list_videos, read_flow, read_matches
 from jaxtrain.recipes.stabilise.model import HISTORY
@@ -50,7 +50,7 @@ class Split(NamedTuple):
     """A split holds either real shaky videos, or pictures and videos to shake synthetically."""
 
     videos: Sequence[ShakyVideo]
-    reels: Sequence[Reel]
+    reels: Sequence[SourceVideo]
 
 
 class _RawSample(NamedTuple):
@@ -81,7 +81,7 @@ class Samples:
             # A reel that does not play gives a whole clip from any single frame.
             padding = 0 if settings.shot.plays(reel) else CLIP_LENGTH - 1
             self.lengths.append((reel.name, reel.length + padding))
-        self._starts = Starts([max(0, length - CLIP_LENGTH + 1) for _, length in self.lengths])
+        self._starts = ClipStarts([max(0, length - CLIP_LENGTH + 1) for _, length in self.lengths])
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -107,7 +107,7 @@ class Samples:
             "border": _random_border_mask(rng, settings.size, settings.border),
             "flow": np.zeros((*settings.size, 2), np.float32) if flow is None else flow,
             "has_flow": np.array(flow is not None),
-            "matches": np.stack([filled(rows, settings.matches) for rows in matches], dtype=np.float32),
+            "matches": np.stack([pad_batch(rows, settings.matches) for rows in matches], dtype=np.float32),
             "matched": np.stack([np.arange(settings.matches) < len(rows) for rows in matches]),
         }
 
@@ -144,7 +144,7 @@ class Samples:
 def open_split(data: ConfigDict, split: str) -> Split:
     if videos := list_videos(data, split):
         return Split(videos, reels=[])
-    return Split(videos=[], reels=list_reels(data, split))
+    return Split(videos=[], reels=list_source_videos(data, split))
 
 
 def training_source(config: ConfigDict) -> Samples:
@@ -155,7 +155,7 @@ def training_source(config: ConfigDict) -> Samples:
             "To train on its frames as photographs, give the folder of the videos themselves."
         )
     samples = Samples(SampleSettings.from_config(config), split)
-    long_enough(samples.lengths, CLIP_LENGTH)  # It warns of short videos, and raises if there are no others.
+    check_video_lengths(samples.lengths, CLIP_LENGTH)  # It warns of short videos, and raises if there are no others.
     return samples
 
 

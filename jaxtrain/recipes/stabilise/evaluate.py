@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.ahead import alongside
+from jaxtrain.data.ahead import zip_with_inputs
 from jaxtrain.data.footage import open_footage
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
@@ -62,7 +62,7 @@ class Evaluator:
         return self._evaluate(partial(_score_saved_video, folder))
 
     def _evaluate(self, score_video: Callable[[HeldOutVideo], Scores]) -> Evaluation:
-        local_videos = multihost.share(list(enumerate(self._videos)))
+        local_videos = multihost.local_share(list(enumerate(self._videos)))
         video_scores = multihost.gather_in_order([(position, score_video(video)) for position, video in local_videos])
         # Jitter can be the ranking metric, so it is reported even when it is unknown.
         means = {
@@ -78,7 +78,7 @@ class Evaluator:
         jitter = JitterComparison()
         exposure = LongExposure()
         frame_scores = []
-        for output, frame in alongside(stabilise, video.read_frames()):
+        for output, frame in zip_with_inputs(stabilise, video.read_frames()):
             exposure.add(output)
             scores = jitter.add(output.shaky, output.steady)
             scores["kept"] = output.kept
@@ -89,7 +89,7 @@ class Evaluator:
     def _mean_loss_terms(self, variables: Variables) -> Scores:
         """Returns the loss and its terms on evenly spaced samples, whose history is the true one as in training."""
         local_terms = []
-        for index in multihost.share(range(self._sample_count)):
+        for index in multihost.local_share(range(self._sample_count)):
             entry = index * len(self._samples) // self._sample_count
             sample = self._samples.example(entry, np.random.default_rng(index))
             batch = {name: array[None] for name, array in sample.items()}

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import read_frame
-from jaxtrain.data.motion.reels import Reel
+from jaxtrain.data.motion.reels import SourceVideo
 from jaxtrain.data.video_files import DEFAULT_RATE
 from jaxtrain.recipes.stabilise.data import SampleSettings, Split, read_or_find_matches, resize_frame
 from jaxtrain.recipes.stabilise.layouts import ShakyVideo
@@ -56,7 +56,7 @@ def _read_video(settings: SampleSettings, video: ShakyVideo) -> Iterator[ShakyFr
 
 
 def _render_clip(
-    settings: ShotSettings, reels: Sequence[Reel], size: Sequence[int], length: int, index: int
+    settings: ShotSettings, reels: Sequence[SourceVideo], size: Sequence[int], length: int, index: int
 ) -> Iterator[ShakyFrame]:
     """Renders a synthetic held-out clip. Its index is its seed, so every evaluation sees the same one."""
     rng = np.random.default_rng(index)

@@ -14,10 +14,10 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.images import File, list_files, list_folders, require_one_size
 from jaxtrain.data.motion.pairs import require_paired, split_folders
-from jaxtrain.data.motion.reels import FrameStore, data_folder, share_of
+from jaxtrain.data.motion.reels import FrameStore, data_folder, items_in_split
 from jaxtrain.data.text import read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 
 # A tree's kind is recognised by how its folder's name starts.
 _TREE_PREFIXES = {
@@ -58,7 +58,7 @@ def list_videos(data: ConfigDict, split: str) -> list[ShakyVideo]:
     locations = [location for trees in tree_sets for location in _locate_videos(trees)]
     if "stable" in tree_sets[0]:
         by_path = {location.path.relative_to(root).as_posix(): location for location in locations}
-        locations = share_of(by_path, data, split)
+        locations = items_in_split(by_path, data, split)
     store = FrameStore(data, data.max_side)
     return [_open_video(store, root, location) for location in locations]
 
@@ -146,7 +146,9 @@ def _locate_videos(trees: _Trees) -> list[_VideoLocation]:
     if "stable" in trees:
         unpaired = sorted(shaky.keys() ^ _videos_by_name(trees["stable"]).keys())
         if unpaired:
-            raise UsageError(f"Only one of {trees['shaky']} and {trees['stable']} has the video {some(unpaired)}.")
+            raise UsageError(
+                f"Only one of {trees['shaky']} and {trees['stable']} has the video {join_first_few(unpaired)}."
+            )
     return [_VideoLocation(name, path, trees) for name, path in shaky.items()]
 
 

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from jaxtrain.data.images import shrunk
+from jaxtrain.data.images import shrink_to_fit
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.tracking import find_corners, to_grey, track_points
 
@@ -21,7 +21,7 @@ class Jitter:
 
     def add(self, frame: np.ndarray) -> float:
         """Returns the median acceleration at the previous frame, or NaN if too few corners could be tracked."""
-        self._window.append(to_grey(shrunk(frame, _MAX_TRACKING_SIDE)))
+        self._window.append(to_grey(shrink_to_fit(frame, _MAX_TRACKING_SIDE)))
         if len(self._window) < 3:
             return np.nan
         before, middle, after = self._window

@@ -14,7 +14,7 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.classifier import BACKBONES
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import TORCH_DEFAULT, Linear
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.stabilise.spline import GRID_SIDE
@@ -57,7 +57,7 @@ class StabNet(nn.Module):
     def __call__(self, frames: Array) -> Array:
         """Returns float32 offsets (B, 25, 2), from the history and then the shaky frame, (B, 7, H, W, 3) in 0..255."""
         settings = self.settings
-        *history, shaky = jnp.unstack(normalised(frames), axis=1)
+        *history, shaky = jnp.unstack(imagenet_normalise(frames), axis=1)
         if settings.differences:
             history = [frame - shaky for frame in history]
         x = jnp.concatenate([*history, shaky], -1).astype(compute_dtype(settings.precision))
@@ -94,7 +94,7 @@ def predict_offsets(model: ModelSettings, variables: Variables, frames: Array) -
 
 def encode_images(model: ModelSettings, variables: Variables, images: Array) -> Array:
     """Returns the frozen encoder's last feature map, float32 (B, h, w, C), for images (B, H, W, 3) in [0, 1]."""
-    x = normalised(255 * images).astype(compute_dtype(model.precision))
+    x = imagenet_normalise(255 * images).astype(compute_dtype(model.precision))
     feature_maps: Any = _build_encoder(model).apply(variables["fixed"]["encoder"], x)
     return feature_maps[-1].astype(jnp.float32)
 

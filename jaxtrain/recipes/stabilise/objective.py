@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.behaviour import evaluation_mode
-from jaxtrain.nn.liteflownet import LiteFlowNet, Shape
+from jaxtrain.nn.liteflownet import FlowNetSettings, LiteFlowNet
 from jaxtrain.recipes.stabilise import losses, spline
 from jaxtrain.recipes.stabilise.data import STABLE_AGES
 from jaxtrain.recipes.stabilise.model import HISTORY, ModelSettings, StabNet, encode_images, stabnet_variables
@@ -32,7 +32,7 @@ class LossSettings:
 
     model: ModelSettings
     weights: Mapping[str, float]  # Only the terms whose weight is not 0, in alphabetical order.
-    flow_shape: Shape | None  # None if there is no frozen flow network.
+    flow_shape: FlowNetSettings | None  # None if there is no frozen flow network.
     frozen: tuple[str, ...]  # Patterns of the modules that stay in evaluation mode.
 
     @classmethod
@@ -40,7 +40,7 @@ class LossSettings:
         return cls(
             model=ModelSettings.from_config(config),
             weights={name: weight for name, weight in config.loss.weights.items() if weight},
-            flow_shape=Shape(**config.flow.model) if config.flow.weights else None,
+            flow_shape=FlowNetSettings(**config.flow.model) if config.flow.weights else None,
             frozen=tuple(config.optimizer.frozen),
         )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxtrain.data.images import shrunk
+from jaxtrain.data.images import shrink_to_fit
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.nn.warp import warp
 from jaxtrain.recipes.stabilise.model import predict_offsets
@@ -21,7 +21,7 @@ from jaxtrain.recipes.stabilise.objective import (
     warp_batch,
 )
 from jaxtrain.recipes.stabilise.predict import StabilisedFrame
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 MAX_SHOWN = 4
@@ -36,10 +36,12 @@ class LongExposure:
         self._recent = deque[list[np.ndarray]](maxlen=_EXPOSURE_FRAMES)
 
     def add(self, frame: StabilisedFrame) -> None:
-        self._recent.append([shrunk(frame.shaky, _EXPOSURE_MAX_SIDE), shrunk(frame.steady, _EXPOSURE_MAX_SIDE)])
+        self._recent.append(
+            [shrink_to_fit(frame.shaky, _EXPOSURE_MAX_SIDE), shrink_to_fit(frame.steady, _EXPOSURE_MAX_SIDE)]
+        )
 
     def draw(self) -> np.ndarray:
-        return sheet([np.mean(self._recent, 0).astype(np.uint8)], 288)
+        return tile_rows([np.mean(self._recent, 0).astype(np.uint8)], 288)
 
 
 class BatchPictures:
@@ -54,7 +56,7 @@ class BatchPictures:
         columns = jax.device_get(self._draw_columns(variables, first_samples))
         resize = partial(cv2.resize, dsize=self._size[::-1], interpolation=cv2.INTER_NEAREST)
         rows = [[resize(cell) for cell in row] for row in zip(*columns, strict=True)]
-        return {"samples": sheet(rows, 144)}
+        return {"samples": tile_rows(rows, 144)}
 
 
 def _draw_columns(settings: LossSettings, variables: Variables, batch: Batch) -> list[Array]:

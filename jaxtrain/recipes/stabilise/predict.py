@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.footage import Footage, files_saved_like, open_footage, saved_like
+from jaxtrain.data.footage import Footage, frame_writer_paths, open_footage, open_frame_writer
 from jaxtrain.data.video_files import VideoWriter
-from jaxtrain.engine.task import Program, Request, floats, pixels
+from jaxtrain.engine.task import Program, Request, float32_spec, uint8_spec
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.stabilise import spline
 from jaxtrain.recipes.stabilise.data import open_split, resize_frame
@@ -75,7 +75,7 @@ def predict(config: ConfigDict, stabiliser: Stabiliser, variables: Variables, re
     write = partial(_write_stabilised, stabiliser, variables)
     if request.input:
         footage = open_footage(request.input)
-        request.destination.require_free([*files_saved_like(footage, _OUTPUT_NAME), _COMPARISON_FILE])
+        request.destination.require_free([*frame_writer_paths(footage, _OUTPUT_NAME), _COMPARISON_FILE])
         write(footage, request.output / _OUTPUT_NAME, request.output / _COMPARISON_FILE)
         return
     request.destination.refuse_inside(config.data.root)
@@ -86,8 +86,8 @@ def predict(config: ConfigDict, stabiliser: Stabiliser, variables: Variables, re
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     settings = InferenceSettings.from_config(config)
-    past_outputs = floats(*settings.buffer_shape)
-    frame = pixels(*settings.input_size, 3)
+    past_outputs = float32_spec(*settings.buffer_shape)
+    frame = uint8_spec(*settings.input_size, 3)
     time = jax.ShapeDtypeStruct((), np.int32)
     step = partial(_step, settings, tuple(config.export.size), variables)
     return {"step": Program(step, (past_outputs, frame, time))}
@@ -122,7 +122,7 @@ def _step(
 def _write_stabilised(
     stabiliser: Stabiliser, variables: Variables, footage: Footage, path: Path, comparison_path: Path
 ) -> None:
-    with saved_like(footage, path) as save, VideoWriter(comparison_path, footage.rate) as comparison:
+    with open_frame_writer(footage, path) as save, VideoWriter(comparison_path, footage.rate) as comparison:
         for frame in stabiliser(variables, footage.watched()):
             save(frame.steady)
             comparison.write(np.hstack([frame.shaky, frame.steady]))

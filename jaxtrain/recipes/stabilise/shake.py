@@ -8,8 +8,8 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy.signal import lfilter
 
-from jaxtrain.data.motion.reels import Reel
-from jaxtrain.data.motion.shots import Shot, backdrop_of, homography, transformed
+from jaxtrain.data.motion.reels import SourceVideo
+from jaxtrain.data.motion.shots import Shot, apply_homography, background_frames, homography
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ShotSettings:
     shake: ShakeSettings
     motion: ConfigDict  # `Shot` takes this section as it is.
 
-    def plays(self, reel: Reel) -> bool:
+    def plays(self, reel: SourceVideo) -> bool:
         """Returns whether a reel plays as a video under the shake. Otherwise one frame of it is held still."""
         return self.steady and reel.length > 1
 
@@ -47,7 +47,7 @@ class ShakyShot:
         self,
         rng: np.random.Generator,
         settings: ShotSettings,
-        reels: Sequence[Reel],
+        reels: Sequence[SourceVideo],
         reel_index: int,
         start: int,
         size: Sequence[int],
@@ -55,7 +55,7 @@ class ShakyShot:
     ):
         reel = reels[reel_index]
         covering_scale = np.divide(size, reel.frame(start).shape[:2]).max()
-        backdrop = backdrop_of(reel, start, rng.uniform(*settings.scale) * covering_scale)
+        backdrop = background_frames(reel, start, rng.uniform(*settings.scale) * covering_scale)
         # Speeds are set in pixels at `data.size`. At any other size, they stay the same fraction of the frame.
         speeds = [speed * size[1] / settings.size[1] for speed in settings.motion.speed]
         motion = ConfigDict(settings.motion.to_dict() | {"speed": speeds})
@@ -72,7 +72,7 @@ class ShakyShot:
 
     def matches(self, time: int) -> np.ndarray:
         """Returns exact matches (N, 4) in pixels, each a shaky point and then its steady point."""
-        shaky_points = transformed(self._steady_points, np.linalg.inv(self._homographies[time]))
+        shaky_points = apply_homography(self._steady_points, np.linalg.inv(self._homographies[time]))
         return np.hstack([shaky_points, self._steady_points])
 
 

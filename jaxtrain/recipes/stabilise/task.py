@@ -16,7 +16,7 @@ from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.classifier import BACKBONES
-from jaxtrain.nn.liteflownet import check_shape
+from jaxtrain.nn.liteflownet import check_flow_net_settings
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.evaluate import Evaluator
 from jaxtrain.recipes.stabilise.model import init_variables
@@ -75,7 +75,7 @@ def make_task(config: ConfigDict) -> Task:
 
 def _check_config(config: ConfigDict) -> None:
     check_motion(config)
-    check_shape(config, "flow.model")
+    check_flow_net_settings(config, "flow.model")
     require_ranges(config, _BOUNDS)
     require_bounds(config, {"model.hidden": (1, inf)})
     require_bounds(config, {f"loss.weights.{name}": (0, inf) for name in config.loss.weights})

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.superres.data import Patches
@@ -81,7 +81,7 @@ class PatchEvaluator:
         variables = jax.device_put(variables)
         entries = range(len(self._patches))
         local_comparisons = []
-        for start in multihost.share(entries[:: self._batch_size]):
+        for start in multihost.local_share(entries[:: self._batch_size]):
             batch = self._restore_batch(variables, entries[start : start + self._batch_size])
             for row in range(len(batch.inputs)):
                 local_comparisons.append((start + row, _compare_patch(batch, row)))
@@ -98,7 +98,9 @@ class PatchEvaluator:
         inputs = np.stack([example["input"] for example in examples])
         targets = np.stack([example["target"] for example in examples])
         outputs, terms = jax.device_get(
-            self._outputs_and_terms(variables, filled(inputs, self._batch_size), filled(targets, self._batch_size))
+            self._outputs_and_terms(
+                variables, pad_batch(inputs, self._batch_size), pad_batch(targets, self._batch_size)
+            )
         )
         return _RestoredBatch(inputs, outputs[: len(inputs)], targets, terms)
 
@@ -136,7 +138,7 @@ class ScanEvaluator:
     def _score(self, get_output: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
         local_comparisons = []
         pictures: dict[str, np.ndarray] = {}
-        for index, pair in multihost.share(list(enumerate(self._pairs))):
+        for index, pair in multihost.local_share(list(enumerate(self._pairs))):
             scan, target = pair.read(self._settings)
             output = get_output(pair, scan)
             local_comparisons.append((index, _Comparison(measure(output, target), measure(scan.slices, target))))

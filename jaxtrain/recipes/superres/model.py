@@ -18,7 +18,7 @@ from jaxtrain.errors import UsageError
 from jaxtrain.nn import activations, layers
 from jaxtrain.nn.layers import Dropout, Expand
 from jaxtrain.nn.norms import BatchNorm, instance_norm
-from jaxtrain.nn.resize import max_halved
+from jaxtrain.nn.resize import max_pool_2x2
 from jaxtrain.trees import Variables
 
 Conv = partial(layers.Conv, kernel_init=layers.TORCH_DEFAULT)
@@ -148,7 +148,7 @@ class UNet(nn.Module):
         skips = []
         for level in range(levels - 1):
             skips.append(x)
-            x = _UNetBlock(2 * x.shape[-1], self.style, name=f"down{level}")(max_halved(x), keys)
+            x = _UNetBlock(2 * x.shape[-1], self.style, name=f"down{level}")(max_pool_2x2(x), keys)
         for level, skip in enumerate(reversed(skips)):
             x = _UNetBlock(skip.shape[-1], self.style, self.gated, name=f"up{level}")(x, keys, skip)
         return Conv(images.shape[-1], name="head")(x)

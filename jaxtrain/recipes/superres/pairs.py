@@ -20,7 +20,7 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures
 from jaxtrain.data.scenes import Scene
 from jaxtrain.data.splits import hold_out
-from jaxtrain.errors import NothingToScore, UsageError, some
+from jaxtrain.errors import NothingToScore, UsageError, join_first_few
 from jaxtrain.recipes.superres.degrade import DegradeSettings, degrade_slices
 from jaxtrain.recipes.superres.scans import Scan, ScanSettings, read_scan, scan_from_image, slices_to_volume
 from jaxtrain.recipes.superres.volume_files import SCAN_SUFFIXES
@@ -118,9 +118,11 @@ def _find_pairs(data: ConfigDict) -> list[Pair]:
     if not versioned:
         return [Pair(name, root / name) for name in names]
     if unpaired := [name for name in versioned if not (root / _partner_name(name)).is_file()]:
-        raise UsageError(f"In {root}, {some(unpaired)} must have a partner, such as {_partner_name(unpaired[0])}.")
+        raise UsageError(
+            f"In {root}, {join_first_few(unpaired)} must have a partner, such as {_partner_name(unpaired[0])}."
+        )
     if unversioned := sorted(set(names).difference(versioned)):
-        log.warning("Leaving out what has neither _V0 nor _V1 in its name: %s.", some(unversioned))
+        log.warning("Leaving out what has neither _V0 nor _V1 in its name: %s.", join_first_few(unversioned))
     # `data.match` may have selected only one file of a pair.
     both_sides = [*versioned, *map(_partner_name, versioned)]
     input_names = dict.fromkeys(filter(is_input_name, both_sides))

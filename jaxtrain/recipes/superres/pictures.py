@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from jaxtrain.reports.drawing import sheet
+from jaxtrain.reports.drawing import tile_rows
 
 MAX_DRAWN = 6  # The rows of a picture, and the scans that an evaluation draws.
 _TITLES = ("input", "output", "target", "input - target", "output - target")
@@ -18,7 +18,7 @@ def draw_comparison(inputs: np.ndarray, outputs: np.ndarray, targets: np.ndarray
         images = [_to_rgb(image), _to_rgb(output), _to_rgb(target)]
         rows.append([*images, _error_map(image - target), _error_map(output - target)])
     panel_height = int(np.clip(inputs.shape[1], 128, 512))
-    picture = Image.fromarray(sheet(rows, panel_height))
+    picture = Image.fromarray(tile_rows(rows, panel_height))
     picture = ImageOps.expand(picture, (0, _TITLE_HEIGHT, 0, 0), "white")
     for column, title in enumerate(_TITLES):
         ImageDraw.Draw(picture).text((column * picture.width // len(_TITLES) + 2, 1), title, "black")

@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ragged import filled
-from jaxtrain.engine.task import Program, Request, floats
+from jaxtrain.data.ragged import pad_batch
+from jaxtrain.engine.task import Program, Request, float32_spec
 from jaxtrain.recipes.superres.data import PatchSettings, pad_to_patch
 from jaxtrain.recipes.superres.model import ModelSettings, Networks, make_networks
 from jaxtrain.recipes.superres.pairs import Pair, PairSettings, is_input_name, list_pairs, list_scan_names
@@ -45,7 +45,7 @@ class Restorer:
 
     def restore_patches(self, variables: Variables, patches: np.ndarray) -> np.ndarray:
         """Restores at most `test.batch_size` patches (N, H, W, C)."""
-        return np.asarray(self._restore(variables, filled(patches, self._batch_size)))[: len(patches)]
+        return np.asarray(self._restore(variables, pad_batch(patches, self._batch_size)))[: len(patches)]
 
     def restore_scan(self, variables: Variables, slices: np.ndarray) -> np.ndarray:
         """Restores slices (S, H, W, C) of any size, and averages the patches where they overlap."""
@@ -114,5 +114,5 @@ def _split_readers(config: ConfigDict) -> ScanReaders:
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:
     settings = ModelSettings.from_config(config)
-    patches = floats(config.export.batch_size, *settings.patch_shape)
+    patches = float32_spec(config.export.batch_size, *settings.patch_shape)
     return {"restore": Program(partial(_restore_images, settings, variables), (patches,))}

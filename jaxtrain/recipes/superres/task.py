@@ -6,7 +6,7 @@ from math import inf
 from ml_collections import ConfigDict
 
 from jaxtrain.config.defaults import base_config
-from jaxtrain.config.loading import with_overrides, with_whole_numbers
+from jaxtrain.config.loading import with_int_lists, with_overrides
 from jaxtrain.config.validation import refuse_together, require_bounds, require_size_setting
 from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
@@ -61,7 +61,7 @@ _CHOICES = {
 @metric_may_name_split("test.metric")
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    config = with_whole_numbers(config, "data.size")
+    config = with_int_lists(config, "data.size")
     _check_settings(config)
     settings = LossSettings.from_config(config)
     slice_shape = cache(partial(first_slice_shape, config))

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data import colour
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.recipes.track import geometry, heatmaps, radar
 from jaxtrain.recipes.track.heads import STRIDE
 from jaxtrain.recipes.track.heatmaps import PriorNoise
@@ -217,7 +217,7 @@ class TrackingSource:
             # CenterTrack uses the jittered centre only for a lost peak, and the history fork only for a kept one.
             is_jittered = ~objects["lost"] if history.frames else objects["lost"]
             centres = np.where(is_jittered[:, None], objects["jittered_centre"], objects.box_centres) / STRIDE
-            padded_centres.append(filled(centres[: history.slots], history.slots))
+            padded_centres.append(pad_batch(centres[: history.slots], history.slots))
             masks.append(np.arange(history.slots) < len(centres))
         inputs = {
             "pre_img": past[-1].image,
@@ -245,7 +245,7 @@ class TrackingSource:
         targets = {}
         for name, mask in (("hm_old", is_old), ("hm_new", ~is_old)):
             targets[name] = heatmaps.with_object_peaks(ignored_regions, positives.select(mask))
-            targets[f"{name}_mask"] = filled(mask[: self._max_objects], self._max_objects).astype(np.float32)
+            targets[f"{name}_mask"] = pad_batch(mask[: self._max_objects], self._max_objects).astype(np.float32)
         return targets
 
     def _associate_radar(self, pillars: np.ndarray, positives: Objects, calib: np.ndarray) -> np.ndarray:

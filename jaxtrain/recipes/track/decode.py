@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxtrain.nn.fusion import computed_once
+from jaxtrain.nn.fusion import fusion_barrier
 from jaxtrain.recipes.track.geometry import (
     bottom_to_centre,
     decode_observation_angles,
@@ -102,7 +102,7 @@ def top_peaks(outputs: Outputs, top_k: int) -> dict[str, Array]:
 
 def _keep_local_maxima(heatmap: Array) -> Array:
     """Zeroes every cell that is not the maximum of its 3x3 neighbourhood, which takes the place of NMS."""
-    heatmap = computed_once(heatmap)  # If XLA computed it twice, rounding could break the test for equality.
+    heatmap = fusion_barrier(heatmap)  # If XLA computed it twice, rounding could break the test for equality.
     return jnp.where(heatmap == nn.max_pool(heatmap, (3, 3), padding="SAME"), heatmap, 0)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrain.data.boxes.precision import average_precision, pycocotools
-from jaxtrain.data.boxes.records import rectangles
+from jaxtrain.data.boxes.records import corners_to_xywh
 from jaxtrain.recipes.track.objects import Objects
 
 BOX_METRICS = ("AP", "AP50", "AP75")
@@ -37,7 +37,7 @@ def _coco_entries(frames: Sequence[Objects], class_count: int, score_column: str
     """Converts objects to pycocotools' annotations. A region that is ignored for all classes gets one for each."""
     entries = []
     for image_id, objects in enumerate(frames):
-        for index, bbox in enumerate(rectangles(objects["box"]).tolist()):
+        for index, bbox in enumerate(corners_to_xywh(objects["box"]).tolist()):
             row = objects.row(index)
             has_area = np.isfinite(row.get("area", np.nan))
             entry = {
@@ -68,7 +68,7 @@ def depth_scores(ground_truth: Sequence[Objects], predictions: Sequence[Objects]
         object_count += true.count
         if true.count and predicted.count:
             is_crowd = [0] * predicted.count
-            ious = pycocotools("mask").iou(rectangles(true["box"]), rectangles(predicted["box"]), is_crowd)
+            ious = pycocotools("mask").iou(corners_to_xywh(true["box"]), corners_to_xywh(predicted["box"]), is_crowd)
             ious *= true["label"][:, None] == predicted["label"]
             differences = abs(true["depth"] - predicted["depth"][ious.argmax(1)])
             errors += differences[ious.max(1) >= _MIN_DEPTH_IOU].tolist()

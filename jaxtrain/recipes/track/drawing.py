@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtrain.recipes.track.geometry import cuboid_corners, project
 from jaxtrain.recipes.track.objects import Objects
-from jaxtrain.reports.drawing import colour_of, with_boxes
+from jaxtrain.reports.drawing import draw_boxes, label_colour
 
 _HEAD_BONES = [(0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)]
 _ARM_BONES = [(5, 6), (5, 7), (7, 9), (6, 8), (8, 10)]
@@ -50,7 +50,7 @@ def draw_objects(
         captions.append(_caption(row, classes))
         if "location" in row and calib is not None:
             [corners] = _corners(objects.select([index]))
-            _draw_cuboid(canvas, corners, calib, colour_of(colour_index))
+            _draw_cuboid(canvas, corners, calib, label_colour(colour_index))
         if "joints" in row:
             _draw_skeleton(canvas, row["joints"])
         if "tracking" in row:
@@ -62,7 +62,7 @@ def draw_objects(
     top_left = objects["box"][:, :2].clip(-_MAX_COORDINATE, _MAX_COORDINATE)
     max_size = 0 if "location" in objects else 2 * _MAX_COORDINATE  # Beside a cuboid, only the caption is drawn.
     boxes = np.hstack([top_left, top_left + objects.box_sizes.clip(0, max_size)])
-    return with_boxes(canvas, boxes, colour_indices, captions)
+    return draw_boxes(canvas, boxes, colour_indices, captions)
 
 
 def _caption(row: Mapping[str, Any], classes: Sequence[str]) -> str:
@@ -80,7 +80,7 @@ def _caption(row: Mapping[str, Any], classes: Sequence[str]) -> str:
 
 def overlay_heatmap(image: np.ndarray, heatmap: np.ndarray, opacity: float) -> np.ndarray:
     """Blends a heatmap (h, w, C) from 0 to 1 over an image. Each cell has the colour of its highest channel."""
-    palette = np.array([colour_of(channel) for channel in range(heatmap.shape[-1])])
+    palette = np.array([label_colour(channel) for channel in range(heatmap.shape[-1])])
     coloured = palette[heatmap.argmax(-1)] * heatmap.max(-1)[..., None]
     enlarged = cv2.resize(coloured.astype(np.uint8), image.shape[1::-1], interpolation=cv2.INTER_NEAREST)
     return cv2.addWeighted(image, 1 - opacity, enlarged, opacity, 0)
@@ -130,7 +130,7 @@ def _draw_cuboid(canvas: np.ndarray, corners: np.ndarray, calib: np.ndarray, col
 def _draw_skeleton(canvas: np.ndarray, joints: np.ndarray) -> None:
     for index, bone in enumerate(_SKELETON):
         if joints[bone, 2].all():
-            _draw_line(canvas, joints[bone, :2], colour_of(index))
+            _draw_line(canvas, joints[bone, :2], label_colour(index))
 
 
 def _draw_line(canvas: np.ndarray, ends: np.ndarray, colour: Sequence[int], arrow: bool = False) -> None:

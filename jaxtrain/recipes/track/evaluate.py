@@ -97,7 +97,7 @@ class Evaluator:
 
     def _predict_in_all_processes(self, variables: Variables) -> Results:
         """Divides the videos among the processes, and returns the results for all of them."""
-        indices = multihost.share(range(len(self._dataset.videos)))
+        indices = multihost.local_share(range(len(self._dataset.videos)))
         results = predict_videos(self._config, self._predictor, variables, self._dataset, indices)
         if jax.process_count() == 1:
             return results
@@ -165,7 +165,7 @@ class _ValidationLoss:
         self._example_losses = jax.jit(partial(_example_losses, network, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> dict[str, float]:
-        entries = multihost.share(range(len(self._source)))
+        entries = multihost.local_share(range(len(self._source)))
         local_rows = [self._example_losses(variables, self._source.example(entry, self._rng)) for entry in entries]
         rows = [row for part in multihost.gather(jax.tree.map(float, local_rows)) for row in part]
         return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}

@@ -13,8 +13,8 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.ahead import ahead
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ahead import prefetch
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.recipes.track import decode
 from jaxtrain.recipes.track.geometry import central_crop, warp_image
 from jaxtrain.recipes.track.heads import STRIDE
@@ -74,7 +74,7 @@ class Predictor:
         history = _FeatureHistory(self._model)
         tracks = Objects.from_labels(score=())
         previous_image = None
-        for frame, image, crop, inputs in ahead(self._prepare(frame, image) for frame, image in frames):
+        for frame, image, crop, inputs in prefetch(self._prepare(frame, image) for frame, image in frames):
             inputs["pre_img"] = inputs["image"] if previous_image is None else previous_image
             inputs["pre_hm"] = self._prior_heatmap(tracks, crop)
             inputs |= history.inputs()
@@ -118,7 +118,7 @@ class Predictor:
         """Returns the features (slots, C) of tracks in the input's pixels, and how many rows are not padding."""
         slots = self._model.history.slots
         centres = tracks.visible_in(self._input.size).box_centres[:slots] / STRIDE
-        features = self._object_features(variables, image[None], filled(centres, slots)[None])
+        features = self._object_features(variables, image[None], pad_batch(centres, slots)[None])
         return np.asarray(features, np.float32)[0], len(centres)
 
 

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss, Terms
 from jaxtrain.nn.behaviour import evaluation_mode
-from jaxtrain.nn.extremes import larger, smaller
+from jaxtrain.nn.extremes import select_maximum, select_minimum
 from jaxtrain.recipes.track.heads import Outputs, decode_depth, gather_cells, head_weights
 from jaxtrain.recipes.track.model import CenterTrack, ModelSettings
 from jaxtrain.trees import Variables
@@ -125,7 +125,7 @@ def _focal_loss(logits: Array, target: Array, cells: Array, channels: Array, mas
     """
 
     def clipped_sigmoid(x: Array) -> Array:
-        return smaller(larger(jax.nn.sigmoid(x), _MIN_PROBABILITY), 1 - _MIN_PROBABILITY)
+        return select_minimum(select_maximum(jax.nn.sigmoid(x), _MIN_PROBABILITY), 1 - _MIN_PROBABILITY)
 
     probabilities = clipped_sigmoid(logits)
     positive_logits = jnp.take_along_axis(gather_cells(logits, cells), channels[..., None], 2)[..., 0]

@@ -17,7 +17,7 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.dla import Dla
-from jaxtrain.nn.behaviour import normalising_by
+from jaxtrain.nn.behaviour import use_batch_norm_statistics
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.track.heads import (
@@ -183,7 +183,7 @@ class CenterTrack(nn.Module):
         images = lax.collapse(inputs["history_images"], 0, 2)
         centres = lax.collapse(inputs["history_centres"], 0, 2)
         # This pass uses one stem of three, so its statistics would corrupt the running ones of the main pass.
-        with normalising_by("batch" if self.is_mutable_collection("batch_stats") else "running"):
+        with use_batch_norm_statistics("batch" if self.is_mutable_collection("batch_stats") else "running"):
             features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
         return lax.stop_gradient(features) if self.settings.history.frozen else features
 

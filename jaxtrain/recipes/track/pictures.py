@@ -17,7 +17,7 @@ from jaxtrain.recipes.track.inference import Predictor
 from jaxtrain.recipes.track.inputs import camera_matrix
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Results
 from jaxtrain.recipes.track.objects import Objects
-from jaxtrain.reports.drawing import grid
+from jaxtrain.reports.drawing import tile_grid
 from jaxtrain.trees import Variables
 
 _MIN_CELL_WIDTH = 480
@@ -44,13 +44,13 @@ def draw_contact_sheets(config: ConfigDict, dataset: Dataset, results: Results) 
     """Returns a grid of a few frames with their results and, for 3D, a grid of their bird's-eye views."""
     samples = _sample_frames(dataset, results)
     cells = [draw_frame(config, frame, frame.read(), objects, _cell_size(config)) for frame, objects in samples]
-    pictures = {"objects": grid(cells, _SHEET_COLUMNS)}
+    pictures = {"objects": tile_grid(cells, _SHEET_COLUMNS)}
     if "location" in results[0][0]:
         views = [
             draw_birds_eye_view(frame.objects, _confident(config, objects), _radar_points(config, frame))
             for frame, objects in samples
         ]
-        pictures["from_above"] = grid(views, _SHEET_COLUMNS)
+        pictures["from_above"] = tile_grid(views, _SHEET_COLUMNS)
     return pictures
 
 
@@ -83,7 +83,7 @@ def draw_example(
         predictions = _to_frame_coordinates(example, _confident(config, detections))
         columns.append(_draw_column(config, example, image, predictions, jax.device_get(heatmaps)))
     cells = [cell for row in zip(*columns, strict=False) for cell in row]
-    pictures = {"example": grid(cells, len(columns))}
+    pictures = {"example": tile_grid(cells, len(columns))}
 
     if "pre_hm" in example or "pre_img" in example:
         previous = cv2.resize(example.get("pre_img", example["image"]), (width, height))
@@ -123,7 +123,7 @@ def _draw_radar(config: ConfigDict, example: Mapping[str, Any], image: np.ndarra
         relative_depths = radar_map[..., :1] / radar.max_distance
         brightness = (relative_depths > 0) * (1 - 0.7 * relative_depths)
         cells.append(overlay_heatmap(image, brightness, config.test.blend))
-    return grid(cells, 2)
+    return tile_grid(cells, 2)
 
 
 def _cell_size(config: ConfigDict) -> tuple[int, int]:

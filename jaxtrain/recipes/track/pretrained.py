@@ -9,7 +9,7 @@ from jaxtrain.recipes.track.heads import HEAD_CHANNELS, SECONDARY_HEADS
 from jaxtrain.recipes.track.model import ModelSettings
 from jaxtrain.trees import Tensors, Variables, named_leaves
 from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch, misfits
+from jaxtrain.weights.torch_layout import from_torch, mismatched_variables
 
 # The tensors that fine-tuning may initialise anew: heads, the stems of the previous frame, and the variants' layers.
 REPLACEABLE_TENSORS = (*(f"{head}.*" for head in HEAD_CHANNELS), "base.pre_*", "time_att.*", "padnet.*")
@@ -24,7 +24,7 @@ def load_pretrained_backbone(source: str, shapes: Variables) -> Variables:
         return {}
     tensors = {f"base.{name.removeprefix('base.')}": tensor for name, tensor in read_pretrained(source).items()}
     backbone_shapes = {name: leaf for name, leaf in named_leaves(shapes).items() if matches(name, ["*s.base.*"])}
-    skipped = misfits(backbone_shapes, tensors, _OPTIONAL_BACKBONE_TENSORS)
+    skipped = mismatched_variables(backbone_shapes, tensors, _OPTIONAL_BACKBONE_TENSORS)
     loaded_shapes = {name: leaf for name, leaf in backbone_shapes.items() if name not in skipped}
     return from_torch(loaded_shapes, tensors, f"model.pretrained={source}")
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from jaxtrain.data.ragged import filled
+from jaxtrain.data.ragged import pad_batch
 from jaxtrain.recipes.track.geometry import BIN_CENTRES
 from jaxtrain.recipes.track.heads import HEAD_GROUPS, JOINT_COUNT
 from jaxtrain.recipes.track.heatmaps import (
@@ -63,7 +63,7 @@ def make_targets(
 
     for name, values in per_object.items():
         dtype = np.int32 if values.dtype.kind == "i" else np.float32
-        padded = filled(values.astype(dtype), slots)
+        padded = pad_batch(values.astype(dtype), slots)
         targets[name] = padded.reshape(-1, *padded.shape[2:]) if name in _PER_JOINT_TARGETS else padded
     return targets
 

@@ -5,9 +5,9 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import with_whole_numbers
+from jaxtrain.config.loading import with_int_lists
 from jaxtrain.config.validation import refuse_together, require_bounds
-from jaxtrain.data.boxes.classes import ids_of, require_as_many_ids
+from jaxtrain.data.boxes.classes import category_ids_for, check_class_ids
 from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
@@ -75,7 +75,7 @@ _LIST_LENGTHS = {"data.size": 2, "data.generated.size": 2, "model.radar.pillar":
 @metric_may_name_split("test.metric")
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
-    config = with_whole_numbers(config, "data.class_ids")
+    config = with_int_lists(config, "data.class_ids")
     _check_values(config)
     model = ModelSettings.from_config(config)
     _check_model(config, model)
@@ -86,7 +86,7 @@ def make_task(config: ConfigDict) -> Task:
     return Task(
         from_data={
             "data.classes": lambda: list(training_set().categories.values()),
-            "data.class_ids": lambda: ids_of(config.data.classes, training_set().categories),
+            "data.class_ids": lambda: category_ids_for(config.data.classes, training_set().categories),
             "test.metric": lambda: "MOTA" if is_tracking(config, training_set()) else "AP",
         },
         init=partial(init_variables, model),
@@ -125,7 +125,7 @@ def _check_values(config: ConfigDict) -> None:
     for key, length in _LIST_LENGTHS.items():
         if len(config[key]) != length:
             raise UsageError(f"{key} must be {length} numbers, not {config[key]}.")
-    require_as_many_ids(config.data)
+    check_class_ids(config.data)
 
 
 def _check_model(config: ConfigDict, model: ModelSettings) -> None:

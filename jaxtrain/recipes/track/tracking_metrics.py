@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.boxes.records import rectangles
+from jaxtrain.data.boxes.records import corners_to_xywh
 from jaxtrain.engine.task import Case
 from jaxtrain.errors import NothingToScore, import_extra
 from jaxtrain.recipes.track.layouts import kitti
@@ -139,7 +139,7 @@ def _mot_rows(objects: Objects, label: int) -> Iterator[tuple]:
     """Yields a frame's objects of one class as MOT's pedestrians, or as its distractors if they are ignored."""
     objects = objects.select(objects["label"] == label)
     mot_classes = np.where(objects.get("ignored", np.zeros(objects.count)), _MOT_DISTRACTOR, _MOT_PEDESTRIAN)
-    boxes = rectangles(objects["box"])
+    boxes = corners_to_xywh(objects["box"])
     seen_ids = set()
     for row, track_id in enumerate(objects["id"].tolist()):
         key = (track_id, row) if track_id in seen_ids else track_id  # trackeval refuses an id twice in one frame.

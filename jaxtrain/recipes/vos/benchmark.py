@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from jaxtrain.data.ahead import ahead
+from jaxtrain.data.ahead import prefetch
 from jaxtrain.data.masks import object_ids
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.vos.data.videos import Video
@@ -28,5 +28,5 @@ def track_video(tracker: Tracker, video: Video, frame_seconds: list[float]) -> I
             frame_seconds.append(perf_counter() - started)
         return labels
 
-    frames = ahead(map(video.frame, range(len(video.frame_names))))
-    return ahead(starmap(track, enumerate(frames)))
+    frames = prefetch(map(video.frame, range(len(video.frame_names))))
+    return prefetch(starmap(track, enumerate(frames)))

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from jaxtrain.data.masks import MaskReader, object_ids
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Pictures
-from jaxtrain.errors import NothingToScore, UsageError, some
+from jaxtrain.errors import NothingToScore, UsageError, join_first_few
 from jaxtrain.recipes.vos.benchmark import track_video
 from jaxtrain.recipes.vos.data.datasets import held_out_set
 from jaxtrain.recipes.vos.data.videos import Video
@@ -42,9 +42,11 @@ class Evaluator:
         self._unscored = [video.name for video in found.videos if video.name not in scored]
         need = "an object in its first mask, and a further mask before its last frame"
         if not self._videos:
-            raise NothingToScore(f"None of the videos ({some(self._unscored)}) can be scored: each needs {need}.")
+            raise NothingToScore(
+                f"None of the videos ({join_first_few(self._unscored)}) can be scored: each needs {need}."
+            )
         if self._unscored:
-            log.warning("Unscored: %s. A video needs %s.", some(self._unscored), need)
+            log.warning("Unscored: %s. A video needs %s.", join_first_few(self._unscored), need)
         self._unscored += found.unusable
 
     def __call__(self, variables: Variables) -> Evaluation:
@@ -84,7 +86,7 @@ class Evaluator:
             return ((time, reader(path, first.shape)) for time, path in files(video).items())
 
         if missing := [str(path) for video in self._videos for path in files(video).values() if not path.is_file()]:
-            raise UsageError(f"Predictions are missing: {some(missing, 3)}.")
+            raise UsageError(f"Predictions are missing: {join_first_few(missing, 3)}.")
         return self._summary(self._score(self._videos, saved, "Scoring"))
 
     @cached_property
@@ -103,7 +105,7 @@ class Evaluator:
 
     def _score_together(self, predict: Callable[[Video], Predictions], title: str) -> Evaluation:
         """Each process takes its share of the videos."""
-        parts = multihost.gather(self._score(multihost.share(self._videos), predict, title))
+        parts = multihost.gather(self._score(multihost.local_share(self._videos), predict, title))
         return self._summary({name: scores for part in parts for name, scores in part.items()})
 
     def _summary(self, objects: FrameScores) -> Evaluation:

@@ -6,14 +6,16 @@ import numpy as np
 
 from jaxtrain.engine.task import Batch, Pictures
 from jaxtrain.recipes.vos.tracker import Tracker
-from jaxtrain.reports.drawing import overlay, sheet
+from jaxtrain.reports.drawing import overlay_masks, tile_rows
 from jaxtrain.trees import Variables
 
 
 def comparison(
     frames: Sequence[np.ndarray], truth: Sequence[np.ndarray], predicted: Sequence[np.ndarray]
 ) -> np.ndarray:
-    return sheet([[overlay(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)])
+    return tile_rows(
+        [[overlay_masks(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)]
+    )
 
 
 def training_clip(make_tracker: Callable[..., Tracker], variables: Variables, batch: Batch) -> Pictures:

@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.data.ahead import ahead
+from jaxtrain.data.ahead import prefetch
 from jaxtrain.data.images import PICTURE_SUFFIXES, image_size, list_frames, read_frame
 from jaxtrain.data.masks import BENCHMARK_PALETTE, VOID, MaskReader, object_ids, write_mask
 from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
@@ -22,7 +22,7 @@ from jaxtrain.recipes.vos.benchmark import track_video
 from jaxtrain.recipes.vos.data.datasets import held_out_set
 from jaxtrain.recipes.vos.data.videos import DataSet
 from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
-from jaxtrain.reports.drawing import overlay
+from jaxtrain.reports.drawing import overlay_masks
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
@@ -95,11 +95,11 @@ def _predict_clip(tracker: Tracker, source: Path, mask: Path, request: Request, 
         except UsageError as error:
             raise UsageError(f"{frame.origin}: {error}") from error
 
-    tracked = ahead(starmap(track, enumerate(ahead(chain([first], frames)))))
+    tracked = prefetch(starmap(track, enumerate(prefetch(chain([first], frames)))))
     with VideoWriter(output / _OVERLAY, rate) as writer:
         for frame, labels in tqdm(tracked, total=length, unit="frame", disable=None):
             write_mask(output / f"{frame.name}.png", labels)
-            writer.write(overlay(frame.pixels, labels))
+            writer.write(overlay_masks(frame.pixels, labels))
     if masks:
         raise UsageError(f"--mask={mask} has a mask for frame {min(masks)}, but {source} ends before it.")
     if absent:

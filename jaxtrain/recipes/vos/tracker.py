@@ -10,7 +10,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.loading import load_config, with_overrides
-from jaxtrain.data.images import require_size
+from jaxtrain.data.images import require_max_area
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.initialize import build_for_weights, load_variables
 from jaxtrain.errors import UsageError
@@ -127,7 +127,7 @@ class Tracker:
     def _check_frame(self, frame: np.ndarray) -> None:
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
             raise UsageError(f"A frame must be RGB uint8 (H, W, 3), not {frame.dtype} {frame.shape}.")
-        require_size("The frame", *frame.shape[:2])
+        require_max_area("The frame", *frame.shape[:2])
         if self._frame_shape and frame.shape != self._frame_shape:
             raise UsageError(f"The frame is {frame.shape}, but the video's first was {self._frame_shape}.")
 

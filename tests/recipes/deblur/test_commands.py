@@ -19,7 +19,7 @@ from jaxtrain.recipes.deblur.losses import CRITERIA, frame_loss
 from jaxtrain.recipes.deblur.model import ModelSettings, to_uint8
 from jaxtrain.recipes.deblur.pixel_volume import to_grey
 from jaxtrain.recipes.deblur.predict import Restorer
-from jaxtrain.weights.files import serialise
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.torch_layout import to_torch
 from tests.support import real_data, tame_noise
 from tests.videos import RATE, pan, save_blur_pair, save_frames, save_video
@@ -39,7 +39,7 @@ def variables():
 @pytest.fixture(scope="module")
 def model(variables, tmp_path_factory):
     path = tmp_path_factory.mktemp("deblur") / "model.safetensors"
-    path.write_bytes(serialise(to_torch(variables), {}))
+    path.write_bytes(to_safetensors(to_torch(variables), {}))
     return ["--config=deblur:smoke", f"--weights={path}"]
 
 

@@ -14,7 +14,7 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.boxes.listing import list_split, with_class_indices
 from jaxtrain.data.boxes.precision import COCO_METRICS
-from jaxtrain.data.boxes.records import Annotated, Box
+from jaxtrain.data.boxes.records import AnnotatedImage, Box
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.engine.build import build
@@ -73,7 +73,7 @@ def test_a_file_name_wins_over_an_id(tmp_path):
 
 def test_voc_ap_by_hand():
     first, second, difficult, elsewhere = ((x, 0, x + 10, 10) for x in (0, 20, 40, 60))
-    truth = Annotated(1, "", Path(), [Box(first, 0), Box(second, 0), Box(difficult, 0, True), Box(elsewhere, 1)])
+    truth = AnnotatedImage(1, "", Path(), [Box(first, 0), Box(second, 0), Box(difficult, 0, True), Box(elsewhere, 1)])
     # A hit, neither, a second detection, the wrong class, and a hit at an IoU of exactly a half.
     rows = [(*first, 0.9, 0), (*difficult, 0.8, 0), (*first, 0.7, 0), (*elsewhere, 0.6, 0), (20, 0, 25, 10, 0.5, 0)]
     assert metrics.voc_average_precision([truth], [Detections.from_rows(rows)]) == pytest.approx(

@@ -7,7 +7,7 @@ from jaxtrain.cli import main
 from jaxtrain.data.labelled.source import LabelledImages
 from jaxtrain.engine.build import build
 from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.nn.imagenet import normalised
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.invert import features, losses, statistics
 from jaxtrain.recipes.invert.settings import InversionSettings
 from tests.support import read_rows
@@ -62,7 +62,7 @@ def test_with_each_choice_of_features_the_training_set_matches_its_own_statistic
 
     @jax.jit
     def distance(images):
-        _, feature_maps = features.logits_and_features(settings, variables, normalised(images))
+        _, feature_maps = features.logits_and_features(settings, variables, imagenet_normalise(images))
         sums = statistics.sum_features(settings, feature_maps, batch["target"])
         return losses.statistics_distance(sums, variables["targets"])
 

@@ -16,7 +16,7 @@ from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.nn.backbones.resnet import ResNet
 from jaxtrain.recipes.segdepth.data import TrainingStreams
 from jaxtrain.recipes.segdepth.pretrained import adapt_tensors, pretrained_variables
-from jaxtrain.weights.files import read_metadata, serialise
+from jaxtrain.weights.files import read_metadata, to_safetensors
 from jaxtrain.weights.torch_layout import to_torch
 from tests.support import named_noise, read_rows
 from tests.videos import pan, save_video
@@ -38,7 +38,7 @@ def exported(run, path, *flags):
 def imagenet(tmp_path_factory):
     path = tmp_path_factory.mktemp("segdepth") / "imagenet.safetensors"
     shapes = jax.eval_shape(ResNet((1, 1, 1, 1), width=4).init, jax.random.key(0), np.zeros((1, 32, 32, 3)))
-    path.write_bytes(serialise(named_noise(shapes), {}))
+    path.write_bytes(to_safetensors(named_noise(shapes), {}))
     return path
 
 
@@ -89,7 +89,7 @@ def test_disparity_is_cached_by_weights_and_feeds_berhu_and_mixing(depth, tmp_pa
     config, first = folders_after(depth)
     assert len(first) == 12 and folders_after(same)[1] == first
     tensors["depth.disparity.0.bias"] += 1
-    (tmp_path / "other.safetensors").write_bytes(serialise(tensors, read_metadata(same)))
+    (tmp_path / "other.safetensors").write_bytes(to_safetensors(tensors, read_metadata(same)))
     assert len(folders_after(tmp_path / "other.safetensors")[1]) == 24
 
     task = unresolved_task(config)

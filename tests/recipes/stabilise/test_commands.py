@@ -17,7 +17,7 @@ from jaxtrain.recipes.stabilise.layouts import read_matches
 from jaxtrain.recipes.stabilise.pretrained import pretrained_variables
 from jaxtrain.recipes.stabilise.spline import to_pixels
 from jaxtrain.storage.checkpoint import read_checkpoint
-from jaxtrain.weights.files import serialise
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import named_noise, read_rows, real_data
 from tests.videos import RATE, pan, save_frames, save_video
@@ -105,7 +105,7 @@ def test_the_history_is_the_networks_own_outputs(monkeypatch):
 def backbone(tmp_path_factory):
     path = tmp_path_factory.mktemp("stabilise") / "resnet8.safetensors"
     shapes = jax.eval_shape(Classifier("resnet8", 3).init, jax.random.key(0), np.zeros((1, 8, 8, 3)))
-    path.write_bytes(serialise(named_noise(shapes), {}))
+    path.write_bytes(to_safetensors(named_noise(shapes), {}))
     return path
 
 
@@ -121,7 +121,7 @@ def run(backbone):
     """The main stage with every term, a flow network and adaptive weights, after the first stage."""
     folder, flow = backbone.parent, jaxtrain.load_config("flow:smoke")
     shapes = variable_shapes(unresolved_task(flow))
-    (folder / "flow.safetensors").write_bytes(serialise(to_torch(from_torch(shapes, named_noise(shapes), "")), {}))
+    (folder / "flow.safetensors").write_bytes(to_safetensors(to_torch(from_torch(shapes, named_noise(shapes), "")), {}))
     save_pair(folder / "data/train", "a", 36)
     save_pair(folder / "data/test", "b", 4)
     common = {"data.root": f"{folder}/data", "data.size": [32, 48], "steps": 3, "log_every": 1, "steps_per_epoch": 9.0}

@@ -14,7 +14,7 @@ from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import write_mask
 from jaxtrain.recipes.vos.aot.model import Segmenter
 from jaxtrain.runtime import run_once
-from jaxtrain.weights.files import serialise
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.torch_layout import to_torch
 from tests.support import ROOT
 
@@ -34,7 +34,7 @@ def test_the_docs_loop_gives_predicts_masks(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config("vos:smoke")
     variables = run_once(Segmenter.from_config(config).random_variables, jax.random.key(0))
-    (tmp_path / "weights.safetensors").write_bytes(serialise(to_torch(variables), {}))
+    (tmp_path / "weights.safetensors").write_bytes(to_safetensors(to_torch(variables), {}))
     rng = np.random.default_rng(0)
     frames = rng.integers(0, 256, (9, 5, 7, 3), np.uint8).repeat(8, 1).repeat(8, 2)
     mask = rng.integers(0, 4, (5, 7), np.uint8).repeat(8, 0).repeat(8, 1)

@@ -4,7 +4,7 @@ import pytest
 
 from jaxtrain.config.loading import load_config
 from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.engine.optim.optimizer import group_settings
+from jaxtrain.engine.optim.optimizer import lr_scale_and_decay
 from jaxtrain.engine.step.state import trained_parameters
 from jaxtrain.recipes.vos.aot.blocks import position_embedding
 from jaxtrain.recipes.vos.aot.memory import Memory
@@ -28,7 +28,7 @@ def test_names_shapes_and_counts_are_the_originals(name):
     assert {key: list(tensor.shape) for key, tensor in tensors.items()} == reference(f"vos/shapes/{name}.json")
 
     trained = trained_parameters(task.objectives["segment"], shapes)
-    groups = [(leaf.size, *group_settings(config.optimizer, key, leaf)) for key, leaf in trained.items()]
+    groups = [(leaf.size, *lr_scale_and_decay(config.optimizer, key, leaf)) for key, leaf in trained.items()]
     unused = tensors[UNUSED_TENSOR].size if UNUSED_TENSOR in tensors else 0  # The original calls it a parameter.
     assert reference("vos/parameter_counts.json")[name] == {
         "parameters": unused + sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])),

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxtrain.engine.optim.optimizer import group_settings
+from jaxtrain.engine.optim.optimizer import lr_scale_and_decay
 from jaxtrain.engine.step.state import Plan, init_state, trained_parameters
 from jaxtrain.engine.step.train_step import train_step
 from jaxtrain.engine.task import Context, Loss
@@ -133,7 +133,7 @@ def test_four_updates_across_the_switch_to_predicted_labels(name):
         if not key.endswith("self_attn.linear_K.bias"):  # Its gradient is rounding noise.
             assert np.linalg.norm(change) == pytest.approx(expected, rel=0.02), key
 
-    decays = {torch_name(f"params.{key}"): group_settings(config.optimizer, key, x)[1] for key, x in before.items()}
+    decays = {torch_name(f"params.{key}"): lr_scale_and_decay(config.optimizer, key, x)[1] for key, x in before.items()}
     expected_decays = dict(zip(stored["names"], stored["weight_decay"], strict=True))
     assert decays == pytest.approx({key: expected_decays[key] for key in decays})
 

@@ -187,9 +187,9 @@ def test_a_correction_is_the_whole_truth_for_its_objects_and_is_remembered_so(mo
     first[0, :3], frame = [10, 20, 30], np.zeros((*SIZE, 3), np.uint8)
     tracker.track(frame, first)
 
-    remembered, refer = [], inference.refer
-    monkeypatch.setattr(inference, "decide", lambda *_: stripes)
-    monkeypatch.setattr(inference, "refer", lambda *x: remembered.append(x[-2]) or refer(*x))
+    remembered, refer = [], inference.make_reference_entries
+    monkeypatch.setattr(inference, "predict_labels", lambda *_: stripes)
+    monkeypatch.setattr(inference, "make_reference_entries", lambda *x: remembered.append(x[-2]) or refer(*x))
     correction = np.zeros(SIZE, np.uint8)
     correction[:5, :5] = 10
     expected = np.where(correction, 10, 20 * (stripes == 2))
@@ -201,7 +201,7 @@ def test_a_correction_is_the_whole_truth_for_its_objects_and_is_remembered_so(mo
 
 
 def test_the_command_line_takes_absent_objects(monkeypatch, capsys):
-    monkeypatch.setattr(inference, "decide", lambda *_: np.ones(SIZE, np.uint8))
+    monkeypatch.setattr(inference, "predict_labels", lambda *_: np.ones(SIZE, np.uint8))
     assert main([*CLIP, "--output=out", "--absent=00002:1"]) == 0
     assert [np.asarray(Image.open(f"out/{time:05d}.png")).max() for time in (1, 2, 3)] == [1, 0, 1]
     assert main([*CLIP, "--output=out", "--absent=9:1"]) == 2
@@ -211,9 +211,9 @@ def test_the_command_line_takes_absent_objects(monkeypatch, capsys):
 def test_labels_are_decided_in_bands_of_bounded_size(monkeypatch):
     model, views = Segmenter.from_config(jaxtrain.load_config("vos:r18_deaott")), (inference.View((33, 49), True),)
     logits = list(np.random.default_rng(0).normal(0, 3, (5, 1, 11, 9, 13)).astype(np.float32))
-    compiled = inference.decide.lower(model, views, (2160, 3840), [logits], 50).compile()
+    compiled = inference.predict_labels.lower(model, views, (2160, 3840), [logits], 50).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 200e6
 
     monkeypatch.setattr(inference, "_VALUES_PER_BAND", 50_000)
     whole = np.argmax(inference.probabilities(model, views[0], (67, 90), logits, 47), 0)
-    assert (inference.decide(model, views, (67, 90), [logits], 47) == whole).mean() > 0.999
+    assert (inference.predict_labels(model, views, (67, 90), [logits], 47) == whole).mean() > 0.999

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxtrain.recipes.vos.aot.bank import Bank
+from jaxtrain.recipes.vos.aot.bank import MemoryBank
 from jaxtrain.recipes.vos.aot.inference import input_size
 from jaxtrain.recipes.vos.aot.memory import Entry
 from jaxtrain.recipes.vos.tracker import Tracker
@@ -49,7 +49,7 @@ def test_a_bounded_memory_overwrites_its_oldest_prediction_and_never_a_given_fra
         [memory] = bank.memories()
         return sorted(memory.long.key.ravel()[: memory.filled].tolist()), memory.short.key.item()
 
-    bank = Bank(entries(0), slots=3, limit=3, short_term_skip=2)
+    bank = MemoryBank(entries(0), slots=3, limit=3, short_term_skip=2)
     for time in range(1, 5):
         bank.add(entries(time), given=False, long_term=True)
     assert remembered() == ([0, 3, 4], 3)

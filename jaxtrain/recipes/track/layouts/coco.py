@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes import coco, results
-from jaxtrain.data.boxes.records import Box, coco_box, rectangles
+from jaxtrain.data.boxes.records import Box, coco_box, corners_to_xywh
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.heads import JOINT_COUNT
@@ -171,7 +171,7 @@ def _to_objects(boxes: Sequence[Box], labels: Sequence[int], extras: Sequence[_E
 def to_results(data: ConfigDict, image_id: int | str, objects: Objects) -> Iterator[dict[str, Any]]:
     """Yields a frame's objects in COCO's results format, with a key for each further column whose value is known."""
     columns = {field.key: objects[name] for name, field in _FIELDS.items() if name in objects}
-    columns["bbox"] = rectangles(objects["box"]).clip([-np.inf, -np.inf, 0, 0])
+    columns["bbox"] = corners_to_xywh(objects["box"]).clip([-np.inf, -np.inf, 0, 0])
     for row, label in enumerate(objects["label"]):
         result = {"image_id": image_id, "category_id": data.class_ids[label]}
         if "id" in objects:
@@ -207,7 +207,7 @@ def read_results(config: ConfigDict, path: Path, dataset: Dataset) -> Results:
     for number, (where, entry) in enumerate(results.entries(path)):
         with _reporting_errors(where):
             split = config.data.split
-            results.require_known(where, entry, split, image_id=boxes_by_image, category_id=label_by_class_id)
+            results.require_known_ids(where, entry, split, image_id=boxes_by_image, category_id=label_by_class_id)
             bbox = entry["bbox"] if "bbox" in entry else _keypoint_bbox(entry["keypoints"])
             box = coco_box(where, bbox, label_by_class_id[entry["category_id"]])
             extras = _parse_extras(entry, number)

@@ -5,7 +5,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.records import coco_box, require_image
-from jaxtrain.data.text import read_lines
+from jaxtrain.data.text import read_json_lines
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.layouts.mot import CATEGORIES
 from jaxtrain.recipes.track.layouts.records import Dataset, Frame, Video
@@ -26,7 +26,7 @@ def read(config: ConfigDict, root: Path, split: str, file: Path, training: bool)
     if not folder.is_dir():
         folder = root / "Images"
     videos = []
-    for image_id, (where, entry) in enumerate(read_lines(file), 1):
+    for image_id, (where, entry) in enumerate(read_json_lines(file), 1):
         try:
             image = require_image(where, folder / f"{entry['ID']}.jpg")
             boxes = [coco_box(where, box["fbox"], 0).corners for box in entry["gtboxes"]]

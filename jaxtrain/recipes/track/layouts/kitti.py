@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.errors import UsageError, unknown
+from jaxtrain.errors import UsageError, unknown_name_error
 from jaxtrain.recipes.track.geometry import bottom_to_centre, project, transform_points
 from jaxtrain.recipes.track.layouts.records import (
     TRAIN_HALF,
@@ -140,7 +140,7 @@ def _parse_rows(rows: Sequence[Row]) -> _ParsedRows:
         type_column = 2 if is_tracking_row else 0
         object_type = row.cells[type_column].lower()
         if object_type not in _ALL_TYPES:
-            raise UsageError(f"{row.where}: {unknown('type', object_type, _ALL_TYPES)}")
+            raise UsageError(f"{row.where}: {unknown_name_error('type', object_type, _ALL_TYPES)}")
         row.box_from_corners(type_column + 1 + _BOX.start)  # This refuses a box of negative size.
         types.append(object_type)
         ids.append(row.integer(1) if is_tracking_row else index)

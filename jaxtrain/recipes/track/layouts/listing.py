@@ -10,7 +10,7 @@ from types import ModuleType
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.splits import share_of_training_split
+from jaxtrain.data.splits import holdout_split_indices
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track.heads import head_weights
 from jaxtrain.recipes.track.layouts import coco, crowdhuman, generated, kitti, mot
@@ -62,7 +62,7 @@ def list_split(config: ConfigDict, training: bool) -> Dataset:
         # Videos are identified by their first file, since an export of the same data may renumber their ids.
         names = [os.path.relpath(str(video.frames[0].file), root) for video in videos]
         part = "train" if training else eval_split
-        videos = [videos[index] for index in share_of_training_split(names, data, part, examples=len(dataset.frames))]
+        videos = [videos[index] for index in holdout_split_indices(names, data, part, examples=len(dataset.frames))]
     return dataset._replace(videos=videos[: data.limit or None])
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.boxes.records import checked_box
+from jaxtrain.data.boxes.records import validated_box
 from jaxtrain.data.text import read_text
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.paths import write_atomically
 from jaxtrain.recipes.track.layouts.records import Video
 
@@ -48,12 +48,12 @@ class Row(NamedTuple):
 
     def box_from_corners(self, start: int) -> Sequence[float]:
         """Returns x1, y1, x2, y2 from four columns that hold just those."""
-        return checked_box(self.where, self.numbers(start, start + 4), 0).corners
+        return validated_box(self.where, self.numbers(start, start + 4), 0).corners
 
     def box_from_size(self, start: int) -> Sequence[float]:
         """Returns x1, y1, x2, y2 from four columns that hold left, top, width and height."""
         left, top, width, height = self.numbers(start, start + 4)
-        return checked_box(self.where, (left, top, left + width, top + height), 0).corners
+        return validated_box(self.where, (left, top, left + width, top + height), 0).corners
 
 
 def read_rows(path: Path, column_counts: Sequence[int] | None = None) -> Iterator[Row]:
@@ -125,7 +125,7 @@ def read_result_rows(
     frames = [rows_by_frame.get(number, []) for number in numbers]
     unknown_numbers = sorted(rows_by_frame.keys() - set(numbers))
     if unknown_numbers:
-        problem = f"{file} has the frames {some(map(str, unknown_numbers))}, which data.split lacks."
+        problem = f"{file} has the frames {join_first_few(map(str, unknown_numbers))}, which data.split lacks."
         if not any(frames):
             raise UsageError(f"{problem} Frames keep their numbers in a half too; here they start at {numbers[0]}.")
         log.warning("%s They are not scored.", problem)

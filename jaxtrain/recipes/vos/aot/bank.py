@@ -8,7 +8,7 @@ from jaxtrain.recipes.vos.aot import inference
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 
 
-class Bank:
+class MemoryBank:
     """Every block's long-term and short-term memory, for one group of objects in one view.
 
     The long-term memory holds up to `limit` frames, or any number if that is 0, and then evicts the oldest predicted

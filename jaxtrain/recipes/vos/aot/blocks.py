@@ -30,7 +30,7 @@ _ChannelDropout = partial(Dropout, shared_axes=(1, 2))
 _GPM_ATTENTIONS = ("long_term", "short_term", "self")
 
 
-class Kept(NamedTuple):
+class PendingEntry(NamedTuple):
     """The features from which a block makes a frame's memory entry, once the frame's labels are known."""
 
     query: Array  # It becomes the entry's key.
@@ -166,7 +166,7 @@ class LSTTBlock(nn.Module):
         self.linear2 = Linear(width)
         self.drop_feed_forward = _DropPath(self.rates.path)
 
-    def prepare(self, x: Array, keys: Array | None) -> tuple[Array, Kept]:
+    def prepare(self, x: Array, keys: Array | None) -> tuple[Array, PendingEntry]:
         """Applies self-attention, and returns the first two arguments of `__call__`."""
         y = self.norm1(x)
         with_position = y + jnp.asarray(position_embedding(*y.shape[1:]), y.dtype)[None]
@@ -174,13 +174,13 @@ class LSTTBlock(nn.Module):
         attended = attend(self.self_query(with_position), self.self_key(with_position), self.self_value(y), self.heads)
         x = x + self.drop_self(self.self_out(attended), keys)
         y = self.norm2(x)
-        return x, Kept(query=self.query(y), visual=y)
+        return x, PendingEntry(query=self.query(y), visual=y)
 
-    def make_entry(self, kept: Kept, identities: Array) -> Entry:
+    def make_entry(self, kept: PendingEntry, identities: Array) -> Entry:
         """Returns the frame's memory entry, given the identity embedding (B, h, w, width) of its labels."""
         return Entry(kept.query, self.value(kept.visual + identities))
 
-    def __call__(self, x: Array, kept: Kept, memory: Memory, keys: Array | None) -> Array:
+    def __call__(self, x: Array, kept: PendingEntry, memory: Memory, keys: Array | None) -> Array:
         long_term, short_term = self.recall(kept.query, memory, keys)
         x = x + self.drop_recalled(self.long_out(long_term) + self.short_out(short_term), keys)
         hidden = gelu(self.hidden_norm(self.linear1(self.norm3(x))))
@@ -221,7 +221,7 @@ class GPMBlock(nn.Module):
         self.out_drops = {name: _ChannelDropout(self.rates.channel) for name in names}
         self.out_linears = {name: Linear(2 * self.width, name=f"{name}_attn.projection") for name in names}
 
-    def prepare(self, x: Array, keys: Array | None) -> tuple[tuple[Array, Array], Kept]:
+    def prepare(self, x: Array, keys: Array | None) -> tuple[tuple[Array, Array], PendingEntry]:
         """Returns the first two arguments of `__call__`: both streams with their gates, and the kept features."""
         visual = self.norm1(x[..., : self.width])
         query, value = jnp.split(self.query_and_value(visual), [self.width // 2], axis=-1)
@@ -234,15 +234,15 @@ class GPMBlock(nn.Module):
             identity = self.id_norm1(x[..., self.width :])
             streams = x
             identity_gate = silu(self.id_gate(identity))
-        return (streams, _concat(visual_gate, identity_gate)), Kept(query, silu(value), identity)
+        return (streams, _concat(visual_gate, identity_gate)), PendingEntry(query, silu(value), identity)
 
-    def make_entry(self, kept: Kept, identities: Array) -> Entry:
+    def make_entry(self, kept: PendingEntry, identities: Array) -> Entry:
         """Returns the frame's memory entry, given the identity embedding (B, h, w, width) of its labels."""
         if kept.identity is not None:
             identities = _concat(kept.identity, identities)
         return Entry(kept.query, _concat(kept.visual, silu(self.id_value(identities))))
 
-    def __call__(self, prepared: tuple[Array, Array], kept: Kept, memory: Memory, keys: Array | None) -> Array:
+    def __call__(self, prepared: tuple[Array, Array], kept: PendingEntry, memory: Memory, keys: Array | None) -> Array:
         x, gate = prepared
         long_term, short_term = self.recall(kept.query, memory, keys)
         update = self._project("long_term", long_term * gate, keys)

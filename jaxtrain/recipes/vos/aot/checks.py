@@ -5,7 +5,7 @@ from math import inf
 from ml_collections import ConfigDict
 
 from jaxtrain.config.validation import require_bounds, require_ranges
-from jaxtrain.engine.step.precision import nvidia_generation, resolve_precision
+from jaxtrain.engine.step.precision import cuda_compute_capability, resolve_precision
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.aot.encoders import ENCODERS
 from jaxtrain.recipes.vos.aot.model import STRIDE
@@ -42,7 +42,7 @@ _BOUNDS = {
 
 
 def _supports_fused_attention(precision: str) -> bool:
-    return nvidia_generation() >= _AMPERE and resolve_precision(precision) != "fp32"
+    return cuda_compute_capability() >= _AMPERE and resolve_precision(precision) != "fp32"
 
 
 def check_config(config: ConfigDict) -> None:

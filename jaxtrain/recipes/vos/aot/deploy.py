@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.data.masks import VOID
-from jaxtrain.engine.task import Program, pixels
+from jaxtrain.engine.task import Program, uint8_spec
 from jaxtrain.recipes.vos.aot import inference
 from jaxtrain.recipes.vos.aot.inference import View
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
@@ -41,7 +41,7 @@ def programs(
         entries = []
         for view in views:
             features = inference.encode(model, variables, _network_input(frame, view))
-            entries.append(inference.refer(model, view, variables, features.top, mask, _ONLY_GROUP))
+            entries.append(inference.make_reference_entries(model, view, variables, features.top, mask, _ONLY_GROUP))
         return {
             "objects": mask.max().astype(jnp.int32),
             "time": jnp.int32(0),
@@ -62,22 +62,24 @@ def programs(
             features = inference.encode(model, variables, _network_input(frame, view))
             logits, kept = inference.propagate(model, variables, features, memories)
             logits_by_view.append([logits])
-            labels = inference.decide(model, (view,), size, [[logits]], object_count)
+            labels = inference.predict_labels(model, (view,), size, [[logits]], object_count)
             memory_labels = labels
             if test.use_prev_prob:
-                memory_labels = inference.probabilities_to_remember(model, view, size, [logits], object_count)
-            entries.append(_as_tuples(inference.remember(model, view, variables, kept, memory_labels, _ONLY_GROUP)))
+                memory_labels = inference.memory_probabilities(model, view, size, [logits], object_count)
+            entries.append(
+                _as_tuples(inference.make_propagated_entries(model, view, variables, kept, memory_labels, _ONLY_GROUP))
+            )
 
         state = state | {"time": time, "short": [*state["short"][1:], entries]}
         if slots > 1:
             slot = _slot_to_write(time, test.memory_gap, slots)
             state["long"] = jax.tree.map(lambda old, new: old.at[:, slot].set(new, mode="drop"), state["long"], entries)
         if len(views) > 1:
-            labels = inference.decide(model, tuple(views), size, logits_by_view, object_count)
+            labels = inference.predict_labels(model, tuple(views), size, logits_by_view, object_count)
         return state, labels
 
-    frame_shape = pixels(*size, 3)
-    mask_shape = pixels(*size)
+    frame_shape = uint8_spec(*size, 3)
+    mask_shape = uint8_spec(*size)
     state_shape = jax.eval_shape(start, frame_shape, mask_shape)
     return {"start": Program(start, (frame_shape, mask_shape)), "step": Program(step, (state_shape, frame_shape))}
 

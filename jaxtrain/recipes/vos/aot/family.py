@@ -14,7 +14,7 @@ from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
 from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
 from jaxtrain.recipes.vos.aot.objective import Phase, TrainingSettings, clip_loss
 from jaxtrain.recipes.vos.aot.tracking import AotTracker, TrackingSettings
-from jaxtrain.recipes.vos.aot.wiring import wired
+from jaxtrain.recipes.vos.aot.wiring import add_label_path
 from jaxtrain.recipes.vos.data.clips import ClipSettings
 from jaxtrain.recipes.vos.data.source import ClipSource
 from jaxtrain.recipes.vos.family import Family
@@ -28,7 +28,7 @@ def make_family(config: ConfigDict) -> Family:
 
     def init(key: Array) -> Variables:
         variables = model.random_variables(key)
-        return wired(variables) if config.model.wired else variables
+        return add_label_path(variables) if config.model.wired else variables
 
     def pretrained(shapes: Variables) -> Variables:
         source = config.model.pretrained

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.resize import interpolation_matrix, nearest, nearest_indices
-from jaxtrain.recipes.vos.aot.blocks import Kept
+from jaxtrain.recipes.vos.aot.blocks import PendingEntry
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import MASKED_LOGIT, STRIDE, Features, Segmenter
 from jaxtrain.recipes.vos.sizes import Size
@@ -76,7 +76,9 @@ def encode(model: Segmenter, variables: Variables, image: Array) -> Features:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def refer(model: Segmenter, view: View, variables: Variables, top: Array, labels: Array, group: int) -> list[Entry]:
+def make_reference_entries(
+    model: Segmenter, view: View, variables: Variables, top: Array, labels: Array, group: int
+) -> list[Entry]:
     """Returns each block's memory entry for a reference frame, from its `Features.top` and its labels."""
     network = model.bind(variables)
     _, entries = network.refer(top, _embed_group(network, view, labels, group))
@@ -86,7 +88,7 @@ def refer(model: Segmenter, view: View, variables: Variables, top: Array, labels
 @partial(jax.jit, static_argnums=0)
 def propagate(
     model: Segmenter, variables: Variables, features: Features, memories: list[Memory]
-) -> tuple[Array, list[Kept]]:
+) -> tuple[Array, list[PendingEntry]]:
     """Returns one group's logits (1, max_objects + 1, H / 4, W / 4), and the features for its memory entries."""
     network = model.bind(variables)
     decoder_input, kept = network.propagate(features.top, memories)
@@ -94,8 +96,8 @@ def propagate(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def remember(
-    model: Segmenter, view: View, variables: Variables, kept: list[Kept], labels: Array, group: int
+def make_propagated_entries(
+    model: Segmenter, view: View, variables: Variables, kept: list[PendingEntry], labels: Array, group: int
 ) -> list[Entry]:
     """Returns each block's memory entry for a propagated frame, from its predicted labels or probabilities."""
     network = model.bind(variables)
@@ -137,7 +139,9 @@ def _merge_groups(model: Segmenter, logits: Logits, object_count: int, rows: Any
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def decide(model: Segmenter, views: tuple[View, ...], size: Size, logits: Sequence[Logits], objects: int) -> Array:
+def predict_labels(
+    model: Segmenter, views: tuple[View, ...], size: Size, logits: Sequence[Logits], objects: int
+) -> Array:
     """Returns the labels (H, W) with the highest mean probability over the views.
 
     It works on bands of rows, so that memory does not grow with the number of objects times the area.
@@ -171,7 +175,7 @@ def probabilities(model: Segmenter, view: View, size: Size, logits: Logits, obje
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def probabilities_to_remember(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
+def memory_probabilities(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
     """Returns (C, *view.size): only those pixels of `probabilities` that the identity embedding would sample."""
     rows, columns = _resize_matrices(model, view, size, logits)
     row_indices = nearest_indices(size[0], view.size[0])

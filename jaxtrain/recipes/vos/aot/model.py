@@ -12,14 +12,14 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.nn import imagenet
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
 from jaxtrain.nn.conv import conv2d, matmul
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import Conv, Dropout, fan_in_bias
 from jaxtrain.nn.norms import BatchNorm, GroupNorm, LayerNorm
 from jaxtrain.nn.resize import bilinear
-from jaxtrain.recipes.vos.aot.blocks import DropoutRates, GPMBlock, Kept, LSTTBlock
+from jaxtrain.recipes.vos.aot.blocks import DropoutRates, GPMBlock, LSTTBlock, PendingEntry
 from jaxtrain.recipes.vos.aot.encoders import ENCODERS
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.trees import Variables
@@ -166,7 +166,7 @@ class Segmenter(nn.Module):
 
     def encode(self, images: Array, keys: Array | None = None) -> Features:
         """Returns the features of RGB images (B, H, W, 3) in 0..255."""
-        maps = self.backbone(imagenet.normalised(images).astype(self.dtype), keys)
+        maps = self.backbone(imagenet_normalise(images).astype(self.dtype), keys)
         return Features(maps[0], maps[1], maps[2], top=self.encoder_projector(maps[-1]))
 
     def embed(self, labels: Array, keys: Array | None = None) -> Array:
@@ -191,7 +191,9 @@ class Segmenter(nn.Module):
             entries.append(entry)
         return self._decoder_input(top, outputs), entries
 
-    def propagate(self, top: Array, memories: list[Memory], keys: Array | None = None) -> tuple[Array, list[Kept]]:
+    def propagate(
+        self, top: Array, memories: list[Memory], keys: Array | None = None
+    ) -> tuple[Array, list[PendingEntry]]:
         """Runs the blocks on a frame without labels. Returns the decoder's input and the argument for `entries`."""
         x = self.drop_input(top, keys)
         outputs, kept_by_block = [], []
@@ -202,7 +204,7 @@ class Segmenter(nn.Module):
             kept_by_block.append(kept)
         return self._decoder_input(top, outputs), kept_by_block
 
-    def entries(self, kept_by_block: list[Kept], identities: Array) -> list[Entry]:
+    def entries(self, kept_by_block: list[PendingEntry], identities: Array) -> list[Entry]:
         """Returns each block's memory entry for a propagated frame, given the identity embedding of its labels."""
         return [block.make_entry(kept, identities) for block, kept in zip(self.stack, kept_by_block, strict=True)]
 

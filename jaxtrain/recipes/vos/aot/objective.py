@@ -19,7 +19,7 @@ from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.fusion import remat_elementwise
 from jaxtrain.recipes.vos.aot import losses
-from jaxtrain.recipes.vos.aot.blocks import Kept
+from jaxtrain.recipes.vos.aot.blocks import PendingEntry
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import Features, Segmenter, full_size_logits
 from jaxtrain.recipes.vos.data.clips import ClipSettings
@@ -204,11 +204,11 @@ class ClipPass:
         keys = self._dropout_keys(time)
 
         @remat_elementwise
-        def propagate(top: Array, memories: list[Memory], keys: Array) -> tuple[Array, list[Kept]]:
+        def propagate(top: Array, memories: list[Memory], keys: Array) -> tuple[Array, list[PendingEntry]]:
             return self._network.propagate(top, memories, keys)
 
         @remat_elementwise
-        def make_entries(kept: list[Kept], memory_labels: Array) -> list[Entry]:
+        def make_entries(kept: list[PendingEntry], memory_labels: Array) -> list[Entry]:
             return self._network.entries(kept, self._embed(memory_labels, keys))
 
         decoder_input, kept = propagate(features.top, memories, keys)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.recipes.vos.aot import inference
-from jaxtrain.recipes.vos.aot.bank import Bank
-from jaxtrain.recipes.vos.aot.blocks import Kept
+from jaxtrain.recipes.vos.aot.bank import MemoryBank
+from jaxtrain.recipes.vos.aot.blocks import PendingEntry
 from jaxtrain.recipes.vos.aot.inference import View
 from jaxtrain.recipes.vos.aot.model import Features, Segmenter
 from jaxtrain.recipes.vos.family import FramePrompts, VideoSetup
@@ -48,10 +48,10 @@ class _ViewState:
     """One view's memory for each group of objects, and what it made of the current frame."""
 
     view: View
-    banks: list[Bank] = field(default_factory=list)
+    banks: list[MemoryBank] = field(default_factory=list)
     logits: list[Array] = field(default_factory=list)
     features: Features = field(init=False)
-    kept: list[list[Kept]] = field(init=False)
+    kept: list[list[PendingEntry]] = field(init=False)
     labels: Array = field(init=False)
 
 
@@ -96,11 +96,11 @@ class AotTracker:
             passes = [inference.propagate(model, self._variables, state.features, x.memories()) for x in state.banks]
             state.logits = [logits for logits, _ in passes]
             state.kept = [kept for _, kept in passes]
-            state.labels = inference.decide(model, (state.view,), self._size, [state.logits], count)
+            state.labels = inference.predict_labels(model, (state.view,), self._size, [state.logits], count)
         if len(self._states) == 1:
             return self._states[0].labels
         views = tuple(state.view for state in self._states)
-        return inference.decide(model, views, self._size, [state.logits for state in self._states], count)
+        return inference.predict_labels(model, views, self._size, [state.logits for state in self._states], count)
 
     def _corrected(self, predicted: np.ndarray | Array, prompts: FramePrompts) -> np.ndarray:
         renumbering = np.arange(prompts.object_count + 1, dtype=np.uint8)
@@ -116,11 +116,13 @@ class AotTracker:
         for state in self._states:
             labels = prompts.mask if is_first else self._corrected(state.labels, prompts)
             for group in range(math.ceil(self._object_count / self._model.max_objects)):
-                entries = inference.refer(self._model, state.view, self._variables, state.features.top, labels, group)
+                entries = inference.make_reference_entries(
+                    self._model, state.view, self._variables, state.features.top, labels, group
+                )
                 if group < len(state.banks):
                     state.banks[group].add(entries, given=True, long_term=True)
                 else:
-                    state.banks.append(Bank(entries, slots, self._memory_limit, self._settings.short_term_skip))
+                    state.banks.append(MemoryBank(entries, slots, self._memory_limit, self._settings.short_term_skip))
 
     def _remember_prediction(self) -> None:
         """Each view remembers its own prediction, not that of the views' mean."""
@@ -130,11 +132,9 @@ class AotTracker:
         for state in self._states:
             labels = state.labels
             if self._settings.use_prev_prob:
-                labels = inference.probabilities_to_remember(
-                    model, state.view, self._size, state.logits, self._object_count
-                )
+                labels = inference.memory_probabilities(model, state.view, self._size, state.logits, self._object_count)
             for group, (bank, kept) in enumerate(zip(state.banks, state.kept, strict=True)):
-                entries = inference.remember(model, state.view, self._variables, kept, labels, group)
+                entries = inference.make_propagated_entries(model, state.view, self._variables, kept, labels, group)
                 bank.add(entries, given=False, long_term=long_term)
 
 

@@ -27,7 +27,7 @@ def _add_identity(kernel: Array, channels: int, gain: float, first_input: int, f
     return kernel.at[(*centre, first_input + diagonal, first_output + diagonal)].add(gain)
 
 
-def wired(variables: Variables) -> Variables:
+def add_label_path(variables: Variables) -> Variables:
     """Returns a DeAOT's random variables, with an identity path from the labels to the logits added."""
     leaves = named_leaves(variables)
     identity_bank = "params.patch_wise_id_bank.kernel"

@@ -14,7 +14,7 @@ from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import File, image_size, read_frame
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
 from jaxtrain.data.splits import WHOLE, held_out_names
-from jaxtrain.errors import UsageError, some
+from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.recipes.vos.data.catalogue import (
     Catalogue,
     held_out_catalogue,
@@ -70,7 +70,7 @@ def _select_split(dataset: DataSet, data: ConfigDict, split: str) -> DataSet:
         return dataset._replace(trained_on=True)
     held_out = held_out_names(scorable, data)
     if split == data.train_split:
-        log.info("By data.val_share, these videos are held out: %s.", some(sorted(held_out)))
+        log.info("By data.val_share, these videos are held out: %s.", join_first_few(sorted(held_out)))
         videos = [video for video in dataset.videos if video.name not in held_out]
         return dataset._replace(videos=videos, trained_on=True)
     videos = [video for video in dataset.videos if video.name in held_out]
@@ -137,7 +137,7 @@ def _validate_files(listing: Listing) -> None:
     if not listing.masks:
         raise UsageError(f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png.")
     if listing.unmatched_masks:
-        names = some(map(str, listing.unmatched_masks))
+        names = join_first_few(map(str, listing.unmatched_masks))
         log.warning("These masks are named after no frame and are left out: %s.", names)
     size = image_size(listing.frames[0])
     for frame in listing.frames:

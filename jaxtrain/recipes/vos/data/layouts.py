@@ -5,9 +5,9 @@ from pathlib import Path, PurePath
 from ml_collections import ConfigDict
 
 from jaxtrain.data.images import list_folders, list_frames
-from jaxtrain.data.splits import HELD_OUT_SPLITS, stored_split
+from jaxtrain.data.splits import HELD_OUT_SPLITS, resolve_split_name
 from jaxtrain.data.text import read_json, read_text
-from jaxtrain.errors import NothingToScore, UsageError, some, unknown
+from jaxtrain.errors import NothingToScore, UsageError, join_first_few, unknown_name_error
 from jaxtrain.recipes.vos.data.videos import Listing, pair_by_name
 
 # The original code keeps each data set in a folder of this name, side by side.
@@ -37,7 +37,7 @@ def list_videos(root: Path, data: ConfigDict, split: str, training: bool) -> lis
 
 def _missing_split_error(root: Path, split: str, available: list[str]) -> UsageError:
     """Returns the error for a split that the data lacks. Training can go on without the default one, `val`."""
-    error = unknown(f"split of {root}", split, available)
+    error = unknown_name_error(f"split of {root}", split, available)
     return NothingToScore(*error.args) if split == "val" else error
 
 
@@ -180,7 +180,7 @@ def split_folders(root: Path, data: ConfigDict) -> dict[str, Path]:
     other_folders = [path for name, path in by_standard_name.items() if name not in ("train", *HELD_OUT_SPLITS)]
     if loose_videos := [path.name for path in other_folders if _is_single_video(path)]:
         raise UsageError(
-            f"{root} has folders named like splits beside the videos {some(loose_videos)}. "
+            f"{root} has folders named like splits beside the videos {join_first_few(loose_videos)}. "
             "Move those videos into a split, or rename the folders that are single videos."
         )
     return folders | by_standard_name
@@ -200,7 +200,7 @@ def _list_user_folders(root: Path, data: ConfigDict, split: str) -> list[Listing
 def _find_split_folder(root: Path, data: ConfigDict, split: str) -> Path:
     """Returns the folder that holds a split's videos or, if the data has no splits, all videos."""
     if splits := split_folders(root, data):
-        name = stored_split(split, splits.get, data.train_split)
+        name = resolve_split_name(split, splits.get, data.train_split)
         if name is None:
             raise _missing_split_error(root, split, list(splits))
         return splits[name]
