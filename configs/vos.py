@@ -1,20 +1,58 @@
-"""Video object segmentation with AOT and DeAOT.
+"""Video object segmentation with SAM 2.1, AOT and DeAOT.
 
-Presets are a model, a stage, or both: `configs/vos.py:r50_deaotl,pre_dav`. With none, this is the quick start.
+Presets are a model, a stage, or both: `vos:sam2_tiny,finetune` or `vos:r50_deaotl,pre_dav`. With none, this is the
+quick start.
 """
 
 from ml_collections import ConfigDict
 
-from jaxtrain import base_config
+from jaxtrain import UsageError, base_config
 from jaxtrain.config import choose_presets
 
 NEVER = 9999
 
 
-def published() -> ConfigDict:
-    """The original's defaults, with AOT-T."""
+def common() -> ConfigDict:
+    """Returns the settings that every model family has."""
     config = base_config()
     config.task = "jaxtrain.recipes.vos.task:make_task"
+    config.data.update(
+        sets=[],  # The data sets to train on, among davis, youtube and static. Empty takes the videos in `root`.
+        train_split="train",  # The split to train on.
+        val_share=0.15,  # The share of the videos that is held out if `root` has no splits and at least three videos.
+        test_set="",  # The data set to evaluate if `root` holds several: davis or youtube. Empty takes the first.
+        davis=dict(
+            year=2017,  # The release of DAVIS whose lists are read. 2016 merges all objects into one.
+            resolution="480p",  # The folder of DAVIS's frames: 480p or Full-Resolution.
+        ),
+        youtube=dict(
+            year=2019,  # The release of YouTube-VOS to read.
+            all_frames=False,  # Whether YouTube-VOS is also tracked through the frames between the listed ones.
+        ),
+        masks=dict(
+            white="auto",  # What 255 means in a mask: `object`, `void`, or `auto` for an object if there is no other.
+            threshold=0,  # If above 0, a mask is one object: the pixels that are at least this bright.
+        ),
+        threads=8,
+        cached_frames=0,  # The most decoded frames and masks that are kept in memory.
+        cached_gb=0.75,  # The most memory that the kept frames of one data set take.
+        generated=dict(
+            size=[96, 128],  # The height and width of the generated scenes, which are used while `root` is empty.
+            frames=16,  # The length of a generated scene.
+            objects=[2, 4],  # The fewest and the most objects in a generated scene.
+            test=32,  # The number of generated scenes to evaluate on.
+        ),
+    )
+    config.predict = dict(
+        formats=["masks", "overlay"],  # What `predict --input` writes, among masks, overlay, coco and cutouts.
+        backward=True,  # Whether `predict --input` also tracks each object backwards from its first prompt.
+    )
+    return config
+
+
+def published() -> ConfigDict:
+    """Returns the defaults of AOT's original, with AOT-T."""
+    config = common()
     config.steps, config.batch_size = 100_000, 16
     config.picture_every = 1000
     config.checkpoint.update(every=5000, keep=8)
@@ -26,77 +64,125 @@ def published() -> ConfigDict:
         no_decay=dict(match=["*relative_emb_v*", "*conv_out*", "*relative_position_bias_table"], weight_decay=0.0),
     )
     config.model = dict(
-        family="aot",  # aot or deaot.
-        encoder="mobilenetv2",  # The backbone.
-        pretrained="",  # The encoder's ImageNet weights: a hub name or a file.
-        wired=False,  # DeAOT only: start from weights that already pass labels on. Short runs need it.
-        blocks=1,  # Of propagation.
-        width=256,  # Their channels.
-        heads=8,  # DeAOT always has one.
-        max_objects=10,  # In one pass. More are tracked in groups.
-        aligned=True,  # Sides of 16k + 1 with aligned corners, rather than 16k.
-        frozen_bn=True,  # Otherwise BatchNorm learns, with statistics over all devices.
-        fused_attention=False,  # AOT only: cuDNN's kernel, in bf16 or fp16 on GPUs since Ampere.
-        rematerialise=False,  # Compute each frame again in the backward pass: far less memory, and more time.
+        family="aot",  # The model family: aot or deaot. SAM 2.1 has presets of its own.
+        encoder="mobilenetv2",  # The backbone that encodes each frame.
+        pretrained="",  # The encoder's ImageNet weights, as a hub name or a file. Empty starts from random ones.
+        wired=False,  # Whether DeAOT starts from weights that already propagate labels, which short runs need.
+        blocks=1,  # The number of propagation blocks.
+        width=256,  # The channels of the propagation blocks.
+        heads=8,  # The attention heads of AOT. DeAOT always has one.
+        max_objects=10,  # The objects that one pass tracks. More are tracked in groups of this size.
+        aligned=True,  # Whether input sides are 16k + 1 and resizing aligns the corners. Otherwise they are 16k.
+        frozen_bn=True,  # Whether BatchNorm is frozen. Otherwise it learns, with statistics over all devices.
+        fused_attention=False,  # Whether AOT uses cuDNN's attention, which needs 16 bits and an Ampere GPU or later.
+        rematerialise=False,  # Whether the backward pass computes each frame again (gradient checkpointing).
         dropout=dict(
-            path=0.1,  # The chance that a residual path is dropped.
-            path_rises=False,  # From 0 in the first block to `path` in the last.
-            path_on_memory=False,  # Drop the path that reads the memories too, instead of its single values.
-            channel=0.1,  # DeAOT only.
-            input=0.0,  # Of the blocks' input.
-            identity=0.0,  # Of the labels' embedding.
-            long=0.0,  # Of the long-term attention's weights.
-            short=0.0,  # Of the short-term attention's.
+            path=0.1,  # The chance that a residual path is dropped (stochastic depth).
+            path_rises=False,  # Whether that chance rises from 0 in the first block to `path` in the last.
+            path_on_memory=False,  # Whether the path that reads the memories is dropped whole, and not value by value.
+            channel=0.1,  # The channel dropout in DeAOT's attention outputs.
+            input=0.0,  # The dropout of the blocks' input.
+            identity=0.0,  # The dropout of the identity embedding.
+            long=0.0,  # The dropout of the long-term attention's weights.
+            short=0.0,  # The dropout of the short-term attention's weights.
         ),
     )
     config.train = dict(
-        memory_gap=NEVER,  # Frames between two that join the long-term memory.
+        memory_gap=NEVER,  # In training, every n-th frame joins the long-term memory. 9999 means none.
         seq_start_ratio=0.5,  # After this share of the steps, the memory holds predicted labels instead of true ones.
-        use_prev_prob=False,  # Predicted probabilities, rather than their argmax.
+        use_prev_prob=False,  # Whether training remembers predicted probabilities, and not their argmax.
     )
     config.loss = dict(
-        aux_weight=1.0,  # Of the reference frame's loss, which fades out
-        aux_ratio=1.0,  # over this share of the steps.
-        hard_pixels=0.15,  # The share of pixels in the cross-entropy, reached
-        hard_ramp=0.5,  # after this share of the steps.
+        aux_weight=1.0,  # The initial weight of the loss on the reference frame.
+        aux_ratio=1.0,  # The share of the steps over which the reference frame's loss fades to zero.
+        hard_pixels=0.15,  # The final share of the hardest pixels that the bootstrapped cross-entropy keeps.
+        hard_ramp=0.5,  # The share of the steps over which that share of pixels falls from 1 to `hard_pixels`.
     )
+    config.data.youtube.max_gap = 3  # The largest gap between two frames of a clip from YouTube-VOS.
     config.data.update(
-        sets=[],  # Of davis, youtube and static, those to train on; empty: the videos that `root` holds.
-        train_split="train",  # What is trained on.
-        val_share=0.15,  # The share of the videos that is held out if `root` has no splits and at least three.
-        test_set="",  # davis or youtube, where `root` holds both; empty: the first.
-        davis=dict(year=2017, resolution="480p"),  # Which of its lists and folders are read.
-        youtube=dict(year=2019, max_gap=3, all_frames=False),  # `all_frames` also tracks between the listed frames.
-        masks=dict(
-            white="auto",  # Whether 255 is an `object` or `void`; `auto`: an object if a mask has no other.
-            threshold=0,  # If set, a mask is one object: the pixels at least this bright.
-        ),
-        clip_length=5,  # Frames in a training clip.
-        enable_prev_frame=False,  # Put a second reference frame before the clip.
-        max_gap=12,  # Between two frames of a clip.
-        short_edge=480,  # Frames are scaled to this, times a factor within `scale`, and then cropped.
-        scale=[0.7, 1.3],  # The lowest factor and the highest.
-        crop=465,  # The side of a training clip.
-        min_object_pixels=100,  # Smaller objects of a clip's first frame become background.
-        augmentation="v1",  # v2 adds colour jitter, greyscale and blur.
-        merge=0.3,  # The chance of pasting in another clip's objects,
-        merge_clips=1,  # taken this many times.
-        merge_same_video=0.0,  # The chance that it is a clip of the same video, which makes look-alikes.
-        repeats=5,  # Clips per video and epoch, except in YouTube-VOS.
-        threads=8,
-        cached_frames=0,  # The most decoded frames and masks that are kept in memory.
-        cached_gb=0.75,  # The most memory that the kept frames of one data set take.
-        generated=dict(size=[96, 128], frames=16, objects=[2, 4], test=32),  # Used while `root` is empty.
+        clip_length=5,  # The number of frames in a training clip.
+        enable_prev_frame=False,  # Whether a second reference frame is put before the clip.
+        max_gap=12,  # The largest gap between two frames of a clip, in labelled frames.
+        short_edge=480,  # Frames are resized to this short edge times a factor from `scale`, and then cropped.
+        scale=[0.7, 1.3],  # The lowest and the highest factor of random rescaling.
+        crop=465,  # The side of a training clip, in pixels.
+        min_object_pixels=100,  # Objects of up to this area in a clip's first frame become background.
+        augmentation="v1",  # The augmentation: v1, or v2, which adds colour jitter, greyscale and blur.
+        merge=0.3,  # The chance that another clip's objects are pasted over a clip.
+        merge_clips=1,  # How many times the chance of `merge` is taken for each clip.
+        merge_same_video=0.0,  # The chance that a pasted clip is from the same video, which makes look-alikes.
+        repeats=5,  # The clips that an epoch takes from each video. YouTube-VOS gives one.
     )
     config.test = dict(
-        scales=[1.0],  # The predictions at these scales are averaged,
-        flip=False,  # and those of the mirrored frames.
-        min_size=0,  # A shorter short edge is enlarged to this,
-        max_size=1040,  # and then a longer long edge is shrunk to this; 0: never.
-        memory_gap=NEVER,  # As in `train`.
-        memory_frames=-1,  # The most in the long-term memory; 0: no limit; -1: 16, but no limit on data sets.
-        short_term_skip=1,  # The short-term memory is this many frames back.
-        use_prev_prob=False,  # As in `train`.
+        scales=[1.0],  # The scales whose predictions are averaged (test-time augmentation).
+        flip=False,  # Whether the predictions on mirrored frames are averaged in too.
+        min_size=0,  # Frames with a shorter short edge are enlarged to this.
+        max_size=1040,  # Frames with a longer long edge are shrunk to this. 0 sets no limit.
+        memory_gap=NEVER,  # At inference, every n-th frame joins the long-term memory. 9999 means none.
+        memory_frames=-1,  # The long-term memory's most frames. 0 sets no limit; -1 is 16, or none on data sets.
+        short_term_skip=1,  # The short-term memory holds the frame that lies this many frames back.
+        use_prev_prob=False,  # Whether inference remembers predicted probabilities, and not their argmax.
+    )
+    config.prompter = dict(
+        config="vos:sam2_tiny",  # The model that turns a box or clicks into the mask that AOT and DeAOT need.
+        weights="",  # The weights of that model. Empty takes its published ones.
+    )
+    return config
+
+
+def sam2() -> ConfigDict:
+    """Returns SAM 2.1 tiny, with the settings of its authors' fine-tuning on MOSE."""
+    config = common()
+    config.epochs, config.batch_size = 40.0, 8
+    config.picture_every = 1000
+    config.schedule.update(name="half_cosine", warmup_ratio=0.0, final_ratio=0.1)
+    config.optimizer.update(lr=5e-6, weight_decay=0.1, decay_vectors=True, clip=0.1)
+    config.model = dict(
+        family="sam2",  # The model family. AOT and DeAOT have presets of their own.
+        size="tiny",  # The size of the encoder: tiny, small, base_plus or large.
+        pretrained="",  # The weights of the whole model: a file, or a hub name with an optional @revision.
+        image_size=1024,  # Frames are squeezed to a square of this side, a multiple of 32. Smaller is faster.
+        rematerialise=True,  # Whether the backward pass computes each frame again (gradient checkpointing).
+        dropout=0.1,  # The dropout in the memory attention.
+        drop_path=0.1,  # The stochastic depth of the encoder's last block. It rises from 0 in the first.
+    )
+    config.train = dict(
+        second_start_chance=0.5,  # The chance that one more frame, besides the first, is prompted before tracking.
+        mask_chance=0.5,  # The chance that those frames get their true masks, and not a box or a click.
+        box_chance=0.5,  # The chance of a box, and not a click, where no masks are given.
+        later_correction_chance=0.5,  # The chance that a later frame is corrected too, if only the first is prompted.
+        corrections=7,  # The correcting clicks on each corrected frame.
+        truth_click_chance=0.1,  # The chance that a correcting click goes anywhere on the object, and not on an error.
+    )
+    config.loss = dict(
+        weights=dict(
+            focal=20.0,  # The weight of the masks' focal loss.
+            dice=1.0,  # The weight of the masks' dice loss.
+            iou=1.0,  # The weight of the error of the predicted IoU.
+            presence=1.0,  # The weight of the cross-entropy of the object score.
+        )
+    )
+    config.data.update(
+        clip_length=8,  # The number of frames in a training clip.
+        max_gap=1,  # The largest gap between two frames of a clip, in labelled frames.
+        max_objects=3,  # The most objects in a training clip. Each costs the same, whether it is there or not.
+        repeats=2,  # The clips that an epoch takes from each video.
+    )
+    config.augment = dict(
+        reverse=0.0,  # The chance that a clip runs backwards.
+        flip=0.5,  # The chance that a clip is mirrored.
+        rotation=25.0,  # The largest rotation of a clip, in degrees.
+        shear=20.0,  # The largest horizontal shear of a clip, in degrees.
+        zoom=[1.0, 1.0],  # The lowest and the highest factor by which a clip is zoomed.
+        clip_jitter=[0.1, 0.03, 0.03],  # The largest change of a whole clip's brightness, contrast and saturation.
+        greyscale=0.05,  # The chance that a clip loses its colour.
+        frame_jitter=[0.1, 0.05, 0.05],  # The largest change of each frame's brightness, contrast and saturation.
+        merge=0.0,  # The chance that another clip's objects are pasted over a clip.
+    )
+    config.test = dict(
+        extras=True,  # Whether the original's interactive refinements and hole filling apply, outside data sets.
+        max_prompted_frames=4,  # A frame reads the memory of at most so many of an object's nearest prompted frames.
+        object_batch=0,  # The objects that are tracked in one batch. 0 takes 1 on a CPU and 8 on an accelerator.
     )
     return config
 
@@ -230,20 +316,112 @@ TINY = QUICK_START | {
     "data.generated.frames": 4,
     "data.generated.test": 1,
 }
-WHOLE = {"quick": QUICK_START, "smoke": TINY}  # With a model of their own.
-PRESETS = (*MODELS, *STAGES, *WHOLE)
+
+# For each preset: the size, the number of the encoder's blocks, and the revision of its weights on the hub.
+SAM2_MODELS = {
+    "sam2_tiny": ("tiny", 12, "de431c4043854a71d8101e17995dfe596bf101a5"),
+    "sam2_small": ("small", 16, "ee5bba1d82bb8749febdf90f45e84b687142ba03"),
+    "sam2_base_plus": ("base_plus", 24, "b7320756a13354e7530a63935656d35b2f91a290"),
+    "sam2_large": ("large", 48, "665f8e2ad61cf5f53d65644ff27c8ee525124610"),
+}
+SAM2_STAGES: dict[str, dict] = {
+    "mose": {},  # The published recipe, for eight large GPUs.
+    # Ours: a few videos, on one small GPU or a CPU.
+    "finetune": {
+        "epochs": 0.0,
+        "steps": 600,
+        "batch_size": 1,
+        "picture_every": 0,
+        "checkpoint.every": 200,
+        "checkpoint.keep": 2,
+        "optimizer.lr": 2e-5,
+        "schedule.warmup_ratio": 0.05,
+        "ema.ratio": 0.2,
+        "model.image_size": 256,
+        "model.rematerialise": False,
+        "model.dropout": 0.0,
+        "model.drop_path": 0.0,
+        "train.second_start_chance": 0.0,
+        "train.mask_chance": 0.75,
+        "train.corrections": 1,
+        "data.clip_length": 4,
+        "data.max_gap": 4,
+        "data.max_objects": 2,
+        "data.threads": 2,
+        "augment.reverse": 0.5,
+        "augment.zoom": [0.7, 1.3],
+        "augment.merge": 0.7,
+    },
+}
+# A check of seconds that SAM 2.1 runs, with a very small network and random weights.
+SAM2_TINY = {
+    "epochs": 0.0,
+    "steps": 30,
+    "batch_size": 4,
+    "optimizer.lr": 1e-3,
+    "optimizer.clip": 5.0,
+    "schedule.warmup_ratio": 0.2,
+    "model.size": "micro",
+    "model.image_size": 32,
+    "model.rematerialise": False,
+    "train.mask_chance": 0.0,
+    "train.corrections": 1,
+    "data.clip_length": 2,
+    "data.max_objects": 2,
+    "data.threads": 2,
+    "data.generated.size": [33, 49],
+    "data.generated.frames": 4,
+    "data.generated.test": 1,
+}
+WHOLE = {"quick": QUICK_START, "smoke": TINY, "sam2_smoke": SAM2_TINY}  # Each has a model of its own.
+PRESETS = (*SAM2_MODELS, *SAM2_STAGES, *MODELS, *STAGES, *WHOLE)
 
 
-def get_config(preset: str = "") -> ConfigDict:
+def sam2_groups(blocks: int) -> dict:
+    """Returns the optimiser's groups: the encoder learns more slowly, and more so with each block towards its input."""
+    backbone, encoder_scale, layer_decay = "vision_encoder.backbone", 0.6, 0.9
+    layers = ["patch_embed", *(f"blocks.{index}" for index in range(blocks))]
+    groups: dict[str, dict] = {"encoder": dict(match=["vision_encoder.*"], lr_scale=encoder_scale)}
+    for depth, layer in enumerate(layers):
+        scale = encoder_scale * layer_decay ** (len(layers) - depth)
+        groups[f"encoder_layer{depth:02d}"] = dict(match=[f"{backbone}.{layer}.*"], lr_scale=scale)
+    layer_norms = [f"{part}.*layer_norm*" for part in (backbone, "memory_attention", "mask_decoder.transformer")]
+    return groups | {"no_decay": dict(match=["*.bias", *layer_norms], weight_decay=0.0)}
+
+
+def sam2_config(model: str, stage: str) -> ConfigDict:
+    config = sam2()
+    size, blocks, revision = SAM2_MODELS[model]
+    config.model.update(size=size, pretrained=f"facebook/sam2.1-hiera-{size.replace('_', '-')}@{revision}")
+    config.optimizer.groups = sam2_groups(blocks)
+    config.update_from_flattened_dict(SAM2_STAGES.get(stage, {}))
+    return config
+
+
+def aot_config(model: str, stage: str) -> ConfigDict:
     config = published()
-    model, stage = choose_presets(preset, model=[*MODELS, *WHOLE], stage=[*STAGES, *WHOLE])
-    if stage in WHOLE or not (model or stage):
-        config.update_from_flattened_dict(WHOLE[stage or "quick"])
-        return config.lock()
-    model = model or ("r18_deaott" if stage == "small" else "aott")
     config.update_from_flattened_dict(MODELS[model] | STAGES.get(stage, {}))
     if stage == "small":
         config.update_from_flattened_dict(SMALL_DEAOT if config.model.family == "deaot" else {})
-        config.data.crop -= not config.model.aligned
+        if not config.model.aligned:
+            config.data.crop -= 1
     config.follows = f"configs/vos.py:{model},pre" if stage.startswith("pre_") else ""
-    return config.lock()
+    return config
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    model, stage = choose_presets(preset, model=[*SAM2_MODELS, *MODELS, *WHOLE], stage=[*SAM2_STAGES, *STAGES, *WHOLE])
+    if stage in WHOLE or not (model or stage):
+        config = sam2() if stage == "sam2_smoke" else published()
+        config.update_from_flattened_dict(WHOLE[stage or "quick"])
+        return config.lock()
+    model = model or {"small": "r18_deaott", "finetune": "sam2_tiny", "mose": "sam2_base_plus"}.get(stage, "aott")
+    stages = SAM2_STAGES if model in SAM2_MODELS else STAGES
+    if stage and stage not in stages:
+        raise UsageError(f"The stage {stage} is not for {model}. Its stages are: {', '.join(stages)}.")
+    return (sam2_config if model in SAM2_MODELS else aot_config)(model, stage).lock()
+
+
+def preset_with_keys_of(saved: ConfigDict) -> str:
+    """Returns a preset that has the same keys as a saved config, to give newer keys their defaults."""
+    return "sam2_tiny" if "image_size" in saved.get("model", {}) else ""

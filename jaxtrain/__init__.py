@@ -25,6 +25,8 @@ if TYPE_CHECKING:
         PerExample,
         Pictures,
         Program,
+        PromptFlags,
+        PublishedWeights,
         Request,
         Sam,
         ScoringKey,
@@ -51,7 +53,7 @@ _MODULES = {
     "engine.step.train_step": "Metrics train_step",
     "engine.task": (
         "Batch Context Evaluation FirstWeightsKey Frozen Loss LossFunction "
-        "Objective PerExample Pictures Program Request Sam ScoringKey Task Terms"
+        "Objective PerExample Pictures Program PromptFlags PublishedWeights Request Sam ScoringKey Task Terms"
     ),
     "engine.trainer": "train",
     "errors": "Diverged Failure Interrupted NothingToScore UsageError",
@@ -82,6 +84,8 @@ __all__ = [
     "Pictures",
     "Plan",
     "Program",
+    "PromptFlags",
+    "PublishedWeights",
     "Request",
     "Run",
     "Sam",

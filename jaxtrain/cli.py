@@ -24,6 +24,8 @@ from jaxtrain.storage.run_folder import RunFolder
 
 _USAGE = """Train a model, or evaluate, run and export a trained one.
 
+Follow an object through a video from one click, with SAM 2.1's published weights:
+  {0} --mode=predict --config=vos:sam2_tiny --input=clip.mp4 --point=X,Y --output=FOLDER
 Train the quick start, which needs no data:
   {0} --config=vos
 Train a recipe on your data. With --weights, fine-tune an earlier run or a weights file:
@@ -55,7 +57,7 @@ _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
 _MODES = {
     "train": ((), (*_WEIGHT_FLAGS, "overwrite")),
     "eval": ((), (*_WEIGHT_FLAGS, "output", "overwrite")),
-    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask", "absent", "overwrite")),
+    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask", "box", "point", "absent", "prompts", "overwrite")),
     "score": (("input",), ("output", "overwrite")),
     "export": (("output",), (*_WEIGHT_FLAGS, "overwrite")),
     "pack": (("output",), ("overwrite",)),
@@ -80,10 +82,20 @@ def _define_flags() -> flags.FlagValues:
         ("input", None, "The file or folder to run inference on, or the saved predictions to score."),
         ("mask", None, "The object mask of a video's first frame, or a folder of masks named after their frames."),
         ("absent", "", "Objects to mark as absent from a frame, to correct the tracking there: FRAME:ID,FRAME:ID."),
+        (
+            "prompts",
+            None,
+            "A JSON file of masks, boxes and clicks: jaxtrain's own, COCO's, or LabelMe's (or a folder).",
+        ),
         ("output", None, "The file or folder to write the result to."),
         ("coordinator", None, "HOST:PORT of process 0, for distributed training without a launcher that provides it."),
     ):
         flags.DEFINE_string(name, default, meaning, flag_values=options)
+    for name, meaning in (
+        ("box", "A box around an object to track, in pixels: X0,Y0,X1,Y1[,id=N][,frame=NAME]."),
+        ("point", "A click on an object to track, or beside it, in pixels: X,Y[,negative][,id=N][,frame=NAME]."),
+    ):
+        flags.DEFINE_multi_string(name, [], meaning, flag_values=options)
     flags.DEFINE_integer(
         "num_processes",
         None,
@@ -173,6 +185,7 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     from jaxtrain import modes
     from jaxtrain.engine import trainer
     from jaxtrain.engine.parallel import launch, multihost
+    from jaxtrain.engine.task import PromptFlags
     from jaxtrain.weights.selection import Weights, saved_checkpoints
 
     launch.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
@@ -181,6 +194,9 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
         if options.mode not in ("train", "eval"):
             return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
+    are_weights_named = options.weights or options.workdir or options["checkpoint"].present
+    # With None, a mode takes the config's published weights.
+    trained = weights if are_weights_named or saved_checkpoints(workdir) else None
     source, mask = _path(options.input), _path(options.mask)
     output = _output(options, config, workdir) if multihost.is_first_process() else None
     if options.mode == "train":
@@ -190,13 +206,14 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
             _require_known_start(RunFolder(workdir), config)
         trainer.train(config, workdir, weights if options.weights else None, overwrite=options.overwrite)
     elif options.mode == "eval":
-        modes.evaluate(config, weights, output)
+        modes.evaluate(config, trained, output)
     elif options.mode == "score" and source:
         modes.score(config, None if options.config else weights, source, output)
     elif options.mode == "predict" and output:
-        modes.predict(config, weights, output, source, mask, options.absent)
+        prompts = PromptFlags(options.box, options.point, options.absent, _path(options.prompts))
+        modes.predict(config, trained, output, source, mask, prompts)
     elif options.mode == "export" and output:
-        modes.export(config, weights, output)
+        modes.export(config, trained, output)
     elif options.mode == "pack" and output:
         modes.pack(config, output)
     elif options.mode == "preview" and output:
@@ -205,12 +222,12 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
 
 def _output(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> Output | None:
     """Returns the command's `--output`, if it has one, with the inputs that writing it must not overwrite."""
-    source, mask, output = (_path(options[name].value) for name in ("input", "mask", "output"))
-    if remote := [path for path in (source, mask, output) if path and is_remote(path)]:
+    source, mask, prompts, output = (_path(options[name].value) for name in ("input", "mask", "prompts", "output"))
+    if remote := [path for path in (source, mask, prompts, output) if path and is_remote(path)]:
         raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
     if output is None:
         return None
-    inputs = [workdir, mask, _path(options.weights), *_paths_named_in(config)]
+    inputs = [workdir, mask, prompts, _path(options.weights), *_paths_named_in(config)]
     if options.config:
         inputs.append(config_file(options.config))
     return Output(options.mode, output, [path for path in inputs if path], source, options.overwrite)

@@ -18,7 +18,7 @@ from jaxtrain.engine.hooks.evaluate import describe_evaluation
 from jaxtrain.engine.initialize import build_for_weights, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Pictures, Program, Request
+from jaxtrain.engine.task import Evaluation, Pictures, Program, PromptFlags, Request
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
 from jaxtrain.storage.fingerprint import PACKED_FROM, file_samples
@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> None:
+def evaluate(config: ConfigDict, weights: Weights | None, output: Output | None) -> None:
     """Scores the weights on `data.split`, prints the scores, and writes them to `output` if there is one."""
     with output.staged() if output else nullcontext() as file:
-        trained_with = weights.settings()
+        trained_with = _settings_of(weights)
         task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
         open_evaluator = _require_mode(task.evaluator, "eval")
         evaluator = open_evaluator()
@@ -50,14 +50,19 @@ def evaluate(config: ConfigDict, weights: Weights, output: Output | None) -> Non
 
 
 def predict(
-    config: ConfigDict, weights: Weights, output: Output, source: Path | None, mask: Path | None, absent: str
+    config: ConfigDict,
+    weights: Weights | None,
+    output: Output,
+    source: Path | None,
+    mask: Path | None,
+    prompts: PromptFlags,
 ) -> None:
     """Runs inference on `source`, or on `data.split` if there is none."""
     with output.staged() as folder:
-        config = config if source else seen_data.for_evaluating(config, weights.settings())
+        config = config if source else seen_data.for_evaluating(config, _settings_of(weights))
         task, config = build_for_weights(config, weights)
         with explain_oom(task, config):
-            request = Request(source, mask, folder, output, absent)
+            request = Request(source, mask, folder, output, prompts)
             run_inference = _require_mode(task.predict, "predict")
             variables, _ = load_variables(task, weights)
             run_inference(variables, request)
@@ -67,7 +72,7 @@ def predict(
 def score(config: ConfigDict, run: Weights | None, predictions: Path, output: Output | None) -> None:
     """Scores saved predictions. The `run` that made them, if known, says whether this data was trained on."""
     with output.staged() if output else nullcontext() as file:
-        trained_with = run.settings() if run else {}
+        trained_with = _settings_of(run)
         config = seen_data.for_evaluating(config, trained_with)
         task = unresolved_task(config)
         if task.score_needs_from_data:
@@ -78,7 +83,7 @@ def score(config: ConfigDict, run: Weights | None, predictions: Path, output: Ou
     _announce(output)
 
 
-def export(config: ConfigDict, weights: Weights, output: Output) -> None:
+def export(config: ConfigDict, weights: Weights | None, output: Output) -> None:
     """Writes the weights as safetensors in PyTorch's layout and, beside them, the task's programs as StableHLO."""
     if output.path.suffix != ".safetensors":
         raise UsageError(f"--output={output.path} must name a .safetensors file.")
@@ -105,8 +110,8 @@ def _export_program(program: Program, file: Path, platforms: list[str]) -> None:
     log.info("Exported %s, for %s.", file.name, " and ".join(exported.platforms))
 
 
-def _export_metadata(config: ConfigDict, weights: Weights, origin: str) -> dict[str, str]:
-    config = seen_data.for_exporting(config, weights.settings())
+def _export_metadata(config: ConfigDict, weights: Weights | None, origin: str) -> dict[str, str]:
+    config = seen_data.for_exporting(config, _settings_of(weights))
     return {
         "producer": "jaxtrain",
         "format_version": str(FORMAT_VERSION),
@@ -134,6 +139,11 @@ def preview(config: ConfigDict, output: Output) -> None:
         with closing(make_loader(task, config).batches()) as batches:
             _write_pictures(folder, draw(next(batches).arrays))
     _announce(output)
+
+
+def _settings_of(weights: Weights | None) -> dict[str, Any]:
+    """Returns the config that the weights were trained with. None stands for the task's published weights."""
+    return weights.settings() if weights else {}
 
 
 def _require_mode(function: Function | None, mode: str) -> Function:

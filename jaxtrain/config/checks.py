@@ -39,6 +39,7 @@ _BOUNDS = {
     "schedule.warmup_power": (0.01, inf),
     "schedule.rest_ratio": (0, 1),
     "schedule.min_lr": (0, inf),
+    "schedule.final_ratio": (0, 1),
     "schedule.restarts": (1, inf),
     "schedule.gamma": (0, 1),
     "schedule.every": (1, inf),
@@ -147,6 +148,8 @@ def _check_schedule_combinations(config: ConfigDict) -> None:
         refuse_together(config, "schedule.warmup_ratio", "schedule.rest_ratio", "They add up to more than the run.")
     if schedule.name == "onecycle" and schedule.restarts > 1:
         refuse_together(config, "schedule.name", "schedule.restarts", "That schedule has a single cycle.")
+    if schedule.name == "onecycle" and schedule.final_ratio:
+        refuse_together(config, "schedule.name", "schedule.final_ratio", "Set schedule.onecycle.end_divisor instead.")
     if schedule.name == "onecycle" and schedule.per_epoch:
         refuse_together(config, "schedule.name", "schedule.per_epoch", "That schedule changes with every update.")
     if config.plateau.metric and config.plateau.min_lr >= config.optimizer.lr:

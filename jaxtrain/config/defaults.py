@@ -122,6 +122,7 @@ def _schedule() -> dict:
         # The final fraction of the run that a linear, cosine or poly schedule spends at `schedule.min_lr`.
         rest_ratio=0.0,
         min_lr=0.0,  # The learning rate that the schedule decays towards.
+        final_ratio=0.0,  # The fraction of each parameter group's peak above `min_lr` that is left after the decay.
         restarts=1,  # The number of cycles of warm-up and decay in the run. 1 means no warm restarts.
         # Whether the learning rate decays once per epoch. `schedule.every` and `schedule.milestones` then count epochs.
         per_epoch=False,

@@ -9,7 +9,7 @@ import io
 import runpy
 import textwrap
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +41,14 @@ def format_config(config: ConfigDict, file: Path | None) -> str:
     files = [path for name, path in shipped_configs().items() if f"recipes.{name}." in config.task]
     if file:
         files.append(file)
-    meanings = _read_meanings(files)
+    values = flatten(config)
+    sections = {section for key in values for section in _sections_of(key)}
+    meanings = _read_meanings(files, {*values, *sections})
     positions = {key: position for position, key in enumerate(meanings)}
 
     def source_order(key: str) -> list[tuple[int, str]]:
         return [(positions.get(name, len(positions)), name) for name in (*_sections_of(key), key)]
 
-    values = flatten(config)
-    sections = {section for key in values for section in _sections_of(key)}
     lines = []
     for key in sorted([*values, *sections], key=source_order):
         meaning = meanings.get(key, "")
@@ -80,13 +80,14 @@ def _setting_line(key: str, value: Any, meaning: str) -> str:
     return f"{setting:<{_COMMENT_COLUMN}}  # {meaning}" if meaning else setting.rstrip()
 
 
-def _read_meanings(files: Iterable[Path]) -> dict[str, str]:
+def _read_meanings(files: Iterable[Path], keys: Set[str]) -> dict[str, str]:
     """Returns each key's comment. A later file's replaces an earlier one's, unless it sets the key without any."""
     meanings = dict(_SettingsSource(base_config).comments(""))
     for file in files:
-        for function in _settings_functions(file):
-            comments = _SettingsSource(function).comments("")
-            meanings |= {key: comment or meanings.get(key, "") for key, comment in comments}
+        by_function = [dict(_SettingsSource(function).comments("")) for function in _settings_functions(file)]
+        # A function that sets keys outside `keys` is another model's, so it has the least say.
+        for comments in sorted(by_function, key=lambda comments: comments.keys() <= keys):
+            meanings |= {key: comment or meanings.get(key, "") for key, comment in comments.items()}
     return meanings
 
 

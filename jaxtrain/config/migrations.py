@@ -1,14 +1,15 @@
 """Brings the config of a saved run or export up to today's keys."""
 
 import logging
-from collections.abc import Mapping
+import runpy
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxtrain.config.defaults import base_config
-from jaxtrain.config.loading import flatten, load_config, shipped_recipe, with_overrides
+from jaxtrain.config.loading import flatten, load_config, shipped_configs, shipped_recipe, with_overrides
 from jaxtrain.patterns import matches
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
         "data.held_out_seen": False,
         "data.trained_on": True,
         "data.split_version": 1,
+        "schedule.final_ratio": 0.0,
     },
     "classify": {"data.val_share": 0.0, "data.cached_gb": 4.0},
     "detect": {"data.val_share": 0.0},
@@ -29,27 +31,46 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "speech": {"data.val_share": 0.0},
     "superres": {"data.floor": 0.0, "data.clip": True},
     "track": {"data.val_share": 0.0},
-    "vos": {"data.val_share": 0.0, "data.cached_gb": 0.75},
+    "vos": {
+        "data.val_share": 0.0,
+        "data.cached_gb": 0.75,
+        "predict.formats": ["masks", "overlay"],
+        "predict.backward": True,
+        "prompter.config": "vos:sam2_tiny",
+        "prompter.weights": "",
+    },
 }
 # Sections whose keys each config chooses for itself, so an absent one is not a newer one.
 _OPEN_SECTIONS = ("optimizer.groups.*", "*.overrides.*")
 
 
+def _defaults_for(config: ConfigDict) -> dict[str, Any]:
+    """Returns the defaults of the keys that `config` should have. In some recipes these depend on the kind of model."""
+    recipe = shipped_recipe(config.task)
+    return _defaults(f"{recipe}:{_preset_chooser(recipe)(config)}" if recipe else "")
+
+
 @cache
-def _defaults(recipe: str) -> dict[str, Any]:
-    values = flatten(load_config(recipe) if recipe else base_config())
+def _preset_chooser(recipe: str) -> Callable[[ConfigDict], str]:
+    return runpy.run_path(str(shipped_configs()[recipe])).get("preset_with_keys_of", lambda config: "")
+
+
+@cache
+def _defaults(spec: str) -> dict[str, Any]:
+    values = flatten(load_config(spec) if spec else base_config())
     return {key: value for key, value in values.items() if not matches(key, _OPEN_SECTIONS)}
 
 
-def _added_keys(recipe: str) -> dict[str, Any]:
-    return ADDED_KEYS[""] | ADDED_KEYS.get(recipe, {})
+def _added_keys(config: ConfigDict) -> dict[str, Any]:
+    added = ADDED_KEYS[""] | ADDED_KEYS.get(shipped_recipe(config.task), {})
+    defaults = _defaults_for(config)
+    return {key: value for key, value in added.items() if key in defaults}
 
 
 def migrate_config(saved: Mapping[str, Any]) -> ConfigDict:
     """Returns a saved config with the keys that it lacks. Those missing from `ADDED_KEYS` take their defaults."""
     config = ConfigDict(saved)
-    recipe = shipped_recipe(saved["task"])
-    for key, value in (_defaults(recipe) | _added_keys(recipe)).items():
+    for key, value in (_defaults_for(config) | _added_keys(config)).items():
         *path, name = key.split(".")
         section = config
         for part in path:
@@ -66,12 +87,12 @@ def keep_old_behaviour(config: ConfigDict, saved: Mapping[str, Any]) -> ConfigDi
 
     This lets the command that started a run in an earlier release resume it.
     """
-    recipe = shipped_recipe(config.task)
+    defaults = _defaults_for(config)
     current = flatten(config)
     inherited = {
         key: old_value
-        for key, old_value in _added_keys(recipe).items()
-        if saved.get(key) == old_value and current.get(key) == _defaults(recipe)[key]
+        for key, old_value in _added_keys(config).items()
+        if saved.get(key) == old_value and current.get(key) == defaults[key]
     }
     for key, old_value in inherited.items():
         if old_value != current[key]:

@@ -1,7 +1,9 @@
 """Video files, read and written one frame at a time."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +14,7 @@ from jaxtrain.data.images import require_max_area
 from jaxtrain.errors import UsageError
 
 DEFAULT_RATE = Fraction(24)
+_CHUNK_PIXELS = 2**27  # About 200 MB of decoded frames.
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
 # Some cameras write metadata that is not UTF-8. PyAV accepts it by default from version 19, which removed this option.
 _LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -27,15 +30,42 @@ class VideoFile:
                 raise UsageError(f"{path} has no video track.")
             stream = container.streams.video[0]
             require_max_area(path, stream.codec_context.height, stream.codec_context.width)
+            self._area = stream.codec_context.height * stream.codec_context.width
             self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
             self.length = stream.frames or None  # Some containers do not store the number of frames.
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        return map(_upright_pixels, self._decode())
+
+    def backward(self, last: int) -> Iterator[np.ndarray]:
+        """Yields the frames from index `last` down to 0. They are decoded in chunks, so that memory is bounded."""
+        timestamps = [frame.pts for frame in islice(self._decode(), last + 1)]
+        if len(timestamps) <= last:
+            raise UsageError(f"There is no frame {last} in {self._path}, which ends at frame {len(timestamps) - 1}.")
+        can_seek = None not in timestamps and len(set(timestamps)) == len(timestamps)
+        chunk_length = max(1, _CHUNK_PIXELS // max(1, self._area))
+        for end in range(last + 1, 0, -chunk_length):
+            start = max(0, end - chunk_length)
+            chunk = self._seek_frames(timestamps[start:end]) if can_seek else []
+            # Raw streams have no timestamps, and a seek in MPEG-TS can land too late. Those are read from their start.
+            yield from map(_upright_pixels, reversed(chunk or list(islice(self._decode(), start, end))))
+
+    def _seek_frames(self, timestamps: list[Any]) -> list[av.VideoFrame]:
+        """Returns the consecutive frames with these timestamps, or none if seeking does not find them."""
+        with suppress(UsageError):
+            from_key_frame = dropwhile(lambda frame: not frame.key_frame, self._decode(timestamps[0]))
+            frames = list(islice(dropwhile(lambda frame: frame.pts != timestamps[0], from_key_frame), len(timestamps)))
+            if [frame.pts for frame in frames] == timestamps:
+                return frames
+        return []
+
+    def _decode(self, timestamp: int | None = None) -> Iterator[av.VideoFrame]:
+        """Yields the frames from the start, or from the last key frame up to `timestamp`."""
         with self._open() as container:
             try:
-                for frame in container.decode(video=0):
-                    quarter_turns = round(frame.rotation / 90)
-                    yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), quarter_turns))
+                if timestamp is not None:
+                    container.seek(timestamp, stream=container.streams.video[0])
+                yield from container.decode(video=0)
             except av.FFmpegError as error:
                 raise UsageError(f"Cannot read all of the video {self._path}: {error.strerror}.") from error
 
@@ -44,6 +74,11 @@ class VideoFile:
             return av.open(str(self._path.resolve()), **_LENIENT_METADATA)
         except av.FFmpegError as error:
             raise UsageError(f"Cannot read the video {self._path}: {error.strerror}.") from error
+
+
+def _upright_pixels(frame: av.VideoFrame) -> np.ndarray:
+    quarter_turns = round(frame.rotation / 90)
+    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), quarter_turns))
 
 
 class VideoWriter:

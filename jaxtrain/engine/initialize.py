@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config.loading import flatten
 from jaxtrain.engine.build import Built, build, unresolved_task
 from jaxtrain.engine.step.state import random_keys
-from jaxtrain.engine.task import Frozen, Task
+from jaxtrain.engine.task import Frozen, PublishedWeights, Task
 from jaxtrain.errors import COMMAND, UsageError, join_first_few
 from jaxtrain.paths import as_path
 from jaxtrain.patterns import matches
@@ -28,13 +28,26 @@ def variable_shapes(task: Task) -> Variables:
     return jax.eval_shape(lambda: task.init(jax.random.key(0)))
 
 
-def load_variables(task: Task, weights: Weights, replaceable: Collection[str] = ()) -> tuple[Variables, str]:
-    """Returns the task's variables from `weights`, and a description of where they came from."""
-    return weights.load(variable_shapes(task), task.optional_tensors, replaceable, task.adapt_tensors)
+def load_variables(task: Task, weights: Weights | None, replaceable: Collection[str] = ()) -> tuple[Variables, str]:
+    """Returns the task's variables from `weights`, or else its published ones, and says where they came from."""
+    if weights:
+        return weights.load(variable_shapes(task), task.optional_tensors, replaceable, task.adapt_tensors)
+    published = _require_published(task)
+    log.info("Weights: %s.", published.name)
+    return published.load(variable_shapes(task)), published.name
 
 
-def build_for_weights(config: ConfigDict, weights: Weights) -> Built:
+def _require_published(task: Task) -> PublishedWeights:
+    if not isinstance(task.pretrained, PublishedWeights):
+        raise UsageError("There are no weights for this config. Pass --weights or a trained run's --workdir.")
+    return task.pretrained
+
+
+def build_for_weights(config: ConfigDict, weights: Weights | None) -> Built:
     """Builds a task that uses trained weights, and refuses settings that would make their results wrong."""
+    if weights is None:
+        _require_published(unresolved_task(config))
+        return build(config)
     task, config = build(config, weights.settings)
     if mismatch := describe_config_mismatch(task, config, weights):
         raise UsageError(f"{mismatch} Its results would be wrong, so give the same values.")

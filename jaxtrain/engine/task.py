@@ -197,6 +197,22 @@ class Evaluation:
     badness: Callable[[Case], float] | None = None
 
 
+class PromptFlags(NamedTuple):
+    """The flags that say which objects to segment, as they were typed.
+
+    Attributes:
+      boxes: the text of each `--box`.
+      points: the text of each `--point`.
+      absent: the text of `--absent`.
+      file: the path in `--prompts`.
+    """
+
+    boxes: Sequence[str] = ()
+    points: Sequence[str] = ()
+    absent: str = ""
+    file: Path | None = None
+
+
 class Request(NamedTuple):
     """The arguments of `--mode=predict`, as `Task.predict` receives them.
 
@@ -208,11 +224,13 @@ class Request(NamedTuple):
     mask: Path | None
     output: Path  # An empty folder to write into. Its files go to the destination once `predict` has succeeded.
     destination: Output
-    absent: str = ""  # `--absent`: objects that are not in a frame.
+    prompts: PromptFlags = PromptFlags()
 
     def refuse_mask(self) -> None:
-        if self.mask or self.absent:
-            raise UsageError(f"{'--mask' if self.mask else '--absent'} has no use in this recipe.")
+        """Refuses `--mask` and the other prompts, for a recipe that takes none."""
+        for flag, value in zip(("mask", "box", "point", "absent", "prompts"), (self.mask, *self.prompts), strict=True):
+            if value:
+                raise UsageError(f"--{flag} has no use in this recipe.")
 
 
 class Program(NamedTuple):
@@ -253,6 +271,22 @@ class Frozen(NamedTuple):
     command: str = ""
 
 
+@dataclass(frozen=True)
+class PublishedWeights:
+    """A value for `Task.pretrained` that gives all variables, so that eval, predict and export need no trained run.
+
+    Attributes:
+      name: where the weights come from, for the log and for score files.
+      load: takes the shapes of all variables, and returns the variables.
+    """
+
+    name: str
+    load: Callable[[Variables], Variables]
+
+    def __call__(self, shapes: Variables) -> Variables:
+        return self.load(shapes)
+
+
 class ScoringKey(str):
     """An entry of `Task.may_change_on_resume` for config keys that affect the scores, such as an IoU threshold.
 
@@ -287,7 +321,7 @@ class Task:
       phase: returns a static value for a step, which the loss gets as `Context.phase`. Each value compiles once.
       carry: the `jax.ShapeDtypeStruct`s, without the batch axis, of what each row of a batch passes to the next step.
       pretrained: given the shapes of all variables, returns those that come from pretrained weights, such as a
-        backbone's. It is not called if `--weights` are given.
+        backbone's, or is a `PublishedWeights`. It is not called if `--weights` are given.
       frozen: other recipes' networks by name. The engine adds their variables as `variables["frozen"][name]`.
       prepare: completes a new run's variables on the host, and may read data. It is not called with `--weights`.
       from_data: for config keys that the data decides, such as the class names, the functions that compute them. They

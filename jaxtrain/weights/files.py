@@ -39,7 +39,7 @@ def to_safetensors(tensors: Tensors, metadata: dict[str, str]) -> bytes:
 
 
 def read_pretrained(source: str, key: str = "model.pretrained", advice: str = _OFFLINE_ADVICE) -> Tensors:
-    """Reads the tensors of a local file, or of a Hugging Face model such as `timm/resnet18.a1_in1k`.
+    """Reads the tensors of a local file, or of a Hugging Face model such as `timm/resnet18.a1_in1k[@REVISION]`.
 
     If the download fails, the error names the config `key` that asked for it, and ends with the `advice`.
     """
@@ -53,8 +53,9 @@ def download_from_hub(source: str, names: Sequence[str], key: str, advice: str) 
     import huggingface_hub  # It is slow to import, and most commands never need it.
 
     name, *fallbacks = names
+    repository, _, revision = source.partition("@")
     try:
-        return Path(huggingface_hub.hf_hub_download(source, name))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # A download that breaks off raises the types of whichever HTTP client the hub uses.
         if fallbacks and isinstance(error, huggingface_hub.errors.EntryNotFoundError):
             return download_from_hub(source, fallbacks, key, advice)

@@ -12,7 +12,13 @@ from jaxtrain.trees import Tensors, named_leaves, with_leaves
 
 log = logging.getLogger(__name__)
 
-_TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+_TORCH_LEAVES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "layer_scale": "scale",
+    "mean": "running_mean",
+    "var": "running_var",
+}
 
 
 def torch_name(name: str) -> str:

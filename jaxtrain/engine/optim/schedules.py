@@ -34,6 +34,7 @@ class ScheduleSettings:
     warmup_power: float
     rest_ratio: float
     min_lr: float
+    final_ratio: float
     restarts: int
     per_epoch: bool
     power: float
@@ -124,6 +125,8 @@ def make_schedule(
             position = position % cycle_length
         time = _Time(position // time_unit, warmup / time_unit, decay_end / time_unit)
         decay_fraction = _DECAYS[schedule.name](time, schedule)
+        if schedule.final_ratio:
+            decay_fraction = schedule.final_ratio + (1 - schedule.final_ratio) * decay_fraction
         in_warmup = position < warmup
         warmup_fraction = (position / (warmup or 1)) ** schedule.warmup_power
         fraction = jnp.where(in_warmup, warmup_fraction, decay_fraction)

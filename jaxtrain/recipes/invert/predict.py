@@ -19,7 +19,7 @@ from jaxtrain.trees import Variables
 
 def write_inverted(config: ConfigDict, variables: Variables, request: Request) -> None:
     """Writes the optimised images into class folders, on which `classify` can train."""
-    if request.input or request.mask or request.absent:
+    if request.input or request.mask or any(request.prompts):
         raise UsageError("With goal=invert the images are the result itself, so predict takes only --output.")
     images = imagenet_denormalise(variables["params"]["images"])
     labels = model.target_labels(InversionSettings.from_config(config))

@@ -18,7 +18,7 @@ def track_video(tracker: Tracker, video: Video, frame_seconds: list[float]) -> I
     first_given = video.given[0]
     if not object_ids(video.mask(first_given)):
         raise UsageError(f"The mask of frame {video.frame_names[first_given]} of {video.name} shows no object.")
-    tracker.reset()
+    tracker.reset(frame_count=len(video.frame_names))
 
     def track(time: int, frame: np.ndarray) -> np.ndarray:
         mask = video.mask(time) if time in video.given else None

@@ -18,6 +18,7 @@ class VideoSetup(NamedTuple):
     frame_size: Size
     output_size: Size  # Of the labels.
     benchmark: bool  # Whether to follow the published protocol where that differs from what serves a user best.
+    frame_count: int = 0  # 0 for a stream, whose length is unknown.
 
 
 class FramePrompts(NamedTuple):
@@ -27,6 +28,8 @@ class FramePrompts(NamedTuple):
     mask: np.ndarray  # uint8 (H, W) at the frame's size, with the numbers of the `masked` objects.
     masked: Sequence[int]
     absent: Sequence[int]
+    # By object, rows (P, 3) of x, y and a label from `points.py`. Only a family that `takes_points` gets any.
+    points: Mapping[int, np.ndarray] = {}
 
 
 class VideoTracker(Protocol):
@@ -49,6 +52,7 @@ class Family:
     clips: Callable[[Sequence[DataSet]], Source]
     start_video: Callable[[Variables, VideoSetup], VideoTracker]
     _: KW_ONLY
+    takes_points: bool = False  # Otherwise the config's `prompter` turns boxes and clicks into masks.
     phase: Callable[[int], Hashable] = lambda step: None
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
     programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}

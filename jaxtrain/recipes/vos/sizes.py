@@ -1,8 +1,9 @@
-"""The size at which masks are written and scored."""
+"""The size at which masks are written and scored, and resizing to it."""
 
 import math
 
 import numpy as np
+from PIL import Image
 
 from jaxtrain.nn.resize import nearest_indices
 
@@ -24,3 +25,8 @@ def resize_nearest(image: np.ndarray, size: Size) -> np.ndarray:
 
 def at_height(image: np.ndarray, height: int) -> np.ndarray:
     return resize_nearest(image, output_size(image.shape, height))
+
+
+def resize_smoothly(values: np.ndarray, size: Size) -> np.ndarray:
+    """Resizes (H, W) to float32, bilinearly and with antialiasing."""
+    return np.asarray(Image.fromarray(values.astype(np.float32)).resize(size[::-1], Image.Resampling.BILINEAR))

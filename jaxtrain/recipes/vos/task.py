@@ -6,6 +6,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.task import ScoringKey, Task
+from jaxtrain.errors import require_choice
 from jaxtrain.recipes.vos.data.catalogue import pack
 from jaxtrain.recipes.vos.data.checks import check_data
 from jaxtrain.recipes.vos.data.datasets import training_sets
@@ -14,9 +15,12 @@ from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.pictures import training_clip
 from jaxtrain.recipes.vos.predict import predict
 from jaxtrain.recipes.vos.tracker import Tracker
+from jaxtrain.recipes.vos.writers import FORMATS
 
 _MAY_CHANGE_ON_RESUME = (
     "data.cached_*",
+    "predict.*",
+    "prompter.*",
     *map(ScoringKey, ("data.test_set", "data.youtube.all_frames", "data.masks.threshold", "data.generated.test")),
 )
 
@@ -24,6 +28,8 @@ _MAY_CHANGE_ON_RESUME = (
 @generated_by_default
 def make_task(config: ConfigDict) -> Task:
     check_data(config)
+    for name in config.predict.formats or [""]:
+        require_choice("entry of predict.formats", name, FORMATS)
     family = load_family(config)
     make_tracker, clips = partial(Tracker, config, family=family), family.clips
     return Task(
@@ -37,7 +43,7 @@ def make_task(config: ConfigDict) -> Task:
         evaluator=partial(Evaluator, config.data, make_tracker),
         metric="J&F",
         pictures=partial(training_clip, make_tracker),
-        predict=partial(predict, config.data, make_tracker),
+        predict=partial(predict, config, make_tracker),
         programs=family.programs,
         score=lambda folder: Evaluator(config.data, make_tracker).score_files(folder),
         pack=partial(pack, config.data),
