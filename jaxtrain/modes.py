@@ -15,7 +15,7 @@ from jaxtrain.data.tables import write_records
 from jaxtrain.engine import seen_data
 from jaxtrain.engine.build import build, make_loader, unresolved_task
 from jaxtrain.engine.hooks.evaluate import describe_evaluation
-from jaxtrain.engine.initialize import build_for_weights, load_variables
+from jaxtrain.engine.initialize import build_for_weights, load_for_inference, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Evaluation, Pictures, Program, PromptFlags, Request
@@ -39,8 +39,8 @@ def evaluate(config: ConfigDict, weights: Weights | None, output: Output | None)
         task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
         open_evaluator = _require_mode(task.evaluator, "eval")
         evaluator = open_evaluator()
-        variables, origin = load_variables(task, weights)
         with explain_oom(task, config):
+            variables, origin = load_for_inference(task, weights)
             evaluation = _mark_training_data(evaluator(variables), config, trained_with)
         if multihost.is_first_process():
             _report_scores(evaluation, file, {"weights": origin, "config": config.to_dict()})
@@ -64,7 +64,7 @@ def predict(
         with explain_oom(task, config):
             request = Request(source, mask, folder, output, prompts)
             run_inference = _require_mode(task.predict, "predict")
-            variables, _ = load_variables(task, weights)
+            variables, _ = load_for_inference(task, weights)
             run_inference(variables, request)
     _announce(output)
 

@@ -15,7 +15,7 @@ from jaxtrain.engine.task import Frozen, PublishedWeights, Task
 from jaxtrain.errors import COMMAND, UsageError, join_first_few
 from jaxtrain.paths import as_path
 from jaxtrain.patterns import matches
-from jaxtrain.runtime import run_once
+from jaxtrain.runtime import release_free_memory, run_once
 from jaxtrain.trees import Tensors, Variables, named_leaves, with_leaves
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import require_distinct_names, to_torch
@@ -35,6 +35,14 @@ def load_variables(task: Task, weights: Weights | None, replaceable: Collection[
     published = _require_published(task)
     log.info("Weights: %s.", published.name)
     return published.load(variable_shapes(task)), published.name
+
+
+def load_for_inference(task: Task, weights: Weights | None) -> tuple[Variables, str]:
+    """Calls `load_variables`, moves the variables to the device, and frees the copies that loading made."""
+    variables, origin = load_variables(task, weights)
+    variables = jax.block_until_ready(jax.device_put(variables))
+    release_free_memory()
+    return variables, origin
 
 
 def _require_published(task: Task) -> PublishedWeights:

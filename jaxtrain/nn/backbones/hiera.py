@@ -58,22 +58,25 @@ class _Attention(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         batch, height, width, channels = x.shape
-        project = Linear(3 * self.width, name="qkv")
-        qkv = project(x)
-        if self.window:
+        project_in, project_out = Linear(3 * self.width, name="qkv"), Linear(self.width, name="proj")
+        if not self.window:
+            return project_out(self._attend(project_in(x)))
+        margins = ((0, 0), (0, -height % self.window), (0, -width % self.window), (0, 0))
+        is_padding = np.pad(np.zeros((1, height, width, 1), bool), margins, constant_values=True)
+        if is_padding.any():
             # The original pads with zeros and then projects. Padding with the projection's bias saves that work.
-            margins = ((0, 0), (0, -height % self.window), (0, -width % self.window), (0, 0))
-            is_padding = np.pad(np.zeros((1, height, width, 1), bool), margins, constant_values=True)
-            if is_padding.any():
-                qkv = jnp.where(is_padding, project(jnp.zeros(channels, x.dtype)), jnp.pad(qkv, margins))
-            rows = qkv.shape[1] // self.window
-            qkv = _to_windows(qkv, self.window)
+            padded = jnp.where(is_padding, project_in(jnp.zeros(channels, x.dtype)), jnp.pad(project_in(x), margins))
+            windows = _to_windows(padded, self.window)
+        else:
+            windows = project_in(_to_windows(x, self.window))
+        attended = _from_windows(self._attend(windows), batch, rows=is_padding.shape[1] // self.window)
+        stride = 2 if self.halves else 1
+        return project_out(attended[:, : height // stride, : width // stride])
+
+    @nn.nowrap
+    def _attend(self, qkv: Array) -> Array:
         query, key, value = jnp.split(qkv, 3, axis=-1)
-        attended = global_attention(max_pool_2x2(query) if self.halves else query, key, value, self.heads)
-        if self.window:
-            stride = 2 if self.halves else 1
-            attended = _from_windows(attended, batch, rows)[:, : height // stride, : width // stride]
-        return Linear(self.width, name="proj")(attended)
+        return global_attention(max_pool_2x2(query) if self.halves else query, key, value, self.heads)
 
 
 class _Block(nn.Module):

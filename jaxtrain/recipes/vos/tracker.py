@@ -13,13 +13,14 @@ from ml_collections import ConfigDict
 from jaxtrain.config.loading import load_config, with_overrides
 from jaxtrain.data.images import require_max_area
 from jaxtrain.data.masks import VOID
-from jaxtrain.engine.initialize import build_for_weights, load_variables
+from jaxtrain.engine.initialize import build_for_weights, load_for_inference
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.family import Family, FramePrompts, VideoSetup, VideoTracker
 from jaxtrain.recipes.vos.points import Box, Point, checked_points
 from jaxtrain.recipes.vos.sizes import output_size
+from jaxtrain.runtime import releasing_compiler_memory
 from jaxtrain.storage import trust
 from jaxtrain.storage.run_folder import RunFolder
 from jaxtrain.trees import Variables
@@ -93,7 +94,7 @@ class Tracker:
             settings = with_overrides(run.read_config(), overrides)
             trust.check_code(settings, run.path, named_by_user=overrides, agreed=allow_code)
         task, settings = build_for_weights(settings, source)
-        return cls(settings, load_variables(task, source)[0])
+        return cls(settings, load_for_inference(task, source)[0])
 
     def reset(self, frame_count: int = 0) -> None:
         """Forgets the video, to start another. SAM 2.1 treats one of fewer than 16 frames a little differently."""
@@ -154,7 +155,8 @@ class Tracker:
             setup = VideoSetup((frame.shape[0], frame.shape[1]), size, self._benchmark, self._frame_count)
             self._video = self._family.start_video(self._variables, setup)
         id_of_number = np.array([0, *self.ids], np.min_scalar_type(max(self.ids)))
-        return id_of_number[np.asarray(self._video.track(frame, prompts))]
+        with releasing_compiler_memory():
+            return id_of_number[np.asarray(self._video.track(frame, prompts))]
 
     def _check_frame(self, frame: np.ndarray) -> None:
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jaxtrain.nn.activations import relu
@@ -97,13 +98,14 @@ class _RotaryAttention(nn.Module):
         queries = jnp.broadcast_to(queries * self.width**-0.5, (objects, tokens, self.width))
         queries = queries.reshape(objects, chunks, -1, self.width).swapaxes(0, 1)
 
-        def add(sums: _SoftmaxSums, keys: Array, values: Array, valid: Array) -> _SoftmaxSums:
+        def add(sums: _SoftmaxSums, keys: Array, values: Array, valid: Array | None = None) -> _SoftmaxSums:
             return lax.map(lambda chunk: _add_keys(chunk[0], chunk[1], keys, values, valid), (sums, queries))
 
         def add_slot(slot: Array, sums: _SoftmaxSums) -> _SoftmaxSums:
             entries = memory.entries[:, slot]
             keys = self._entry_keys(entries, memory.entry_codes[:, slot])
-            return add(sums, keys, entries, memory.entry_valid[:, slot, None])
+            is_valid = memory.entry_valid[:, slot, None, None]
+            return optax.tree.where(is_valid, add(sums, keys, entries), sums)
 
         zeros = jnp.zeros((*queries.shape[:3], 1))
         sums = _SoftmaxSums(zeros + EXCLUDED, zeros, jnp.zeros((*queries.shape[:3], memory_width)))
@@ -121,9 +123,10 @@ class _SoftmaxSums(NamedTuple):
     weighted_values: Array
 
 
-def _add_keys(sums: _SoftmaxSums, queries: Array, keys: Array, values: Array, valid: Array) -> _SoftmaxSums:
+def _add_keys(sums: _SoftmaxSums, queries: Array, keys: Array, values: Array, valid: Array | None) -> _SoftmaxSums:
     scores = jnp.einsum("oqd,okd->oqk", queries, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(valid[:, None], scores, EXCLUDED)
+    if valid is not None:
+        scores = jnp.where(valid[:, None], scores, EXCLUDED)
     peak = jnp.maximum(sums.peak, scores.max(-1, keepdims=True))
     weights, fade = jnp.exp(scores - peak), jnp.exp(sums.peak - peak)
     weighted = jnp.matmul(weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
