@@ -1,4 +1,4 @@
-"""What every shipped config promises. It takes part through its `smoke` preset and its list of `PRESETS`.
+"""What every shipped config promises. It takes part through its list of `PRESETS`, and each that ends in `smoke`.
 
 One whose `train/loss` is adversarial names, as `FALLING`, a metric that must fall instead.
 """
@@ -18,22 +18,24 @@ from jaxtrain.storage.checkpoint import read_checkpoint
 from jaxtrain.storage.outputs import LEDGER
 from tests.support import assert_workers_agree, learned, read_rows
 
+
+def declared(recipe):
+    return runpy.run_path(str(shipped_configs()[recipe.partition(":")[0]]))
+
+
 RECIPES = [
-    pytest.param(name, marks=[pytest.mark.xdist_group(f"smoke {name}"), *[pytest.mark.slow] * (name != "vos")])
+    pytest.param(spec, marks=[pytest.mark.xdist_group(spec), *[pytest.mark.slow] * (spec != "vos:smoke")])
     for name in shipped_configs()
+    for spec in (f"{name}:{preset}" for preset in declared(name)["PRESETS"] if preset.endswith("smoke"))
 ]
-NOT_DEPLOYED = ("invert", "reader", "speech", "track")
+NOT_DEPLOYED = ("invert:smoke", "reader:smoke", "speech:smoke", "track:smoke", "vos:sam2_smoke")
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1"]
 
 
 def train(recipe, workdir, *flags):
-    plain = [f"--config={recipe}:smoke", "--config.precision=fp32", "--config.log_every=1"]
+    plain = [f"--config={recipe}", "--config.precision=fp32", "--config.log_every=1"]
     assert main([*plain, f"--workdir={workdir}", *flags]) == 0
     return np.array([[row["train/loss"], row["train/grad_norm"]] for row in read_rows(workdir)], float)
-
-
-def declared(recipe):
-    return runpy.run_path(str(shipped_configs()[recipe]))
 
 
 def falling(recipe, workdir):
@@ -54,14 +56,14 @@ def recipe(request):
 @pytest.fixture(scope="module")
 def run(recipe, tmp_path_factory):
     """The folder of a whole run on two devices, and each step's loss and gradient norm."""
-    workdir = tmp_path_factory.mktemp(recipe)
+    workdir = tmp_path_factory.mktemp("run")
     return workdir, train(recipe, workdir)
 
 
 @pytest.fixture
 def workdir(recipe, run, tmp_path):
     """For another run, with the frozen networks that the first one trained."""
-    for name in unresolved_task(jaxtrain.load_config(f"{recipe}:smoke")).frozen:
+    for name in unresolved_task(jaxtrain.load_config(recipe)).frozen:
         (tmp_path / name).symlink_to(run[0] / name)
     return tmp_path
 
@@ -108,7 +110,7 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(program.call(*arguments)))
     sources = {
         "a": [f"--workdir={run[0]}"],
-        "b": [f"--config={recipe}:smoke", "--config.precision=fp32", f"--weights={export}"],
+        "b": [f"--config={recipe}", "--config.precision=fp32", f"--weights={export}"],
     }
     written = []
     for name, flags in sources.items():
@@ -119,9 +121,12 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
 
 
 def test_worker_processes_load_the_same_batches(recipe):
-    assert_workers_agree(jaxtrain.load_config(f"{recipe}:smoke"))
+    assert_workers_agree(jaxtrain.load_config(recipe))
 
 
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(x, marks=[pytest.mark.slow] * (x != "vos")) for x in shipped_configs()]
+)
 def test_every_preset_builds(recipe):
     for preset in ("", *declared(recipe)["PRESETS"]):
         assert unresolved_task(jaxtrain.load_config(f"{recipe}:{preset}")).objectives

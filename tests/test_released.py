@@ -51,7 +51,7 @@ def test_a_key_that_someone_adds_to_a_shipped_config_takes_its_default():
     assert list(config.optimizer.groups) == ["encoder"]
 
 
-@pytest.mark.xdist_group("smoke vos")
+@pytest.mark.xdist_group("vos:smoke")
 @pytest.mark.parametrize("flags", [[], FIRST_COMMAND], ids=["by its folder", "by its first command"])
 def test_a_vos_run_resumes_as_the_release_did(vos, flags):
     for stop_at in (11, 12):
@@ -62,7 +62,7 @@ def test_a_vos_run_resumes_as_the_release_did(vos, flags):
     assert RunFolder(vos / "run").read_summary()["on_training_data"]
 
 
-@pytest.mark.xdist_group("smoke vos")
+@pytest.mark.xdist_group("vos:smoke")
 @pytest.mark.parametrize("flags", [["--workdir=run"], [*FIRST_COMMAND, "--weights=model.safetensors"]])
 def test_a_vos_run_and_its_export_score_as_in_the_release(vos, flags):
     assert main(["--mode=eval", *flags, "--output=scores.json"]) == 0
@@ -71,7 +71,7 @@ def test_a_vos_run_and_its_export_score_as_in_the_release(vos, flags):
     assert scores["on_training_data"]
 
 
-@pytest.mark.xdist_group("smoke vos")
+@pytest.mark.xdist_group("vos:smoke")
 @pytest.mark.parametrize("arguments", [["run"], ["model.safetensors", "vos:smoke"]])
 def test_the_tracker_gives_the_releases_masks(vos, arguments):
     tracker, first = jaxtrain.Tracker.load(*arguments), np.asarray(Image.open("videos/masks/a/00000.png"))

@@ -2,10 +2,12 @@ import struct
 from fractions import Fraction
 from pathlib import Path
 
+import av
 import cv2
 import numpy as np
 import pytest
 
+from jaxtrain.data import video_files
 from jaxtrain.data.scenes import Scene
 from jaxtrain.data.video_files import VideoFile, VideoWriter
 from jaxtrain.errors import UsageError
@@ -47,3 +49,19 @@ def test_a_tag_that_is_not_utf8_is_no_obstacle(video):
     frames = len(list(VideoFile(video)))
     video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
     assert len(list(VideoFile(video))) == frames > 0
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi", "h264"])
+def test_frames_come_backwards_in_chunks_as_they_do_forwards(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(video_files, "_CHUNK_PIXELS", 7 * 32 * 48)
+    texture = np.random.default_rng(0).integers(0, 256, (32, 100, 3), np.uint8)
+    with av.open(path := tmp_path / f"clip.{suffix}", "w") as container:
+        stream = container.add_stream("libx264", 24, {"g": "10", "bf": "2", "sc_threshold": "0"})
+        stream.height, stream.width = 32, 48
+        for time in range(45):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(texture[:, time : time + 48].copy(), "rgb24")))
+        container.mux(stream.encode())
+    video = VideoFile(path)
+    np.testing.assert_array_equal(list(video.backward(40)), list(video)[40::-1])
+    with pytest.raises(UsageError, match="ends at frame 44"):
+        next(video.backward(45))

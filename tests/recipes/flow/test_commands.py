@@ -11,7 +11,7 @@ from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.support import read_rows, real_data
 from tests.videos import pan, save_blur_pair, save_frames, save_video
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("smoke flow")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("flow:smoke")]
 PLAIN = ["--config.precision=fp32", "--config.log_every=1"]
 
 

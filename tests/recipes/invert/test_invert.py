@@ -70,7 +70,7 @@ def test_with_each_choice_of_features_the_training_set_matches_its_own_statistic
     assert distance(batch["image"]) <= 1e-3 * distance(batch["image"] // 2)
 
 
-@pytest.mark.xdist_group("smoke invert")
+@pytest.mark.xdist_group("invert:smoke")
 def test_reconstruction_improves_on_its_input_and_needs_its_networks_only_once(tmp_path):
     run = f"--workdir={tmp_path}/run"
     assert main(["--config=invert:smoke,reconstruct", run, "--config.precision=fp32", "--config.stop_at=1"]) == 0

@@ -58,7 +58,7 @@ def run(tmp_path_factory):
     return [f"--workdir={workdir}", "--config.test.threshold=0"]
 
 
-@pytest.mark.xdist_group("smoke track")
+@pytest.mark.xdist_group("track:smoke")
 def test_a_video_and_a_folder_give_rows_and_a_video(run, tmp_path):
     frames = [Scene([0], (50, 70), (2, 2)).render(time)[0] for time in range(3)]
     with VideoWriter(tmp_path / "in.mp4", Fraction(10)) as writer:
@@ -75,7 +75,7 @@ def test_a_video_and_a_folder_give_rows_and_a_video(run, tmp_path):
         assert [result["track_id"] for result in results] == rows[:, 1].tolist()
 
 
-@pytest.mark.xdist_group("smoke track")
+@pytest.mark.xdist_group("track:smoke")
 @pytest.mark.parametrize("public", [False, True])
 def test_saved_results_score_as_the_model_does(run, tmp_path, public):
     flags = [

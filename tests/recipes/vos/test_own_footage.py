@@ -22,7 +22,7 @@ from jaxtrain.recipes.vos.task import make_task
 from tests.recipes.vos.layouts import write_davis, write_video
 from tests.support import ROOT, assert_workers_agree, snapshot
 
-pytestmark = pytest.mark.xdist_group("smoke vos")
+pytestmark = pytest.mark.xdist_group("vos:smoke")
 RELEASED, SIZE = ROOT / "tests/reference/format-1/vos", (33, 49)
 MODEL = ["--config=vos:smoke", "--config.precision=fp32", f"--weights={RELEASED}/model.safetensors"]
 CLIP = ["--mode=predict", *MODEL, "--input=videos/frames/a", "--mask=videos/masks/a/00000.png"]
@@ -205,7 +205,7 @@ def test_the_command_line_takes_absent_objects(monkeypatch, capsys):
     assert main([*CLIP, "--output=out", "--absent=00002:1"]) == 0
     assert [np.asarray(Image.open(f"out/{time:05d}.png")).max() for time in (1, 2, 3)] == [1, 0, 1]
     assert main([*CLIP, "--output=out", "--absent=9:1"]) == 2
-    assert "such as 00000:1" in capsys.readouterr().err
+    assert "go from 00000 to 00003" in capsys.readouterr().err
 
 
 def test_labels_are_decided_in_bands_of_bounded_size(monkeypatch):

@@ -19,12 +19,13 @@ _CHANNELS_PER_HEAD = 32
 
 class Mlp3(nn.Module):
     outputs: int
+    initial_bias: float = 0.0
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for name in ("proj_in", "layers.0"):
             x = relu(Linear(x.shape[-1], name=name)(x))
-        return Linear(self.outputs, name="proj_out")(x)
+        return Linear(self.outputs, bias_init=nn.initializers.constant(self.initial_bias), name="proj_out")(x)
 
 
 class _Attention(nn.Module):
@@ -98,7 +99,9 @@ class MaskDecoder(nn.Module):
         counts = {"obj_score_token": 1, "iou_token": 1, "mask_tokens": MASKS}
         self.output_tokens = jnp.concatenate([embedding(self, name, rows, self.width) for name, rows in counts.items()])
         self.transformer = _TwoWayTransformer()
-        self.iou_prediction_head, self.pred_obj_score_head = Mlp3(MASKS), Mlp3(1)
+        self.iou_prediction_head = Mlp3(MASKS)
+        # An object that is scored absent gives its mask no gradient, so a random network starts out finding all.
+        self.pred_obj_score_head = Mlp3(1, initial_bias=3.0)
         self.upscale_conv1, self.upscale_conv2 = Expand(self.width // 4, 2), Expand(self.width // 8, 2)
         self.upscale_layer_norm = LayerNorm(1e-6)
         self.hypernetworks = [

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from jaxtrain import load_config
+from jaxtrain import load_config, make_task
 from jaxtrain.recipes.vos.sam2.losses import Candidates, round_loss
 from jaxtrain.recipes.vos.sam2.objective import TERMS, ClipPass, TrainingSettings
 from jaxtrain.recipes.vos.sam2.prompt_sampling import PointSampler, PromptPlan, draw_plan
 from jaxtrain.weights.torch_layout import to_torch
+from tests.recipes.vos.layouts import write_video
 from tests.recipes.vos.sam2.original import TINY, read, tiny_variables
 from tests.support import noise, reference
 
@@ -138,3 +139,19 @@ def test_a_missed_object_does_not_swamp_the_focal_loss():
     absent = Candidates(np.full((1, 1, 32, 32), -1024.0), np.ones((1, 1)), np.ones((1, 1), bool), -jnp.ones(1))
     terms = round_loss(absent, truth, np.ones_like(truth), 20.0)
     assert_allclose([terms.focal[0], terms.missed[0]], [0, 256 * truth.mean()])
+
+
+@pytest.mark.parametrize("labelled", [range(6), [0, 3], [2]])
+def test_clips_keep_frames_and_labels_together(labelled, tmp_path):
+    write_video(tmp_path / "frames", tmp_path / "masks", labelled=labelled, size=(48, 64))
+    for mask_file in (tmp_path / "masks").iterdir():  # The frames show exactly the objects, in white.
+        [frame_file] = (tmp_path / "frames").glob(f"{mask_file.stem}.*")
+        Image.fromarray(255 * (np.asarray(Image.open(mask_file)) > 0).astype(np.uint8)).save(frame_file)
+    settings = {"data.root": str(tmp_path), "model.image_size": 64, "data.max_objects": 4, "augment.merge": 0.0}
+    source = make_task(load_config("vos:sam2_tiny,finetune", settings)).source()
+    for seed in range(10):
+        clip = source.example(0, np.random.default_rng(seed))
+        assert clip["frames"].shape == (*clip["labels"].shape, 3) == (4, 64, 64, 3)
+        assert set(np.unique(clip["labels"][0])) == set(range(clip["object_count"] + 1)) != {0}
+        is_white, is_object = clip["frames"].mean(-1) > 160, clip["labels"] > 0
+        assert (is_white & is_object).sum() > 0.8 * (is_white | is_object).sum()

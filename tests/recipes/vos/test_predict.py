@@ -1,0 +1,143 @@
+"""`predict` on a clip: both directions, every output format, and clicks for a family that takes only masks."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.coco import COCO
+
+import jaxtrain
+from jaxtrain.cli import main
+from jaxtrain.data.images import read_frame
+from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
+from jaxtrain.recipes.vos.family import Family
+
+COLOURS = {1: (250, 0, 0), 2: (0, 0, 250)}
+SETTINGS = ["--config=vos:smoke", f"--config.model.family={__file__}:colour_family"]
+
+
+class ColourTracker:
+    """Follows the colour under each object's first click or mask, so the right labels are known."""
+
+    def __init__(self, variables, setup):
+        self.colours = {}
+
+    def track(self, frame, prompts):
+        for number in prompts.masked if prompts else ():
+            self.colours[number] = frame[prompts.mask == number].mean(0)
+        for number, [(x, y, _), *_] in prompts.points.items() if prompts else ():
+            self.colours[number] = frame[int(y), int(x)].astype(float)
+        labels = np.zeros(frame.shape[:2], np.uint8)
+        for number, colour in self.colours.items():
+            labels[abs(frame - colour).max(-1) < 100] = number
+        return labels
+
+
+def colour_family(config):
+    return Family(
+        init=lambda key: {"params": {}},
+        objectives={},
+        clips=list,
+        start_video=ColourTracker,
+        takes_points=config.test.flip is False,
+        pretrained=jaxtrain.PublishedWeights("colours", dict),
+    )
+
+
+def truth(time):
+    labels = np.zeros((32, 64), np.uint8)
+    labels[2:12, 4 * time : 4 * time + 10] = 1
+    labels[18:30, 50 - 2 * time : 60 - 2 * time] = 2
+    return labels
+
+
+@pytest.fixture(autouse=True)
+def _work_beside_a_clip(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("frames").mkdir()
+    with VideoWriter(Path("clip.mp4"), DEFAULT_RATE, faithful=True) as video:
+        for time in range(6):
+            frame = np.array([(0, 0, 0), *COLOURS.values()], np.uint8)[truth(time)]
+            Image.fromarray(frame).save(f"frames/{time:05d}.png")
+            video.write(frame)
+
+
+def predict(*flags, source="frames", output="out"):
+    assert main(["--mode=predict", *SETTINGS, f"--input={source}", f"--output={output}", *flags]) == 0
+    return [np.asarray(Image.open(file)) for file in sorted(Path(output).glob("*.png"))]
+
+
+@pytest.mark.parametrize("source", ["frames", "clip.mp4"])
+def test_prompts_in_the_middle_are_tracked_both_ways(source):
+    masks = predict("--point=12,6,frame=2", "--point=46,24,id=2,frame=4", source=source)
+    np.testing.assert_array_equal(masks, [truth(time) for time in range(6)])
+    assert len(list(VideoFile(Path("out/overlay.mp4")))) == 6
+
+
+def test_tracking_backwards_can_be_switched_off():
+    masks = predict("--point=12,6,frame=2", "--config.predict.backward=false")
+    np.testing.assert_array_equal(masks, [(truth(time) == 1) & (time >= 2) for time in range(6)])
+
+
+def test_the_prompts_are_drawn_on_their_frames():
+    predict("--point=52,20,frame=1", "--point=30,26,negative,frame=1")
+    assert [file.name for file in Path("out/prompts").iterdir()] == ["00001.jpg"]
+    picture = read_frame(Path("out/prompts/00001.jpg"))
+    assert (picture[20, 52].argmax(), picture[26, 30].argmax()) == (1, 0)
+
+
+def test_coco_output_is_read_by_pycocotools_and_as_prompts():
+    predict("--point=2,6", "--point=52,24,id=2", "--config.predict.formats=coco")
+    assert not list(Path("out").glob("*.png"))
+    coco = COCO("out/annotations.json")
+    assert len(coco.anns) == 12
+    for entry in coco.anns.values():
+        time = int(Path(coco.imgs[entry["image_id"]]["file_name"]).stem)
+        np.testing.assert_array_equal(coco.annToMask(entry), truth(time) == entry["track_id"])
+        assert entry["bbox"] == [[4 * time, 2, 10, 10], [50 - 2 * time, 18, 10, 12]][entry["track_id"] - 1]
+    np.testing.assert_array_equal(predict("--prompts=out/annotations.json", output="again"), list(map(truth, range(6))))
+
+
+def test_cutouts_are_transparent_outside_their_object():
+    predict("--point=2,6", "--point=52,24,id=2", "--config.predict.formats=cutouts")
+    for label, colour in COLOURS.items():
+        cutouts = [np.asarray(Image.open(file)) for file in sorted(Path(f"out/cutouts/{label}").iterdir())]
+        np.testing.assert_array_equal(
+            cutouts, [(truth(time) == label)[..., None] * (*colour, 255) for time in range(6)]
+        )
+
+
+def test_a_family_that_takes_no_clicks_gets_its_mask_from_the_prompter():
+    Path("prompter.py").write_text(
+        "import jaxtrain\n"
+        f"def get_config(_):\n"
+        f"    return jaxtrain.load_config('vos:smoke', {{'model.family': '{__file__}:colour_family'}})\n"
+    )
+    masks = predict("--point=12,6,frame=2", "--config.test.flip=true", "--config.prompter.config=prompter.py")
+    np.testing.assert_array_equal(masks, [truth(time) == 1 for time in range(6)])
+
+
+def test_the_prompt_file_is_never_replaced():
+    Path("out").mkdir()
+    Path("out/annotations.json").write_text(text := json.dumps([{"points": [[2, 6]]}]))
+    flags = ["--input=frames", "--prompts=out/annotations.json", "--config.predict.formats=coco", "--overwrite"]
+    assert main(["--mode=predict", *SETTINGS, "--output=out", *flags]) == 2
+    assert Path("out/annotations.json").read_text() == text
+
+
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_prompt_past_the_end_of_a_video_of_unknown_length_is_refused(backward, capsys):
+    with VideoWriter(Path("clip.mkv"), DEFAULT_RATE) as video:
+        for frame in VideoFile(Path("clip.mp4")):
+            video.write(frame)
+    flags = ["--input=clip.mkv", "--point=2,6,frame=6", f"--config.predict.backward={backward}"]
+    assert main(["--mode=predict", *SETTINGS, "--output=out", *flags]) == 2
+    assert "ends at frame 5" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_a_config_without_published_weights_needs_a_run(capsys):
+    assert main(["--mode=predict", "--config=vos:smoke", "--input=frames", "--point=2,6", "--output=out"]) == 2
+    assert "Pass --weights" in capsys.readouterr().err
