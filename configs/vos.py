@@ -76,7 +76,7 @@ def published() -> ConfigDict:
         frozen_bn=True,  # Whether BatchNorm is frozen. Otherwise it learns, with statistics over all devices.
         fused_attention=False,  # Whether AOT uses cuDNN's attention, which needs 16 bits and an Ampere GPU or later.
         rematerialise=False,  # Whether the backward pass computes each frame again (gradient checkpointing).
-        dropout=dict(
+        dropout=dict(  # The dropout rates of the propagation blocks.
             path=0.1,  # The chance that a residual path is dropped (stochastic depth).
             path_rises=False,  # Whether that chance rises from 0 in the first block to `path` in the last.
             path_on_memory=False,  # Whether the path that reads the memories is dropped whole, and not value by value.
@@ -181,7 +181,7 @@ def sam2() -> ConfigDict:
     )
     config.test = dict(
         extras=True,  # Whether the original's interactive refinements and hole filling apply, outside data sets.
-        max_prompted_frames=4,  # A frame reads the memory of at most so many of an object's nearest prompted frames.
+        max_prompted_frames=4,  # The most prompted frames that an object remembers: its first, and the latest.
         object_batch=0,  # The objects that are tracked in one batch. 0 takes 1 on a CPU and 8 on an accelerator.
     )
     return config

@@ -34,6 +34,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "vos": {
         "data.val_share": 0.0,
         "data.cached_gb": 0.75,
+        # These do not affect training, so an old run gets their defaults.
         "predict.formats": ["masks", "overlay"],
         "predict.backward": True,
         "prompter.config": "vos:sam2_tiny",

@@ -1,8 +1,9 @@
 """Video files, read and written one frame at a time."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import cached_property
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, Self
@@ -32,7 +33,12 @@ class VideoFile:
             require_max_area(path, stream.codec_context.height, stream.codec_context.width)
             self._area = stream.codec_context.height * stream.codec_context.width
             self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
-            self.length = stream.frames or None  # Some containers do not store the number of frames.
+
+    @cached_property
+    def length(self) -> int:
+        """The number of frames, counted without decoding. A header may lack it, or give only its first fragment's."""
+        with self._reading() as container:
+            return sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(_upright_pixels, self._decode())
@@ -61,11 +67,16 @@ class VideoFile:
 
     def _decode(self, timestamp: int | None = None) -> Iterator[av.VideoFrame]:
         """Yields the frames from the start, or from the last key frame up to `timestamp`."""
+        with self._reading() as container:
+            if timestamp is not None:
+                container.seek(timestamp, stream=container.streams.video[0])
+            yield from container.decode(video=0)
+
+    @contextmanager
+    def _reading(self) -> Iterator[av.container.InputContainer]:
         with self._open() as container:
             try:
-                if timestamp is not None:
-                    container.seek(timestamp, stream=container.streams.video[0])
-                yield from container.decode(video=0)
+                yield container
             except av.FFmpegError as error:
                 raise UsageError(f"Cannot read all of the video {self._path}: {error.strerror}.") from error
 

@@ -28,7 +28,8 @@ def _advice(task: Task, config: ConfigDict, training: bool) -> str:
     sentences = []
     if training:
         sizes.insert(0, "batch_size")
-        sentences.append(f"Raise accumulate={config.accumulate}, which splits the same batch into smaller parts.")
+        if config.batch_size > jax.device_count() * config.accumulate:
+            sentences.append(f"Raise accumulate={config.accumulate}, which splits the same batch into smaller parts.")
         sentences += [f"Set {key}=true." for key in switches if not config[key]]
     if sizes:
         sentences.append(f"Settings to lower: {', '.join(f'{key}={config[key]}' for key in sizes)}.")

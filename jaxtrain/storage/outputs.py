@@ -149,6 +149,11 @@ class Output:
         for folder in {file.parent for file in new_data_files}:
             self._refuse_adding_to_data(folder, known_digests)
 
+    def protect(self, files: Sequence[Path]) -> None:
+        """Adds inputs that no flag names, such as the files that another input refers to."""
+        self._inputs += [Path(os.path.realpath(file)) for file in files]
+        vars(self).pop("_input_trees", None)
+
     def refuse_inside(self, folder: str | Path | None) -> None:
         """Refuses an output in a folder whose subfolders are all read as data, where it would be read next time."""
         if folder and self.path.resolve().is_relative_to(Path(folder).expanduser().resolve()):

@@ -65,3 +65,14 @@ def test_frames_come_backwards_in_chunks_as_they_do_forwards(tmp_path, monkeypat
     np.testing.assert_array_equal(list(video.backward(40)), list(video)[40::-1])
     with pytest.raises(UsageError, match="ends at frame 44"):
         next(video.backward(45))
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "frag_keyframe"}), ("a.mkv", {})])
+def test_the_length_is_right_where_the_header_is_not(tmp_path, name, options):
+    with av.open(tmp_path / name, "w", options=options) as container:
+        stream = container.add_stream("libx264", 24, {"g": "10"})
+        stream.height, stream.width = 32, 48
+        for _ in range(35):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((32, 48, 3), np.uint8), "rgb24")))
+        container.mux(stream.encode())
+    assert VideoFile(tmp_path / name).length == 35

@@ -30,11 +30,12 @@ def track_both_ways(
 ) -> Iterator[Tracked]:
     """Yields every frame in order. The prompts are sorted by time.
 
-    The backward pass runs first, with a memory of its own, and leaves its labels on the disk. Where both passes claim
-    a pixel, the forward one wins.
+    Each object starts at the first prompt that shows it. The backward pass runs first, with a memory of its own,
+    and leaves its labels on the disk. Where both passes claim a pixel, the forward one wins.
     """
-    first_prompts = {prompt.id: prompt for prompt in reversed(prompts)}
-    late = by_time(prompt for prompt in first_prompts.values() if prompt.time > 0 and backward)
+    starts = {prompt.id: prompt.time for prompt in reversed(prompts) if prompt.shows_object}
+    late = by_time(prompt for prompt in prompts if backward and starts[prompt.id] >= max(prompt.time, 1))
+    onward = by_time(prompt for prompt in prompts if prompt.time >= starts[prompt.id])
     with tempfile.TemporaryDirectory(prefix="jaxtrain-") as scratch:
         if late:
             last = max(late)
@@ -44,11 +45,11 @@ def track_both_ways(
             ):
                 write_mask(Path(scratch, f"{time}.png"), labels)
         time = -1
-        forward = _track(tracker, clip, enumerate(clip.frames()), by_time(prompts))
+        forward = _track(tracker, clip, enumerate(clip.frames()), onward)
         for time, frame, labels in tqdm(forward, total=clip.length, unit="frame", disable=None):
             if time < max(late, default=0):
                 earlier = np.asarray(Image.open(Path(scratch, f"{time}.png")))
-                not_yet_given = [label for label, prompt in first_prompts.items() if prompt.time > time]
+                not_yet_given = [label for label, start in starts.items() if start > time]
                 labels = np.where((labels == 0) & np.isin(earlier, not_yet_given), earlier, labels)
             yield time, frame, labels
     if prompts[-1].time > time:
@@ -65,5 +66,5 @@ def _track(
         except UsageError as error:
             raise UsageError(f"Frame {clip.name(time)} of {clip.path}: {error}") from error
 
-    tracker.reset(frame_count=clip.length or 0)
+    tracker.reset(frame_count=clip.length)
     return prefetch(map(track, prefetch(frames)))

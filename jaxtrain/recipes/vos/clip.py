@@ -20,7 +20,7 @@ class Clip(Protocol):
     path: Path
     size: Size
     rate: Fraction
-    length: int | None  # Not every video file says.
+    length: int
 
     def name(self, time: int) -> str: ...
 
@@ -53,7 +53,7 @@ class _VideoClip:
         return f"{self.name(time)}.jpg"
 
     def time_of(self, name: str) -> int | None:
-        return int(name) if name.isdecimal() and len(name) < 20 and int(name) < (self.length or np.inf) else None
+        return int(name) if name.isdecimal() and len(name) < 20 and int(name) < self.length else None
 
     def frames(self) -> Iterator[np.ndarray]:
         return iter(self._video)
@@ -68,7 +68,7 @@ class _FolderClip:
         if not self._files:
             raise UsageError(f"--input={folder} is neither a video file nor a folder with JPEG or PNG frames.")
         self.path, self.rate = folder, DEFAULT_RATE
-        self.length: int | None = len(self._files)
+        self.length = len(self._files)
         self.size: Size = image_size(self._files[0])
         if odd := next((file for file in self._files if image_size(file) != self.size), None):
             raise UsageError(f"{odd} is not the size of the first frame, {self._files[0].name}.")

@@ -1,7 +1,7 @@
 """Writing masks for a clip or a data set."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
@@ -20,6 +20,7 @@ from jaxtrain.recipes.vos.data.datasets import held_out_set
 from jaxtrain.recipes.vos.data.videos import DataSet
 from jaxtrain.recipes.vos.pictures import draw_prompts
 from jaxtrain.recipes.vos.prompts.gather import gather_prompts
+from jaxtrain.recipes.vos.prompts.prompt import Prompt
 from jaxtrain.recipes.vos.tracker import Tracker
 from jaxtrain.recipes.vos.writers import expected_files, open_writers
 from jaxtrain.trees import Variables
@@ -45,6 +46,11 @@ def predict(config: ConfigDict, make_tracker: Callable[..., Tracker], variables:
 def _predict_clip(config: ConfigDict, tracker: Tracker, source: Path, request: Request) -> None:
     clip = open_clip(source, request.mask)
     prompts = gather_prompts(request.mask, request.prompts, clip, config.data.masks)
+    if not tracker.takes_points:
+        for prompt in prompts:
+            if prompt.negative_points and not prompt.shows_object:
+                raise UsageError(f"{prompt.origin}: this model takes no lone negative click. Add one on the object.")
+    request.destination.protect([file for prompt in prompts for file in prompt.files])
     request.destination.require_free(expected_files(config.predict.formats, clip))
     prompted = by_time(prompts)
     with open_writers(config.predict.formats, request.output, clip) as writers:
@@ -55,8 +61,13 @@ def _predict_clip(config: ConfigDict, tracker: Tracker, source: Path, request: R
                 write_picture(
                     request.output / "prompts" / f"{clip.name(time)}.jpg", draw_prompts(frame, labels, prompted[time])
                 )
-                for prompt in (x for x in prompted[time] if x.has_points and x.id not in object_ids(labels)):
-                    log.warning("%s: the model finds no object there. Try a box, or more clicks.", prompt.origin)
+                _warn_of_empty_results(labels, prompted[time])
+
+
+def _warn_of_empty_results(labels: np.ndarray, prompts: Sequence[Prompt]) -> None:
+    for prompt in prompts:
+        if (prompt.box or prompt.points) and prompt.id not in object_ids(labels):
+            log.warning("%s: the model finds no object there. Try a box, or more clicks.", prompt.origin)
 
 
 def _predict_set(tracker: Tracker, data_set: DataSet, request: Request) -> None:

@@ -48,6 +48,7 @@ class Tracker:
 
     Attributes:
       ids: the objects' ids, in their order of appearance.
+      takes_points: whether the model itself reads boxes and clicks. Otherwise the config's `prompter` makes a mask.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Tracker:
     ):
         self._config = config
         self._family = family or load_family(config)
+        self.takes_points = self._family.takes_points
         self._variables = jax.device_put(variables)
         self._benchmark, self._output_height = benchmark, output_height
         self.reset()
@@ -141,7 +143,7 @@ class Tracker:
                 points.get(label, ()),
                 negative_points.get(label, ()),
                 (frame.shape[0], frame.shape[1]),
-                stands_alone=label not in self.ids or not self._family.takes_points,
+                stands_alone=label not in self.ids or not self.takes_points,
             )
             for label in sorted({*boxes, *points, *negative_points})
         }
@@ -177,7 +179,7 @@ class Tracker:
         number_of = {label: number for number, label in enumerate(ids, 1)}
         points = {number_of[label]: rows for label, rows in clicked.items()}
         numbers = np.zeros(frame.shape[:2], np.uint8)
-        if points and not self._family.takes_points:
+        if points and not self.takes_points:
             numbers, points = self._prompter._segment(frame, points), {}
         for label in masked:
             numbers[mask == label] = number_of[label]
@@ -202,8 +204,12 @@ class Tracker:
     def _prompter(self) -> "Tracker":
         """The model that turns boxes and clicks into masks, for a family that takes only masks."""
         settings = self._config.prompter
-        prompter = Tracker.load(settings.weights, settings.config)
-        if not prompter._family.takes_points:
+        try:
+            prompter = Tracker.load(settings.weights, settings.config)
+        except UsageError as error:
+            reason = str(error).replace("model.pretrained=FILE", "prompter.weights=FILE")
+            raise UsageError(f"Boxes and clicks need prompter.config={settings.config}. {reason}") from error
+        if not prompter.takes_points:
             raise UsageError(f"prompter.config={settings.config} takes no clicks. Name a model such as vos:sam2_tiny.")
         return prompter
 

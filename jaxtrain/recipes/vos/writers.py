@@ -89,7 +89,7 @@ FORMATS: dict[str, Callable[[Path, Clip], AbstractContextManager[WriteFrame]]] =
 
 def expected_files(formats: Sequence[str], clip: Clip) -> list[str]:
     """Returns those of the formats' files whose names are known before tracking."""
-    masks = [f"{clip.name(time)}.png" for time in range(clip.length or 1)]
+    masks = [f"{clip.name(time)}.png" for time in range(clip.length)]
     names = {"masks": masks, "overlay": [_OVERLAY], "coco": [_COCO]}
     return [name for kind in formats for name in names.get(kind, ())]
 

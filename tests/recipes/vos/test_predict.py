@@ -31,7 +31,8 @@ class ColourTracker:
             self.colours[number] = frame[int(y), int(x)].astype(float)
         labels = np.zeros(frame.shape[:2], np.uint8)
         for number, colour in self.colours.items():
-            labels[abs(frame - colour).max(-1) < 100] = number
+            if not (prompts and number in prompts.absent):
+                labels[abs(frame - colour).max(-1) < 100] = number
         return labels
 
 
@@ -127,15 +128,16 @@ def test_the_prompt_file_is_never_replaced():
     assert Path("out/annotations.json").read_text() == text
 
 
-@pytest.mark.parametrize("backward", [True, False])
-def test_a_prompt_past_the_end_of_a_video_of_unknown_length_is_refused(backward, capsys):
-    with VideoWriter(Path("clip.mkv"), DEFAULT_RATE) as video:
-        for frame in VideoFile(Path("clip.mp4")):
-            video.write(frame)
-    flags = ["--input=clip.mkv", "--point=2,6,frame=6", f"--config.predict.backward={backward}"]
-    assert main(["--mode=predict", *SETTINGS, "--output=out", *flags]) == 2
-    assert "ends at frame 5" in capsys.readouterr().err
-    assert not Path("out").exists()
+def test_a_mask_that_the_prompt_file_names_is_never_replaced(capsys):
+    predict("--point=2,6")
+    Path("prompts.json").write_text(json.dumps([{"mask": "out/00003.png", "frame": 3}]))
+    assert main(["--mode=predict", *SETTINGS, "--input=frames", "--prompts=prompts.json", "--output=out"]) == 2
+    assert "is an input of this command" in capsys.readouterr().err
+
+
+def test_the_backward_pass_can_be_corrected():
+    masks = predict("--point=16,6,frame=3", "--absent=1:1")
+    np.testing.assert_array_equal(masks, [(truth(time) == 1) & (time != 1) for time in range(6)])
 
 
 def test_a_config_without_published_weights_needs_a_run(capsys):

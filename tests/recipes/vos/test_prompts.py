@@ -58,6 +58,7 @@ def summary(prompts):
         ({"points": ["5,6", "7, 8", "1,2,negative"]}, [[0, 1, None, [[5, 6], [7, 8]], [[1, 2]]]]),
         ({"boxes": ["1,2,9,8", "[3, 4, 20.5, 9]"]}, [[0, 1, [1, 2, 9, 8], [], []], [0, 2, [3, 4, 20.5, 9], [], []]]),
         ({"boxes": ["1,2,9,8"], "points": ["3,3,negative"]}, [[0, 1, [1, 2, 9, 8], [], [[3, 3]]]]),
+        ({"points": ["5,6,id=1", "1,1"]}, [[0, 1, None, [[5, 6]], []], [0, 2, None, [[1, 1]], []]]),
         ({"points": ["5,6,id=7,frame=2", "1,1"]}, [[0, 1, None, [[1, 1]], []], [2, 7, None, [[5, 6]], []]]),
         ({"points": ["5,6", "1,1,negative,frame=00003"]}, [[0, 1, None, [[5, 6]], []], [3, 1, None, [], [[1, 1]]]]),
     ],
@@ -87,7 +88,7 @@ def test_a_click_beside_a_mask_is_another_object():
         ({"boxes": ["50,5,60,9"]}, "is empty"),
         ({"boxes": ["1,1,9,9,id=1", "2,2,9,9,id=1"]}, "two boxes"),
         ({"boxes": ["1,1,9,9", "2,2,9,9"], "points": ["3,3"]}, "any of the boxes"),
-        ({"points": ["5,5"], "absent": "1:2"}, "has not been given yet"),
+        ({"points": ["5,5"], "absent": "1:2"}, "no prompt shows it"),
         ({"points": ["5,5"], "absent": "0:1"}, "Keep one"),
         ({"points": ["5,5"], "absent": "2"}, "such as 00000:1"),
     ],
@@ -135,6 +136,7 @@ def test_our_own_file():
         ([{"points": [[1, 2]], "id": 1}, {"points": [[3, 4]]}], "prompt 2 has no id"),
         ([{"id": 1}], "has no mask, box or click"),
         ([{"mask": "absent.png"}], "absent.png"),
+        ([{"mask": "frames/00003.png"}], "lies among the frames"),
         ([[1, 2]], "object in braces"),
         ([], "holds no prompt"),
         ({"shapes": [{}]}, "not in LabelMe's format"),
@@ -215,3 +217,36 @@ def test_the_smaller_of_two_overlapping_objects_lies_on_top():
     small, large = [[4, 4, 8, 4, 8, 8, 4, 8]], [[0, 0, 20, 0, 20, 20, 0, 20]]
     mask = track_arguments(from_json(coco({"segmentation": small}, {"segmentation": large})), SIZE)["mask"]
     np.testing.assert_array_equal(mask, 2 * block(0, 0, 20, 20) - block(4, 4, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"frame": 1, "box": [1, 2, 9, 8]}],
+        labelme(1, {"label": "dog", "shape_type": "point", "points": [[1, 1]]}, {"label": "_background_"}),
+        coco({"bbox": [1, 2, 5, 5]}),
+    ],
+)
+def test_an_object_that_a_file_gives_no_id_is_not_one_of_the_mask(content):
+    write_mask(Path("first.png"), block(2, 2, 9, 9).astype(np.uint8))
+    Path("prompts.json").write_text(json.dumps(content))
+    assert [prompt.id for prompt in gather(Path("first.png"), file=Path("prompts.json"))] == [1, 2]
+
+
+def test_an_untracked_coco_shape_leaves_the_tracks_apart():
+    entries = [{"track_id": 0, "image_id": 10}, {"track_id": 1, "image_id": 13}, {"category_id": 2}]
+    prompts = from_json(coco(*({"bbox": [1, 2, 5, 5]} | entry for entry in entries)))
+    assert [(prompt.time, prompt.id) for prompt in prompts] == [(0, 1), (1, 3), (3, 2)]
+
+
+def test_cvat_counts_frames_from_0_whatever_their_names():
+    Path("frames/00000.png").rename("frames/00004.png")
+    content = coco({"bbox": [1, 2, 5, 5]})
+    content["images"][1]["file_name"] = "frame_000003.PNG"
+    assert from_json(content)[0].time == 3
+
+
+def test_a_mask_numbered_past_the_last_frame_is_refused():
+    write_mask(Path("00052.png"), block(2, 2, 9, 9).astype(np.uint8))
+    with pytest.raises(UsageError, match="go from 00000 to 00003"):
+        gather(Path("00052.png"))

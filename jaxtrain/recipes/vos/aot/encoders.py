@@ -15,8 +15,9 @@ from jaxtrain.weights.torch_layout import from_torch
 
 
 class Encoder(NamedTuple):
-    # It takes `norm` and `name`, and returns a backbone. The backbone's first three maps have strides 4, 8 and 16, and
-    # its last one, also at stride 16, is the input of the propagation blocks.
+    # It takes `norm` and `name`, and returns a backbone: a module from normalised images (B, H, W, 3) and their dropout
+    # keys (B,) or None, to a list of maps. The first three have strides 4, 8 and 16. The last one is the input of the
+    # propagation blocks and must have stride 16 too, so a classifier's stage at stride 32 is dropped or dilated.
     build: Callable[..., nn.Module]
     rename: Callable[[Tensors], Tensors] = dict  # It maps the names in a pretrained checkpoint to the backbone's.
 

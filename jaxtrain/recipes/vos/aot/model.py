@@ -121,8 +121,7 @@ class Segmenter(nn.Module):
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        read_elsewhere = ("pretrained", "wired", "rematerialise")
-        fields = {key: value for key, value in config.model.items() if key not in read_elsewhere}
+        fields = {key: value for key, value in config.model.items() if key in cls.__annotations__}
         fields["dropout"] = DropoutRates(**config.model.dropout)
         return cls(**fields, dtype=compute_dtype(config.precision))
 

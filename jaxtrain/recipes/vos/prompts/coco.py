@@ -1,7 +1,7 @@
 """Prompts from a COCO file whose images are the frames: polygons and RLE are masks, and a `bbox` alone is a box."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,11 +11,11 @@ import numpy as np
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, import_extra
 from jaxtrain.recipes.vos.clip import Clip
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, labelled_frame_time
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, free_ids, labelled_frame_time
 from jaxtrain.recipes.vos.sizes import Size
 
 
-def coco_prompts(path: Path, content: Mapping[str, Any], clip: Clip) -> list[Prompt]:
+def coco_prompts(path: Path, content: Mapping[str, Any], clip: Clip, taken_ids: Collection[int]) -> list[Prompt]:
     annotations, images = content["annotations"], {image["id"]: image for image in content["images"]}
     times = {}
     for image in (images[image_id] for image_id in dict.fromkeys(entry["image_id"] for entry in annotations)):
@@ -23,7 +23,9 @@ def coco_prompts(path: Path, content: Mapping[str, Any], clip: Clip) -> list[Pro
         times[image["id"]] = labelled_frame_time(str(path), name, size, clip, is_only_frame=len(images) == 1)
 
     prompts = []
-    for number, (entry, label) in enumerate(zip(annotations, _object_ids(path, annotations), strict=True), 1):
+    for number, (entry, label) in enumerate(
+        zip(annotations, _object_ids(path, annotations, taken_ids), strict=True), 1
+    ):
         origin, time = f"{path}, annotation {number}", times[entry["image_id"]]
         if entry.get("segmentation"):
             decode = partial(_decode, origin, entry["segmentation"], clip.size)
@@ -35,13 +37,14 @@ def coco_prompts(path: Path, content: Mapping[str, Any], clip: Clip) -> list[Pro
     return prompts
 
 
-def _object_ids(path: Path, annotations: list[Mapping[str, Any]]) -> list[int]:
+def _object_ids(path: Path, annotations: list[Mapping[str, Any]], taken_ids: Collection[int]) -> list[int]:
     """Identifies objects by their track ids, as CVAT and jaxtrain write them, or else by their order or category."""
     tracks = [entry.get("track_id", (entry.get("attributes") or {}).get("track_id")) for entry in annotations]
-    if None not in tracks:
-        names = tracks
-    elif len({entry["image_id"] for entry in annotations}) <= 1:
-        names = list(range(1, len(annotations) + 1))
+    if all(isinstance(track, int) and 0 < track < VOID for track in tracks):
+        return tracks
+    names: list[Hashable]
+    if any(track is not None for track in tracks) or len({entry["image_id"] for entry in annotations}) <= 1:
+        names = [("untracked", index) if track is None else track for index, track in enumerate(tracks)]
     elif max(Counter((entry["image_id"], entry["category_id"]) for entry in annotations).values()) == 1:
         names = [entry["category_id"] for entry in annotations]
     else:
@@ -49,10 +52,8 @@ def _object_ids(path: Path, annotations: list[Mapping[str, Any]]) -> list[int]:
             f"{path} has several objects of one category on several frames, so it is unclear which is which. "
             "Give each annotation a track_id."
         )
-    if all(isinstance(name, int) and 0 < name < VOID for name in names):
-        return names
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
-    return [numbers[name] for name in names]
+    ids = dict(zip(dict.fromkeys(names), free_ids(taken_ids), strict=False))
+    return [ids[name] for name in names]
 
 
 def _decode(origin: str, segmentation: Any, size: Size) -> np.ndarray:

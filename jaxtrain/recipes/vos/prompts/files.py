@@ -1,6 +1,6 @@
 """Prompts from `--prompts`: jaxtrain's own JSON, LabelMe's files or a COCO file."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,29 +16,32 @@ from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.recipes.vos.prompts.coco import coco_prompts
 from jaxtrain.recipes.vos.prompts.labelme import labelme_prompts
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time, free_ids
 
 _KEYS = ("frame", "id", "box", "points", "negative_points", "mask", "absent")
 
 
-def file_prompts(path: Path, clip: Clip, reader: MaskReader) -> list[Prompt]:
-    """Tells the format by the content. A folder holds LabelMe's files, one for each labelled frame."""
+def file_prompts(path: Path, clip: Clip, reader: MaskReader, taken_ids: Collection[int]) -> list[Prompt]:
+    """Tells the format by the content. A folder holds LabelMe's files, one for each labelled frame.
+
+    Objects that the file gives no id get one outside `taken_ids`.
+    """
     if path.is_dir():
         with _malformed_as(path, "LabelMe's"):
-            prompts = labelme_prompts({file: read_json(file) for file in list_files(path, (".json",))}, clip)
+            prompts = labelme_prompts({file: read_json(file) for file in list_files(path, (".json",))}, clip, taken_ids)
     elif isinstance(content := read_json(path), dict) and "shapes" in content:
         with _malformed_as(path, "LabelMe's"):
-            prompts = labelme_prompts({path: content}, clip)
+            prompts = labelme_prompts({path: content}, clip, taken_ids)
     elif isinstance(content, dict) and "annotations" in content:
         with _malformed_as(path, "COCO's"):
-            prompts = coco_prompts(path, content, clip)
+            prompts = coco_prompts(path, content, clip, taken_ids)
     else:
         entries = content if isinstance(content, list) else [content]
         prompts = [
             _own_prompt(f"{path}, prompt {number}", entry, path.parent, clip, reader)
             for number, entry in enumerate(entries, 1)
         ]
-        prompts = _with_ids(prompts)
+        prompts = _with_ids(prompts, taken_ids)
     if not prompts:
         raise UsageError(f"--prompts={path} holds no prompt.")
     return prompts
@@ -69,23 +72,27 @@ def _own_prompt(origin: str, entry: Any, folder: Path, clip: Clip, reader: MaskR
         if key in entry and type(entry[key]) is not kind:
             names = {int: "a whole number", list: "a list", str: "a file's name", bool: "true or false"}
             raise UsageError(f"{origin}: {key} must be {names[kind]}, not {entry[key]!r:.80}.")
+    mask_file = folder / entry["mask"].replace("\\", "/") if "mask" in entry else None
+    if mask_file and mask_file.resolve().parent == clip.path.resolve():
+        raise UsageError(f"{origin}: the mask {mask_file} lies among the frames. Move it out of their folder.")
     return Prompt(
         origin,
         frame_time(origin, entry["frame"], clip) if "frame" in entry else 0,
         entry.get("id", -1),
-        mask=partial(_one_object, folder / entry["mask"].replace("\\", "/"), clip, reader) if "mask" in entry else None,
+        mask=partial(_one_object, mask_file, clip, reader) if mask_file else None,
         box=entry.get("box"),
         points=tuple(entry.get("points", ())),
         negative_points=tuple(entry.get("negative_points", ())),
         absent=entry.get("absent", False),
+        files=(mask_file,) if mask_file else (),
     )
 
 
-def _with_ids(prompts: list[Prompt]) -> list[Prompt]:
+def _with_ids(prompts: list[Prompt], taken_ids: Collection[int]) -> list[Prompt]:
     """If no entry has an id, each is an object of its own."""
     nameless = [prompt for prompt in prompts if prompt.id == -1]
     if len(nameless) == len(prompts):
-        return [replace(prompt, id=label) for label, prompt in enumerate(prompts, 1)]
+        return [replace(prompt, id=label) for label, prompt in zip(free_ids(taken_ids), prompts, strict=False)]
     if nameless:
         raise UsageError(f"{nameless[0].origin} has no id, but other prompts have. Give it one.")
     return prompts

@@ -1,12 +1,11 @@
 """Prompts from `--box`, `--point` and `--absent`."""
 
 from collections.abc import Collection, Sequence
-from itertools import count
 from typing import NamedTuple
 
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.vos.clip import Clip
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time, free_ids
 
 _FORMS = {"--box": "X0,Y0,X1,Y1[,id=N][,frame=NAME]", "--point": "X,Y[,negative][,id=N][,frame=NAME]"}
 
@@ -40,14 +39,13 @@ def box_and_point_prompts(
     """Each box without an id is a new object. Clicks without one belong to the only box, or to one new object."""
     box_flags = [_parse("--box", text, 4, clip) for text in boxes]
     point_flags = [_parse("--point", text, 2, clip) for text in points]
-    taken = {*taken_ids, *(flag.id for flag in box_flags)}
-    free_ids = (label for label in count(1) if label not in taken)
-    prompts = [Prompt(x.origin, x.time, next(free_ids) if x.id is None else x.id, box=x.numbers) for x in box_flags]
+    new_ids = free_ids({*taken_ids, *(flag.id for flag in box_flags)})
+    prompts = [Prompt(x.origin, x.time, next(new_ids) if x.id is None else x.id, box=x.numbers) for x in box_flags]
 
     boxed_ids = {prompt.id for prompt in prompts}
     if len(boxed_ids) > 1 and (nameless := [flag for flag in point_flags if flag.id is None]):
         raise UsageError(f"{nameless[0].origin} could belong to any of the boxes. Add its object, as in X,Y,id=1.")
-    default_id = boxed_ids.pop() if boxed_ids else next(free_ids)
+    default_id = boxed_ids.pop() if boxed_ids else next(free_ids({*taken_ids, *(flag.id for flag in point_flags)}))
     for flag in point_flags:
         positive, negative = ((), (flag.numbers,)) if flag.negative else ((flag.numbers,), ())
         label = default_id if flag.id is None else flag.id

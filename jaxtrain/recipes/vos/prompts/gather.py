@@ -17,6 +17,6 @@ def gather_prompts(mask: Path | None, flags: PromptFlags, clip: Clip, mask_setti
     """Returns checked prompts in the order of their frames, with one for each object and frame."""
     reader = MaskReader(mask_settings.white, mask_settings.threshold)
     prompts = mask_prompts(mask, clip, reader) if mask else []
-    prompts += file_prompts(flags.file, clip, reader) if flags.file else []
+    prompts += file_prompts(flags.file, clip, reader, {prompt.id for prompt in prompts}) if flags.file else []
     prompts += box_and_point_prompts(flags.boxes, flags.points, clip, {prompt.id for prompt in prompts})
     return merge_prompts([*prompts, *absent_prompts(flags.absent, clip)], clip)

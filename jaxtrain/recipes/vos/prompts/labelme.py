@@ -4,10 +4,9 @@ import base64
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -18,11 +17,12 @@ from jaxtrain.data.images import read_frame
 from jaxtrain.data.packed import PackedFile
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.clip import Clip
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, labelled_frame_time
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, free_ids, labelled_frame_time
 from jaxtrain.recipes.vos.sizes import Size
 
 log = logging.getLogger(__name__)
 _SHAPES = ("polygon", "rectangle", "circle", "mask", "point")
+_NOT_OBJECTS = ("_background_", "__ignore__")
 
 
 class _Name(NamedTuple):
@@ -33,7 +33,7 @@ class _Name(NamedTuple):
     instance: int = 0  # Outlines with one label and no group are separate objects, as in LabelMe's own exports.
 
 
-def labelme_prompts(files: Mapping[Path, Any], clip: Clip) -> list[Prompt]:
+def labelme_prompts(files: Mapping[Path, Any], clip: Clip, taken_ids: Collection[int]) -> list[Prompt]:
     named: list[tuple[_Name, Prompt]] = []
     for file, content in files.items():
         size = content.get("imageHeight"), content.get("imageWidth")
@@ -41,6 +41,8 @@ def labelme_prompts(files: Mapping[Path, Any], clip: Clip) -> list[Prompt]:
         time = labelled_frame_time(str(file), image_name, size, clip, is_only_frame=len(files) == 1)
         outlines = Counter[str]()
         for number, shape in enumerate(content["shapes"], 1):
+            if shape["label"] in _NOT_OBJECTS:
+                continue
             prompt = _shape_prompt(f"{file}, shape {number}", time, shape, clip.size)
             name = _Name(str(shape["label"]), shape.get("group_id"))
             if name.group is None and (prompt.mask or prompt.box):
@@ -48,7 +50,7 @@ def labelme_prompts(files: Mapping[Path, Any], clip: Clip) -> list[Prompt]:
                 outlines[name.label] += 1
             named.append((name, prompt))
     _require_known_identities(named)
-    ids = _ids([name for name, _ in named])
+    ids = _ids([name for name, _ in named], taken_ids)
     log.info("Objects: %s.", ", ".join(f"{label} is {name.label!r}" for name, label in ids.items()))
     return [replace(prompt, id=ids[name]) for name, prompt in named]
 
@@ -65,19 +67,21 @@ def _require_known_identities(named: list[tuple[_Name, Prompt]]) -> None:
             )
 
 
-def _ids(names: list[_Name]) -> dict[_Name, int]:
+def _ids(names: list[_Name], taken_ids: Collection[int]) -> dict[_Name, int]:
     """A label that is a number, and names one object, is that object's id. The others are numbered as they come."""
     distinct = list(dict.fromkeys(names))
     labels = Counter(name.label for name in distinct)
     ids = {name: int(name.label) for name in distinct if name.label.isdecimal() and labels[name.label] == 1}
-    free_ids = (label for label in count(1) if label not in ids.values())
-    return {name: ids.get(name) or next(free_ids) for name in distinct}
+    new_ids = free_ids({*taken_ids, *ids.values()})
+    return {name: ids.get(name) or next(new_ids) for name in distinct}
 
 
 def _shape_prompt(origin: str, time: int, shape: Mapping[str, Any], size: Size) -> Prompt:
     kind, prompt = shape.get("shape_type") or "polygon", Prompt(origin, time, id=0)
     require_choice(f"shape in {origin}:", kind, _SHAPES)
     points = np.array(shape["points"], float).reshape(len(shape["points"]), 2)
+    if not np.isfinite(points).all():
+        raise UsageError(f"{origin} has a point that is not two numbers.")
     if kind == "rectangle":
         return replace(prompt, box=(*points.min(0).tolist(), *points.max(0).tolist()))
     if kind == "point":

@@ -11,7 +11,7 @@ from jaxtrain.data.images import list_frames
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.vos.clip import Clip
-from jaxtrain.recipes.vos.prompts.prompt import Prompt
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def _files_by_time(path: Path, clip: Clip) -> dict[int, Path]:
     if not path.is_dir():
         # A lone mask is the first frame's, unless it is named exactly like another.
         is_named_like_a_frame = len(path.stem) >= len(clip.name(0))
+        if is_named_like_a_frame and path.stem.isdecimal() and clip.name(0).isdecimal() and int(path.stem):
+            return {frame_time(f"--mask={path}", path.stem, clip): path}
         return {(clip.time_of(path.stem) or 0) if is_named_like_a_frame else 0: path}
     files: dict[int, Path] = {}
     for file in list_frames(path):

@@ -1,9 +1,10 @@
 """A prompt for one object on one frame, and the checks that all prompts pass before any model is run."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,21 @@ class Prompt:
     points: tuple[Point, ...] = ()
     negative_points: tuple[Point, ...] = ()
     absent: bool = False
+    files: tuple[Path, ...] = ()  # Those that a prompt file refers to.
 
     @property
     def has_points(self) -> bool:
         return bool(self.box or self.points or self.negative_points)
+
+    @property
+    def shows_object(self) -> bool:
+        """Whether it says where the object is. Otherwise it can only correct a prediction."""
+        return bool(self.mask or self.box or self.points)
+
+
+def free_ids(taken: Collection[int | None]) -> Iterator[int]:
+    """Yields the ids for objects that the user gave none."""
+    return (label for label in count(1) if label not in taken)
 
 
 def frame_time(origin: str, frame: object, clip: Clip) -> int:
@@ -36,24 +48,26 @@ def frame_time(origin: str, frame: object, clip: Clip) -> int:
     name = str(frame)
     time = clip.time_of(name)
     if time is None and name.isdecimal() and len(name) < 20 and not clip.name(0).isdecimal():
-        time = int(name) if int(name) < (clip.length or 0) else None
+        time = int(name) if int(name) < clip.length else None
     if time is None:
-        span = f"from {clip.name(0)} to {clip.name(clip.length - 1)}" if clip.length else f"from {clip.name(0)} on"
+        span = f"from {clip.name(0)} to {clip.name(clip.length - 1)}"
         raise UsageError(f"{origin} names the frame {name!r}, but the frames of {clip.path} go {span}.")
     return time
 
 
 def labelled_frame_time(origin: str, image_name: str, size: tuple[Any, Any], clip: Clip, is_only_frame: bool) -> int:
     """Finds the frame that a labelling tool called `image_name`, and checks the height and width that it saw."""
-    if None not in size and size != clip.size:
+    if None not in size and tuple(map(int, size)) != clip.size:
         raise UsageError(
             f"{origin} was labelled on an image of {size[1]}x{size[0]} pixels, but the frames have "
             f"{clip.size[1]}x{clip.size[0]}. Label a frame at its own size."
         )
     if (time := clip.time_of(image_name)) is not None:
         return time
-    if numbered := re.fullmatch(r"frame[_-]?(\d+)", image_name, re.IGNORECASE):  # As CVAT names a video's frames.
-        return frame_time(origin, numbered[1], clip)
+    if numbered := re.fullmatch(r"frame[_-]?(\d+)", image_name, re.IGNORECASE):  # CVAT counts a video's frames from 0.
+        if int(numbered[1]) >= clip.length:
+            raise UsageError(f"{origin} is for the image {image_name!r}, but {clip.path} has {clip.length} frames.")
+        return int(numbered[1])
     if is_only_frame and not re.search(r"\d", image_name):
         return 0
     raise UsageError(f"{origin} is for the image {image_name!r}. Name it after its frame; the first is {clip.name(0)}.")
@@ -66,13 +80,12 @@ def merge_prompts(prompts: Iterable[Prompt], clip: Clip) -> list[Prompt]:
         return prompt.time, prompt.id
 
     merged = [_merged(list(group)) for _, group in groupby(sorted(prompts, key=place), place)]
-    known: set[int] = set()
+    known = {prompt.id for prompt in merged if prompt.shows_object}
     for prompt in merged:
         try:
-            _check(prompt, clip, is_new=prompt.id not in known)
+            _check(prompt, clip, is_shown=prompt.id in known)
         except UsageError as error:
             raise UsageError(f"{prompt.origin}: {error}") from None
-        known.add(prompt.id)
     if len(known) > MAX_OBJECTS:
         raise UsageError(f"The prompts name {len(known)} objects; the limit is {MAX_OBJECTS}.")
     return merged
@@ -93,20 +106,23 @@ def _merged(prompts: Sequence[Prompt]) -> Prompt:
         points=tuple(point for prompt in prompts for point in prompt.points),
         negative_points=tuple(point for prompt in prompts for point in prompt.negative_points),
         absent=any(prompt.absent for prompt in prompts),
+        files=tuple(file for prompt in prompts for file in prompt.files),
     )
 
 
-def _check(prompt: Prompt, clip: Clip, is_new: bool) -> None:
+def _check(prompt: Prompt, clip: Clip, is_shown: bool) -> None:
     if not 0 < prompt.id < VOID:
         raise UsageError(f"An object's id must be from 1 to {VOID - 1}, not {prompt.id}.")
     kinds = {"a mask": prompt.mask, "a box or clicks": prompt.has_points, "is said to be absent": prompt.absent}
     if len(given := [kind for kind, present in kinds.items() if present]) != 1:
         problem = f"has {' and '.join(given)} on one frame. Keep one" if given else "has no mask, box or click"
         raise UsageError(f"Object {prompt.id} {problem}.")
-    if prompt.absent and is_new:
-        raise UsageError(f"Object {prompt.id} is said to be absent, but it has not been given yet.")
+    if prompt.absent and not is_shown:
+        raise UsageError(f"Object {prompt.id} is said to be absent, but no prompt shows it.")
     if prompt.has_points:
-        checked_points(prompt.id, prompt.box, prompt.points, prompt.negative_points, clip.size, stands_alone=is_new)
+        checked_points(
+            prompt.id, prompt.box, prompt.points, prompt.negative_points, clip.size, stands_alone=not is_shown
+        )
     if prompt.mask and not prompt.mask().any():
         raise UsageError(f"The mask of object {prompt.id} is empty, or lies outside the frame.")
 

@@ -12,28 +12,38 @@ from jaxtrain.recipes.vos.sam2.model import POINTER_REACH, RECENT_ENTRIES, Memor
 class Remembered(NamedTuple):
     entry: Array  # (1, g * g, C / 4)
     pointer: Array  # (1, C)
+    score: Array  # (1,): above 0 if the object is in the frame.
 
 
 @dataclass
 class ObjectMemory:
-    """Keeps every prompted frame, and the tracked ones that are still within reach. Frames are keyed by their time."""
+    """Keeps a few prompted frames, and the other frames that are still within reach. Frames are keyed by their time."""
 
-    max_prompted: int  # So many prompted frames are read at most.
+    max_prompted: int
     reach: int  # Pointers are read from fewer than so many frames back.
     prompted: dict[int, Remembered] = field(default_factory=dict)
     tracked: dict[int, Remembered] = field(default_factory=dict)
 
     def add(self, time: int, remembered: Remembered, is_prompted: bool) -> None:
         (self.prompted if is_prompted else self.tracked)[time] = remembered
+        if len(self.prompted) > self.max_prompted:
+            # The frame is still read like a tracked one while it is recent.
+            surplus = self._least_needed_prompt()
+            self.tracked[surplus] = self.prompted.pop(surplus)
         self.tracked = {then: kept for then, kept in self.tracked.items() if then > time - POINTER_REACH}
+
+    def _least_needed_prompt(self) -> int:
+        """Returns the oldest frame without the object, or else the oldest correction. The first prompt goes last."""
+        times = sorted(self.prompted)
+        without_object = [time for time in times if self.prompted[time].score[0] <= 0]
+        if without_object:
+            return without_object[0]
+        return times[1] if self.max_prompted > 1 else times[0]
 
     def read(self, time: int) -> Memory:
         """Returns a memory of fixed size, whose entries and pointers are lists with the valid ones first."""
-        prompted = {time - then: self.prompted[then] for then in self._nearest_prompted(time)}
-        # A prompted frame beyond the limit is still read like a tracked one while it is recent.
-        others = {
-            time - then: kept for then, kept in (self.tracked | self.prompted).items() if time - then not in prompted
-        }
+        prompted = {time - then: kept for then, kept in self.prompted.items()}
+        others = {time - then: kept for then, kept in self.tracked.items() if then not in self.prompted}
         entries = [(0, kept.entry) for kept in prompted.values()]
         entries += [(distance, kept.entry) for distance, kept in others.items() if 1 <= distance <= RECENT_ENTRIES]
         pointers = [(distance, kept.pointer) for distance, kept in prompted.items() if distance >= 0]
@@ -46,9 +56,6 @@ class ObjectMemory:
         )
         shares = (distances / max(self.reach - 1, 1)).astype(np.float32)
         return Memory(entry_arrays, entry_distances, entry_valid, pointer_arrays, shares, pointer_valid)  # type: ignore[arg-type]
-
-    def _nearest_prompted(self, time: int) -> list[int]:
-        return sorted(self.prompted, key=lambda then: abs(time - then))[: self.max_prompted]
 
 
 def _padded(items: list[tuple[int, Array]], size: int, filler: Array) -> tuple[list[Array], np.ndarray, np.ndarray]:

@@ -78,7 +78,7 @@ class Segmenter:
         logits = self.without_holes(segmentation.logits) if is_prompted else segmentation.logits
         hard = is_prompted and self._extras
         entry = inference.remember(self._model, self._variables, frame.projected, logits, segmentation.score, hard)
-        return Remembered(entry, segmentation.pointer)
+        return Remembered(entry, segmentation.pointer, segmentation.score)
 
     def without_holes(self, logits: Array) -> np.ndarray:
         return fill_holes(np.asarray(logits)[0])[None] if self._extras else np.asarray(logits)

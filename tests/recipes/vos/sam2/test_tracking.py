@@ -32,17 +32,25 @@ def make_tracker(**settings):
     return Tracker(load_config("vos:sam2_smoke", overrides), variables())
 
 
-@given(st.sets(st.integers(1, 59), max_size=10), st.integers(1, 4))
+@given(st.sets(st.integers(1, 59), max_size=10), st.integers(2, 4))
 def test_the_memory_reads_the_published_frames_and_keeps_no_others(corrected, max_prompted):
     memory, prompted = ObjectMemory(max_prompted, reach=16), {0, *corrected}
     for time in range(60):
-        memory.add(time, Remembered(time, time), time in prompted)
+        memory.add(time, Remembered(time, time, [1]), time in prompted)
         assert len(memory.tracked) <= 16
-    read, nearest = memory.read(60), set(sorted(prompted)[-max_prompted:])
+        assert len(memory.prompted) <= max_prompted
+    read, nearest = memory.read(60), {0, *sorted(corrected)[1 - max_prompted :]}
     assert set(np.array(read.entries)[read.entry_valid]) == nearest | set(range(54, 60))
     assert set(np.array(read.pointers)[read.pointer_valid]) == nearest | set(range(45, 60))
     for time, distance in zip(read.entries, read.entry_distances[read.entry_valid], strict=False):
         assert distance == (0 if time in nearest else 60 - time)
+
+
+def test_frames_without_the_object_never_displace_those_that_show_it():
+    memory = ObjectMemory(max_prompted=3, reach=16)
+    for time in range(30):
+        memory.add(time, Remembered(time, time, [1 if time in (0, 5) else -1]), is_prompted=True)
+    assert sorted(memory.prompted) == [0, 5, 29]
 
 
 def test_nothing_recompiles_as_the_memory_fills_or_objects_appear(caplog):
