@@ -329,10 +329,10 @@ SAM2_STAGES: dict[str, dict] = {
     # Ours: a few videos, on one small GPU or a CPU.
     "finetune": {
         "epochs": 0.0,
-        "steps": 600,
+        "steps": 200,
         "batch_size": 1,
         "picture_every": 0,
-        "checkpoint.every": 200,
+        "checkpoint.every": 100,
         "checkpoint.keep": 2,
         "optimizer.lr": 2e-5,
         "schedule.warmup_ratio": 0.05,
