@@ -130,7 +130,7 @@ def test_a_video_file_with_a_folder_of_masks(run, tmp_path):
     for time in (1, 2):
         write_mask(tmp_path / f"masks/{time}.png", 40 * time * (scene.render(time)[1] == time))
     flags = [f"--input={tmp_path}/clip.mp4", f"--mask={tmp_path}/masks", f"--output={tmp_path}/out"]
-    assert main(["--mode=predict", f"--workdir={run}", *flags]) == 0
+    assert main(["--mode=predict", f"--workdir={run}", "--config.predict.backward=false", *flags]) == 0
     masks = [read_mask(tmp_path / f"out/{time:05d}.png") for time in range(4)]
     assert [set(np.unique(mask)) for mask in masks[:2]] == [{0}, {0, 40}]
     assert (masks[2][scene.render(2)[1] == 2] == 80).all()
