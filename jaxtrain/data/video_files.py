@@ -1,31 +1,46 @@
 """Video files, read and written one frame at a time."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import dropwhile, islice
+from io import BytesIO
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, Self
 
 import av
 import numpy as np
+from PIL import Image
 
 from jaxtrain.data.images import require_max_area
 from jaxtrain.errors import UsageError
 
 DEFAULT_RATE = Fraction(24)
 _CHUNK_PIXELS = 2**27  # About 200 MB of decoded frames.
+_MAX_SKIPPED_FRAMES = 64  # A frame that lies further ahead is sought.
+_CHECKED_FRAMES = 16
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts")
 # Some cameras write metadata that is not UTF-8. PyAV accepts it by default from version 19, which removed this option.
 _LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+
+
+class _Cursor(threading.local):
+    video: "VideoFile | None" = None
+    frames: Iterator[av.VideoFrame] = iter(())
+    index = 0  # Of the frame that `frames` yields next.
+
+
+_CURSOR = _Cursor()
 
 
 class VideoFile:
     """An iterable of a video file's RGB uint8 frames (H, W, 3), rotated upright as its metadata says."""
 
     def __init__(self, path: Path):
-        self._path = path
+        self.path = path
         with self._open() as container:
             if not container.streams.video:
                 raise UsageError(f"{path} has no video track.")
@@ -34,36 +49,60 @@ class VideoFile:
             self._area = stream.codec_context.height * stream.codec_context.width
             self.rate = Fraction(stream.average_rate or DEFAULT_RATE)
 
-    @cached_property
+    @property
     def length(self) -> int:
         """The number of frames, counted without decoding. A header may lack it, or give only its first fragment's."""
-        with self._reading() as container:
-            return sum(packet.size > 0 and not packet.is_discard for packet in container.demux(video=0))
+        return len(self._timestamps)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(_upright_pixels, self._decode())
 
+    def frame(self, index: int) -> np.ndarray:
+        """Returns one frame. Each thread keeps its latest decoder open, so that reading onwards needs no seek."""
+        cursor = _CURSOR
+        if not (cursor.video is self and 0 <= index - cursor.index <= _MAX_SKIPPED_FRAMES):
+            cursor.frames, cursor.index = self._decode_from(index), index
+        cursor.video = None  # After an error, the decoder is of no use.
+        [frame] = self._take(islice(cursor.frames, index - cursor.index, None), index, index + 1)
+        cursor.video, cursor.index = self, index + 1
+        return _upright_pixels(frame)
+
     def backward(self, last: int) -> Iterator[np.ndarray]:
         """Yields the frames from index `last` down to 0. They are decoded in chunks, so that memory is bounded."""
-        timestamps = [frame.pts for frame in islice(self._decode(), last + 1)]
-        if len(timestamps) <= last:
-            raise UsageError(f"There is no frame {last} in {self._path}, which ends at frame {len(timestamps) - 1}.")
-        can_seek = None not in timestamps and len(set(timestamps)) == len(timestamps)
         chunk_length = max(1, _CHUNK_PIXELS // max(1, self._area))
         for end in range(last + 1, 0, -chunk_length):
             start = max(0, end - chunk_length)
-            chunk = self._seek_frames(timestamps[start:end]) if can_seek else []
-            # Raw streams have no timestamps, and a seek in MPEG-TS can land too late. Those are read from their start.
-            yield from map(_upright_pixels, reversed(chunk or list(islice(self._decode(), start, end))))
+            yield from map(_upright_pixels, reversed(self._take(self._decode_from(start), start, end)))
 
-    def _seek_frames(self, timestamps: list[Any]) -> list[av.VideoFrame]:
-        """Returns the consecutive frames with these timestamps, or none if seeking does not find them."""
-        with suppress(UsageError):
-            from_key_frame = dropwhile(lambda frame: not frame.key_frame, self._decode(timestamps[0]))
-            frames = list(islice(dropwhile(lambda frame: frame.pts != timestamps[0], from_key_frame), len(timestamps)))
-            if [frame.pts for frame in frames] == timestamps:
-                return frames
-        return []
+    def _take(self, frames: Iterator[av.VideoFrame], start: int, end: int) -> list[av.VideoFrame]:
+        taken = list(islice(frames, end - start))
+        if len(taken) < end - start:
+            raise UsageError(f"There is no frame {start + len(taken)} in {self.path}, which ends before it.")
+        return taken
+
+    @cached_property
+    def _timestamps(self) -> list[Any]:
+        """Each frame's time stamp, in ascending order. Those of a raw stream are all None."""
+        with self._reading() as container:
+            stamps: list[Any] = [x.pts for x in container.demux(video=0) if x.size and not x.is_discard]
+        return stamps if None in stamps else sorted(stamps)
+
+    @cached_property
+    def _can_seek(self) -> bool:
+        """Whether the time stamps identify the frames. In an AVI file with B-frames they do not."""
+        stamps = self._timestamps
+        first_stamps = [frame.pts for frame in islice(self._decode(), _CHECKED_FRAMES)]
+        return None not in stamps and len(set(stamps)) == len(stamps) and first_stamps == stamps[:_CHECKED_FRAMES]
+
+    def _decode_from(self, index: int) -> Iterator[av.VideoFrame]:
+        if 0 < index < self.length and self._can_seek:
+            stamp = self._timestamps[index]
+            from_key_frame = dropwhile(lambda frame: not frame.key_frame, self._decode(stamp))
+            frames = dropwhile(lambda frame: frame.pts is None or frame.pts < stamp, from_key_frame)
+            first = next(frames, None)
+            if first is not None and first.pts == stamp:  # A seek in MPEG-TS can land too late.
+                return chain([first], frames)
+        return islice(self._decode(), index, None)
 
     def _decode(self, timestamp: int | None = None) -> Iterator[av.VideoFrame]:
         """Yields the frames from the start, or from the last key frame up to `timestamp`."""
@@ -78,13 +117,35 @@ class VideoFile:
             try:
                 yield container
             except av.FFmpegError as error:
-                raise UsageError(f"Cannot read all of the video {self._path}: {error.strerror}.") from error
+                raise UsageError(f"Cannot read all of the video {self.path}: {error.strerror}.") from error
 
     def _open(self) -> av.container.InputContainer:
         try:
-            return av.open(str(self._path.resolve()), **_LENIENT_METADATA)
+            return av.open(str(self.path.resolve()), **_LENIENT_METADATA)
         except av.FFmpegError as error:
-            raise UsageError(f"Cannot read the video {self._path}: {error.strerror}.") from error
+            raise UsageError(f"Cannot read the video {self.path}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class FrameOfVideo:
+    """A frame as a `File`, named by its index. `pixels` is much faster than decoding `read_bytes`."""
+
+    video: VideoFile
+    index: int
+
+    @property
+    def stem(self) -> str:
+        return f"{self.index:05d}"
+
+    def pixels(self) -> np.ndarray:
+        return self.video.frame(self.index)
+
+    def read_bytes(self) -> bytes:
+        Image.fromarray(self.pixels()).save(encoded := BytesIO(), "png", compress_level=1)
+        return encoded.getvalue()
+
+    def __str__(self) -> str:
+        return f"{self.video.path}/{self.stem}.png"
 
 
 def _upright_pixels(frame: av.VideoFrame) -> np.ndarray:

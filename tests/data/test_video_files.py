@@ -63,7 +63,9 @@ def test_frames_come_backwards_in_chunks_as_they_do_forwards(tmp_path, monkeypat
         container.mux(stream.encode())
     video = VideoFile(path)
     np.testing.assert_array_equal(list(video.backward(40)), list(video)[40::-1])
-    with pytest.raises(UsageError, match="ends at frame 44"):
+    order = [30, 31, 38, 9, 10, 0, 44, 20]
+    np.testing.assert_array_equal([video.frame(index) for index in order], np.array(list(video))[order])
+    with pytest.raises(UsageError, match="no frame 45"):
         next(video.backward(45))
 
 
