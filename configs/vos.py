@@ -43,6 +43,14 @@ def common() -> ConfigDict:
             test=32,  # The number of generated scenes to evaluate on.
         ),
     )
+    config.label = dict(  # How `--mode=label` turns footage into training data.
+        every=1,  # Every n-th frame is tracked and kept, and so is each frame with a prompt.
+        objects=5,  # The most objects that are found in the first frame of a video without prompts.
+        extra_objects=0,  # The most objects that are found beside the user's, in a video with prompts.
+        area=[0.002, 0.3],  # The smallest and the largest share of the frame that a found object may cover.
+        confidence=0.7,  # A pixel whose label has a lower probability than this is doubtful, and becomes void.
+        max_doubt=0.3,  # A found object is dropped if more than this share of its pixels in the video is doubtful.
+    )
     config.predict = dict(
         formats=["masks", "overlay"],  # What `predict --input` writes, among masks, overlay, coco and cutouts.
         backward=True,  # Whether `predict --input` also tracks each object backwards from its first prompt.
@@ -68,6 +76,7 @@ def published() -> ConfigDict:
         encoder="mobilenetv2",  # The backbone that encodes each frame.
         pretrained="",  # The encoder's ImageNet weights, as a hub name or a file. Empty starts from random ones.
         wired=False,  # Whether DeAOT starts from weights that already propagate labels, which short runs need.
+        matching=False,  # Whether labels also take a direct path, which starts as nearest-neighbour matching.
         blocks=1,  # The number of propagation blocks.
         width=256,  # The channels of the propagation blocks.
         heads=8,  # The attention heads of AOT. DeAOT always has one.
@@ -106,6 +115,8 @@ def published() -> ConfigDict:
         short_edge=480,  # Frames are resized to this short edge times a factor from `scale`, and then cropped.
         scale=[0.7, 1.3],  # The lowest and the highest factor of random rescaling.
         crop=465,  # The side of a training clip, in pixels.
+        zoom=1.0,  # The largest factor by which a clip zooms in or out between its first and its last frame.
+        drift=0.0,  # The largest shift between the first and the last frame of a clip, as a share of `crop`.
         min_object_pixels=100,  # Objects of up to this area in a clip's first frame become background.
         augmentation="v1",  # The augmentation: v1, or v2, which adds colour jitter, greyscale and blur.
         merge=0.3,  # The chance that another clip's objects are pasted over a clip.
@@ -214,6 +225,10 @@ RESNET101 = encoder("resnet101", "timm/resnet101.a1_in1k", STEM)
 RESNEST101 = encoder("resnest101", "timm/resnest101e.in1k", STEM)
 SWIN = encoder("swin_base", "timm/swin_base_patch4_window7_224.ms_in22k_ft_in1k", ["patch_embed", "layers.0.blocks"])
 SWIN |= {"model.aligned": False, "data.crop": 464}
+DINOV2 = encoder("dinov2_small8", "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056", ["vit"])
+# At inference the memory holds hard labels, because probabilities blur a little more with each frame.
+MATCHING = {"model.matching": True, "model.aligned": False, "train.use_prev_prob": True}
+DINOV2 |= MATCHING | {"model.width": 128, "data.crop": 464, "optimizer.groups.encoder.match": ["encoder.vit.*"]}
 AOT_L, DEAOT_L = propagation("aot", 3, long_term=True), propagation("deaot", 3, long_term=True)
 
 MODELS = {
@@ -232,6 +247,8 @@ MODELS = {
     "r50_deaotl": RESNET50 | DEAOT_L,
     "swinb_deaotl": SWIN | DEAOT_L,
     "r18_deaott": RESNET18 | propagation("deaot", 1),  # Ours.
+    "dinov2_deaott": DINOV2 | propagation("deaot", 1),  # Ours.
+    "dinov2_deaotl": DINOV2 | propagation("deaot", 1, long_term=True),  # Ours.
 }
 
 STAGES: dict[str, dict] = {
@@ -275,6 +292,24 @@ STAGES: dict[str, dict] = {
 }
 # A wired network's predictions are of use from the first step, and learning from them is what stops masks drifting.
 SMALL_DEAOT = {"model.wired": True, "train.seq_start_ratio": 0.0}
+# The direct path tracks before it is trained, so it needs few steps, and no loss on the reference frame.
+SMALL_MATCHING = {
+    "picture_every": 0,
+    "steps": 800,
+    "optimizer.lr": 1e-3,
+    "optimizer.groups.encoder.lr_scale": 0.01,
+    "optimizer.weight_decay": 0.01,
+    "loss.aux_weight": 0.0,
+    "train.seq_start_ratio": 0.0,
+    "model.wired": False,
+    "data.crop": 224,
+    "data.short_edge": 288,
+    "data.max_gap": 2,
+    "data.zoom": 1.6,
+    "data.drift": 0.15,
+    "test.min_size": 0,
+    "test.max_size": 816,  # Larger is more accurate, but no longer twice as fast as SAM 2.1.
+}
 
 # Ours: DeAOT-T at a quarter of its width, on generated scenes.
 QUICK_START = {
@@ -353,6 +388,8 @@ SAM2_STAGES: dict[str, dict] = {
         "augment.merge": 0.7,
     },
 }
+# The same for the direct path.
+MATCHING_TINY = TINY | MATCHING | {"data.crop": 32, "data.zoom": 1.2, "test.memory_gap": 2}
 # A check of seconds that SAM 2.1 runs, with a very small network and random weights.
 SAM2_TINY = {
     "epochs": 0.0,
@@ -373,7 +410,8 @@ SAM2_TINY = {
     "data.generated.frames": 4,
     "data.generated.test": 1,
 }
-WHOLE = {"quick": QUICK_START, "smoke": TINY, "sam2_smoke": SAM2_TINY}  # Each has a model of its own.
+# Each of these has a model of its own.
+WHOLE = {"quick": QUICK_START, "smoke": TINY, "matching_smoke": MATCHING_TINY, "sam2_smoke": SAM2_TINY}
 PRESETS = (*SAM2_MODELS, *SAM2_STAGES, *MODELS, *STAGES, *WHOLE)
 
 
@@ -405,6 +443,7 @@ def aot_config(model: str, stage: str) -> ConfigDict:
         config.update_from_flattened_dict(SMALL_DEAOT if config.model.family == "deaot" else {})
         if not config.model.aligned:
             config.data.crop -= 1
+        config.update_from_flattened_dict(SMALL_MATCHING if config.model.matching else {})
     config.follows = f"configs/vos.py:{model},pre" if stage.startswith("pre_") else ""
     return config
 

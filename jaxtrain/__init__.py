@@ -31,10 +31,12 @@ if TYPE_CHECKING:
         Sam,
         ScoringKey,
         Task,
+        Teacher,
         Terms,
     )
     from jaxtrain.engine.trainer import train
     from jaxtrain.errors import Diverged, Failure, Interrupted, NothingToScore, UsageError
+    from jaxtrain.recipes.vos.family import Proposal
     from jaxtrain.recipes.vos.tracker import Tracker
     from jaxtrain.storage.outputs import Output
     from jaxtrain.trees import Variables
@@ -53,10 +55,11 @@ _MODULES = {
     "engine.step.train_step": "Metrics train_step",
     "engine.task": (
         "Batch Context Evaluation FirstWeightsKey Frozen Loss LossFunction "
-        "Objective PerExample Pictures Program PromptFlags PublishedWeights Request Sam ScoringKey Task Terms"
+        "Objective PerExample Pictures Program PromptFlags PublishedWeights Request Sam ScoringKey Task Teacher Terms"
     ),
     "engine.trainer": "train",
     "errors": "Diverged Failure Interrupted NothingToScore UsageError",
+    "recipes.vos.family": "Proposal",
     "recipes.vos.tracker": "Tracker",
     "storage.outputs": "Output",
     "trees": "Variables",
@@ -85,6 +88,7 @@ __all__ = [
     "Plan",
     "Program",
     "PromptFlags",
+    "Proposal",
     "PublishedWeights",
     "Request",
     "Run",
@@ -92,6 +96,7 @@ __all__ = [
     "ScoringKey",
     "Source",
     "Task",
+    "Teacher",
     "Terms",
     "Tracker",
     "TrainState",

@@ -36,6 +36,8 @@ Evaluate a run on held-out data:
   {0} --mode=eval --workdir=RUN [--output=scores.json]
 Run inference on new input:
   {0} --mode=predict --workdir=RUN --input=INPUT [--mask=first.png] --output=FOLDER
+Turn a folder of videos into training data, with masks from a model:
+  {0} --mode=label --config=vos:sam2_tiny --input=FOOTAGE --output=LABELLED
 Score saved predictions against the labels:
   {0} --mode=score --config=CONFIG --input=PREDICTIONS [--output=scores.json]
 Export the weights as safetensors, and the model as StableHLO:
@@ -52,12 +54,14 @@ SLURM or Open MPI, or on a TPU pod, start the same command in every process.
 
 Flags:"""
 _COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id", "allow_code")
+_PROMPT_FLAGS = ("mask", "box", "point", "absent", "prompts")
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
 # Each mode's required flags and its optional ones. Every mode also takes the common flags.
 _MODES = {
     "train": ((), (*_WEIGHT_FLAGS, "overwrite")),
     "eval": ((), (*_WEIGHT_FLAGS, "output", "overwrite")),
-    "predict": (("output",), (*_WEIGHT_FLAGS, "input", "mask", "box", "point", "absent", "prompts", "overwrite")),
+    "predict": (("output",), (*_WEIGHT_FLAGS, *_PROMPT_FLAGS, "input", "overwrite")),
+    "label": (("input", "output"), (*_WEIGHT_FLAGS, *_PROMPT_FLAGS)),
     "score": (("input",), ("output", "overwrite")),
     "export": (("output",), (*_WEIGHT_FLAGS, "overwrite")),
     "pack": (("output",), ("overwrite",)),
@@ -191,14 +195,16 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     launch.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
     if not multihost.is_first_process():
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)
-        if options.mode not in ("train", "eval"):
+        if options.mode not in ("train", "eval", "label"):
             return
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     are_weights_named = options.weights or options.workdir or options["checkpoint"].present
     # With None, a mode takes the config's published weights.
     trained = weights if are_weights_named or saved_checkpoints(workdir) else None
     source, mask = _path(options.input), _path(options.mask)
-    output = _output(options, config, workdir) if multihost.is_first_process() else None
+    prompts = PromptFlags(options.box, options.point, options.absent, _path(options.prompts))
+    writes_output = multihost.is_first_process() or options.mode == "label"
+    output = _output(options, config, workdir) if writes_output else None
     if options.mode == "train":
         if not options.weights and (options["checkpoint"].present or options["ema"].present):
             raise UsageError("In training, --checkpoint and --noema choose among --weights; a resume takes the latest.")
@@ -210,8 +216,9 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     elif options.mode == "score" and source:
         modes.score(config, None if options.config else weights, source, output)
     elif options.mode == "predict" and output:
-        prompts = PromptFlags(options.box, options.point, options.absent, _path(options.prompts))
         modes.predict(config, trained, output, source, mask, prompts)
+    elif options.mode == "label" and source and output:
+        modes.label(config, trained, output, source, mask, prompts)
     elif options.mode == "export" and output:
         modes.export(config, trained, output)
     elif options.mode == "pack" and output:

@@ -1,4 +1,4 @@
-"""What the command line can do with a config, besides training: eval, predict, score, export, pack and preview."""
+"""The command line's modes besides training: eval, predict, label, score, export, pack and preview."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -18,11 +18,11 @@ from jaxtrain.engine.hooks.evaluate import describe_evaluation
 from jaxtrain.engine.initialize import build_for_weights, load_for_inference, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
-from jaxtrain.engine.task import Evaluation, Pictures, Program, PromptFlags, Request
+from jaxtrain.engine.task import Evaluation, Pictures, Program, PromptFlags, Request, Teacher
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
 from jaxtrain.storage.fingerprint import PACKED_FROM, file_samples
-from jaxtrain.storage.outputs import Output
+from jaxtrain.storage.outputs import Output, require_writable
 from jaxtrain.storage.run_folder import FORMAT_VERSION, strict_json, write_json
 from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.selection import Weights
@@ -67,6 +67,18 @@ def predict(
             variables, _ = load_for_inference(task, weights)
             run_inference(variables, request)
     _announce(output)
+
+
+def label(
+    config: ConfigDict, weights: Weights | None, output: Output, source: Path, mask: Path | None, prompts: PromptFlags
+) -> None:
+    """Lets the model label `source`, as training data."""
+    task, config = build_for_weights(config, weights)
+    write_labels = _require_mode(task.predict.label if isinstance(task.predict, Teacher) else None, "label")
+    require_writable("--output", output.path)
+    with explain_oom(task, config):
+        variables, origin = load_for_inference(task, weights)
+        write_labels(variables, Request(source, mask, output.path, output, prompts), origin)
 
 
 def score(config: ConfigDict, run: Weights | None, predictions: Path, output: Output | None) -> None:

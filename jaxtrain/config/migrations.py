@@ -34,9 +34,18 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
     "vos": {
         "data.val_share": 0.0,
         "data.cached_gb": 0.75,
+        "model.matching": False,
+        "data.zoom": 1.0,
+        "data.drift": 0.0,
         # These do not affect training, so an old run gets their defaults.
         "predict.formats": ["masks", "overlay"],
         "predict.backward": True,
+        "label.every": 1,
+        "label.objects": 5,
+        "label.extra_objects": 0,
+        "label.area": [0.002, 0.3],
+        "label.confidence": 0.7,
+        "label.max_doubt": 0.3,
         "prompter.config": "vos:sam2_tiny",
         "prompter.weights": "",
     },

@@ -287,6 +287,23 @@ class PublishedWeights:
         return self.load(shapes)
 
 
+@dataclass(frozen=True)
+class Teacher:
+    """A value for `Task.predict` that also offers `--mode=label`, which turns raw input into training data.
+
+    Attributes:
+      predict: runs inference, as any `Task.predict` does.
+      label: takes the variables, a `Request` and the origin of the weights. It runs in every process and writes
+        straight into `Request.output`, so it must itself resume, share out its work and spare existing files.
+    """
+
+    predict: Callable[[Variables, Request], None]
+    label: Callable[[Variables, Request, str], None]
+
+    def __call__(self, variables: Variables, request: Request) -> None:
+        self.predict(variables, request)
+
+
 class ScoringKey(str):
     """An entry of `Task.may_change_on_resume` for config keys that affect the scores, such as an IoU threshold.
 
@@ -338,7 +355,7 @@ class Task:
       adapt_tensors: renames, drops or reshapes the tensors of a weights file, so that other programs' files load.
       pictures: draws the model's output on a training batch.
       preview: draws a training batch without a model, for `--mode=preview`.
-      predict: runs inference and writes its files, for `--mode=predict`.
+      predict: runs inference and writes its files, for `--mode=predict`. It may be a `Teacher`.
       programs: returns the functions that `--mode=export` writes as StableHLO, by name.
       score: scores the predictions saved at a path, for `--mode=score`.
       score_needs_from_data: whether the keys of `from_data` must be filled in before `score` is called.

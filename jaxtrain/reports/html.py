@@ -35,7 +35,8 @@ def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int
     summary = folder.read_summary()
     if summary.get("step", 0) > step:
         summary = {}
-    page = _TEMPLATES.get_template("report.html").render(
+    page = render_template(
+        "report.html",
         name=name,
         step=step,
         steps=steps,
@@ -49,6 +50,11 @@ def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int
         config=flatten(folder.read_config()),
     )
     write_atomically(folder.page, page.encode(errors="backslashreplace"))
+
+
+def render_template(file_name: str, /, **values: Any) -> str:
+    """Fills a template of this package. All values are escaped."""
+    return _TEMPLATES.get_template(file_name).render(**values)
 
 
 def _pictures_over_time(folder: Path, last_step: int) -> Iterator[tuple[str, dict[int, bytes]]]:

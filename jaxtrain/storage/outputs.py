@@ -23,7 +23,7 @@ from jaxtrain.paths import files_below, is_remote, walk, write_atomically
 
 LEDGER = ".jaxtrain-outputs.json"
 _STAGING_PREFIX = ".jaxtrain-unfinished-"
-_FOLDER_MODES = ("predict", "pack", "preview")
+_FOLDER_MODES = ("predict", "label", "pack", "preview")
 # Readers take files of these kinds for data, so none is added to a folder of input that has some.
 _DATA_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".npy", ".mat", ".nii", ".gz", ".flo")
 

@@ -1,7 +1,7 @@
 """Tracking a clip forwards from its prompts, and backwards from each object's first one."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxtrain.recipes.vos.prompts.prompt import Prompt, track_arguments
 from jaxtrain.recipes.vos.tracker import Tracker
 
 Tracked = tuple[int, np.ndarray, np.ndarray]  # The time, the RGB frame and the labels (H, W).
+Review = Callable[[Tracker, np.ndarray], np.ndarray]  # May change the labels of a frame that has no prompt.
 
 
 def by_time(prompts: Iterable[Prompt]) -> dict[int, list[Prompt]]:
@@ -26,7 +27,7 @@ def by_time(prompts: Iterable[Prompt]) -> dict[int, list[Prompt]]:
 
 
 def track_both_ways(
-    tracker: Tracker, clip: Clip, prompts: Sequence[Prompt], backward: bool = True
+    tracker: Tracker, clip: Clip, prompts: Sequence[Prompt], backward: bool = True, review: Review | None = None
 ) -> Iterator[Tracked]:
     """Yields every frame in order. The prompts are sorted by time.
 
@@ -41,11 +42,11 @@ def track_both_ways(
             last = max(late)
             frames = zip(range(last, -1, -1), clip.frames_backward(last), strict=True)
             for time, _, labels in tqdm(
-                _track(tracker, clip, frames, late), "Backwards", last + 1, unit="frame", disable=None
+                _track(tracker, clip, frames, late, review), "Backwards", last + 1, unit="frame", disable=None
             ):
                 write_mask(Path(scratch, f"{time}.png"), labels)
         time = -1
-        forward = _track(tracker, clip, enumerate(clip.frames()), onward)
+        forward = _track(tracker, clip, enumerate(clip.frames()), onward, review)
         for time, frame, labels in tqdm(forward, total=clip.length, unit="frame", disable=None):
             if time < max(late, default=0):
                 earlier = np.asarray(Image.open(Path(scratch, f"{time}.png")))
@@ -57,14 +58,20 @@ def track_both_ways(
 
 
 def _track(
-    tracker: Tracker, clip: Clip, frames: Iterable[tuple[int, np.ndarray]], prompts: Mapping[int, Sequence[Prompt]]
+    tracker: Tracker,
+    clip: Clip,
+    frames: Iterable[tuple[int, np.ndarray]],
+    prompts: Mapping[int, Sequence[Prompt]],
+    review: Review | None,
 ) -> Iterator[Tracked]:
     def track(timed_frame: tuple[int, np.ndarray]) -> Tracked:
         time, frame = timed_frame
         try:
-            return time, frame, tracker.track(frame, **track_arguments(prompts.get(time, ()), clip.size))
+            labels = tracker.track(frame, **track_arguments(prompts.get(time, ()), clip.size))
         except UsageError as error:
             raise UsageError(f"Frame {clip.name(time)} of {clip.path}: {error}") from error
+        is_predicted = tracker.ids and time not in prompts
+        return time, frame, review(tracker, labels) if review and is_predicted else labels
 
     tracker.reset(frame_count=clip.length)
     return prefetch(map(track, prefetch(frames)))

@@ -1,6 +1,6 @@
 """The video that `predict --input` names: a video file or a folder of frames, which can be read in both directions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +29,8 @@ class Clip(Protocol):
     def time_of(self, name: str) -> int | None:
         """Returns the time of the frame with this name, which may lack its leading zeros."""
 
+    def frame(self, time: int) -> np.ndarray: ...
+
     def frames(self) -> Iterator[np.ndarray]: ...
 
     def frames_backward(self, last: int) -> Iterator[np.ndarray]:
@@ -54,6 +56,9 @@ class _VideoClip:
 
     def time_of(self, name: str) -> int | None:
         return int(name) if name.isdecimal() and len(name) < 20 and int(name) < self.length else None
+
+    def frame(self, time: int) -> np.ndarray:
+        return self._video.frame(time)
 
     def frames(self) -> Iterator[np.ndarray]:
         return iter(self._video)
@@ -87,11 +92,43 @@ class _FolderClip:
         by_name = {file.stem: time for time, file in enumerate(self._files)}
         return {name.lstrip("0") or "0": time for name, time in by_name.items() if name.isdecimal()} | by_name
 
+    def frame(self, time: int) -> np.ndarray:
+        return read_frame(self._files[time])
+
     def frames(self) -> Iterator[np.ndarray]:
         return map(read_frame, self._files)
 
     def frames_backward(self, last: int) -> Iterator[np.ndarray]:
         return map(read_frame, self._files[last::-1])
+
+
+class SampledClip:
+    """The frames of another clip at the ascending `times`. They keep their names."""
+
+    def __init__(self, clip: Clip, times: Sequence[int]):
+        self._clip, self._times = clip, times
+        self._positions = {time: position for position, time in enumerate(times)}
+        self.path, self.size, self.rate, self.length = clip.path, clip.size, clip.rate, len(times)
+
+    def name(self, time: int) -> str:
+        return self._clip.name(self._times[time])
+
+    def file_name(self, time: int) -> str:
+        return self._clip.file_name(self._times[time])
+
+    def time_of(self, name: str) -> int | None:
+        time = self._clip.time_of(name)
+        return None if time is None else self._positions.get(time)
+
+    def frame(self, time: int) -> np.ndarray:
+        return self._clip.frame(self._times[time])
+
+    def frames(self) -> Iterator[np.ndarray]:
+        return map(self._clip.frame, self._times)
+
+    def frames_backward(self, last: int) -> Iterator[np.ndarray]:
+        timed = zip(range(self._times[last], -1, -1), self._clip.frames_backward(self._times[last]), strict=True)
+        return (frame for time, frame in timed if time in self._positions)
 
 
 def open_clip(path: Path, mask: Path | None = None) -> Clip:

@@ -32,6 +32,18 @@ class FramePrompts(NamedTuple):
     points: Mapping[int, np.ndarray] = {}
 
 
+class Proposal(NamedTuple):
+    """A region of a frame that may be an object."""
+
+    logits: np.ndarray  # Float32 (h, w) over the whole frame, at any size. They are above 0 on the region.
+    quality: float  # The IoU that the mask is expected to have with its object.
+
+    @property
+    def stability(self) -> float:
+        """The area above a logit of 1, as a share of that above -1."""
+        return (self.logits > 1).sum() / max(1, (self.logits > -1).sum())
+
+
 class VideoTracker(Protocol):
     """Follows the objects of one video. Its first frame has prompts."""
 
@@ -53,6 +65,8 @@ class Family:
     start_video: Callable[[Variables, VideoSetup], VideoTracker]
     _: KW_ONLY
     takes_points: bool = False  # Otherwise the config's `prompter` turns boxes and clicks into masks.
+    # Returns the regions of an RGB frame, which may overlap. With None, the config's `prompter` finds them.
+    propose_objects: Callable[[Variables, np.ndarray], list[Proposal]] | None = None
     phase: Callable[[int], Hashable] = lambda step: None
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
     programs: Callable[[Variables], Mapping[str, Program]] = lambda variables: {}

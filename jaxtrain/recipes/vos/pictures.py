@@ -30,6 +30,12 @@ def training_clip(make_tracker: Callable[..., Tracker], variables: Variables, ba
     return {"clip": comparison(frames, truth, predicted)}
 
 
+def draw_clips(batch: Batch) -> Pictures:
+    """Draws each clip of a training batch as a row of its frames, with their labels."""
+    clips = zip(batch["frames"], batch["labels"], strict=True)
+    return {"clips": tile_rows([[overlay_masks(*pair) for pair in zip(*clip, strict=True)] for clip in clips])}
+
+
 def draw_prompts(frame: np.ndarray, labels: np.ndarray, prompts: Sequence[Prompt]) -> np.ndarray:
     """Draws a frame's prompts over the masks that they gave. A positive click is green, and a negative one red."""
     canvas = Image.fromarray(overlay_masks(frame, labels))

@@ -5,20 +5,22 @@ from functools import partial
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.generated_data import generated_by_default
-from jaxtrain.engine.task import ScoringKey, Task
+from jaxtrain.engine.task import ScoringKey, Task, Teacher
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.vos.data.catalogue import pack
 from jaxtrain.recipes.vos.data.checks import check_data
 from jaxtrain.recipes.vos.data.datasets import training_sets
 from jaxtrain.recipes.vos.evaluate import Evaluator
 from jaxtrain.recipes.vos.families import load_family
-from jaxtrain.recipes.vos.pictures import training_clip
+from jaxtrain.recipes.vos.labelling.command import label
+from jaxtrain.recipes.vos.pictures import draw_clips, training_clip
 from jaxtrain.recipes.vos.predict import predict
 from jaxtrain.recipes.vos.tracker import Tracker
 from jaxtrain.recipes.vos.writers import FORMATS
 
 _MAY_CHANGE_ON_RESUME = (
     "data.cached_*",
+    "label.*",
     "predict.*",
     "prompter.*",
     *map(ScoringKey, ("data.test_set", "data.youtube.all_frames", "data.masks.threshold", "data.generated.test")),
@@ -43,7 +45,8 @@ def make_task(config: ConfigDict) -> Task:
         evaluator=partial(Evaluator, config.data, make_tracker),
         metric="J&F",
         pictures=partial(training_clip, make_tracker),
-        predict=partial(predict, config, make_tracker),
+        predict=Teacher(partial(predict, config, make_tracker), partial(label, config, make_tracker)),
+        preview=draw_clips,
         programs=family.programs,
         score=lambda folder: Evaluator(config.data, make_tracker).score_files(folder),
         pack=partial(pack, config.data),

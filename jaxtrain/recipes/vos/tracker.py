@@ -17,7 +17,7 @@ from jaxtrain.engine.initialize import build_for_weights, load_for_inference
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.vos.families import load_family
-from jaxtrain.recipes.vos.family import Family, FramePrompts, VideoSetup, VideoTracker
+from jaxtrain.recipes.vos.family import Family, FramePrompts, Proposal, VideoSetup, VideoTracker
 from jaxtrain.recipes.vos.points import Box, Point, checked_points
 from jaxtrain.recipes.vos.sizes import output_size
 from jaxtrain.runtime import releasing_compiler_memory
@@ -159,6 +159,13 @@ class Tracker:
         id_of_number = np.array([0, *self.ids], np.min_scalar_type(max(self.ids)))
         with releasing_compiler_memory():
             return id_of_number[np.asarray(self._video.track(frame, prompts))]
+
+    def propose_objects(self, frame: np.ndarray) -> list[Proposal]:
+        """Returns the regions of an RGB uint8 frame (H, W, 3) that may be objects. They may overlap."""
+        finder = self if self._family.propose_objects else self._prompter
+        if finder._family.propose_objects is None:
+            raise UsageError(f"prompter.config={self._config.prompter.config} finds no objects. Use vos:sam2_tiny.")
+        return finder._family.propose_objects(finder._variables, frame)
 
     def _check_frame(self, frame: np.ndarray) -> None:
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:

@@ -122,3 +122,16 @@ def test_davis_gives_clips_of_the_published_shape(model):
         example = source.example(entry, np.random.default_rng(entry))
         assert example["frames"].shape == (5, 465, 465, 3)
         assert object_ids(example["labels"]) == list(range(1, example["object_count"] + 1))
+
+
+@given(seeds)
+def test_labels_stay_on_their_pixels_while_the_camera_zooms_and_drifts(rng):
+    video = painted_video([stripes(40, 80, 120, 160)] * 4)
+    moving = settings(zoom=2.0, drift=0.3, crop=49, short_edge=96)
+    clip = clips.video_clip(video, range(4), rng, moving, 4)
+    for frame, labels in zip(clip.frames, clip.labels, strict=True):
+        for label in object_ids(clip.labels[0]):
+            brightness = np.median(clip.frames[0][clip.labels[0] == label])
+            inside = cv2.erode((labels == label).view(np.uint8), np.ones((7, 7), np.uint8), borderValue=0).view(bool)
+            assert (abs(frame[inside] - brightness) < 10).all()
+    assert (clip.frames[0] != clip.frames[-1]).any()

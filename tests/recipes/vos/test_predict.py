@@ -8,61 +8,18 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import read_frame
-from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.recipes.vos.family import Family
-
-COLOURS = {1: (250, 0, 0), 2: (0, 0, 250)}
-SETTINGS = ["--config=vos:smoke", f"--config.model.family={__file__}:colour_family"]
-
-
-class ColourTracker:
-    """Follows the colour under each object's first click or mask, so the right labels are known."""
-
-    def __init__(self, variables, setup):
-        self.colours = {}
-
-    def track(self, frame, prompts):
-        for number in prompts.masked if prompts else ():
-            self.colours[number] = frame[prompts.mask == number].mean(0)
-        for number, [(x, y, _), *_] in prompts.points.items() if prompts else ():
-            self.colours[number] = frame[int(y), int(x)].astype(float)
-        labels = np.zeros(frame.shape[:2], np.uint8)
-        for number, colour in self.colours.items():
-            if not (prompts and number in prompts.absent):
-                labels[abs(frame - colour).max(-1) < 100] = number
-        return labels
-
-
-def colour_family(config):
-    return Family(
-        init=lambda key: {"params": {}},
-        objectives={},
-        clips=list,
-        start_video=ColourTracker,
-        takes_points=config.test.flip is False,
-        pretrained=jaxtrain.PublishedWeights("colours", dict),
-    )
-
-
-def truth(time):
-    labels = np.zeros((32, 64), np.uint8)
-    labels[2:12, 4 * time : 4 * time + 10] = 1
-    labels[18:30, 50 - 2 * time : 60 - 2 * time] = 2
-    return labels
+from jaxtrain.data.video_files import VideoFile
+from tests.recipes.vos import colours
+from tests.recipes.vos.colours import SETTINGS, truth, write_clip
 
 
 @pytest.fixture(autouse=True)
 def _work_beside_a_clip(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("frames").mkdir()
-    with VideoWriter(Path("clip.mp4"), DEFAULT_RATE, faithful=True) as video:
-        for time in range(6):
-            frame = np.array([(0, 0, 0), *COLOURS.values()], np.uint8)[truth(time)]
-            Image.fromarray(frame).save(f"frames/{time:05d}.png")
-            video.write(frame)
+    write_clip(Path("frames"))
+    write_clip(Path("clip.mp4"))
 
 
 def predict(*flags, source="frames", output="out"):
@@ -103,7 +60,7 @@ def test_coco_output_is_read_by_pycocotools_and_as_prompts():
 
 def test_cutouts_are_transparent_outside_their_object():
     predict("--point=2,6", "--point=52,24,id=2", "--config.predict.formats=cutouts")
-    for label, colour in COLOURS.items():
+    for label, colour in enumerate(colours.COLOURS[1:], 1):
         cutouts = [np.asarray(Image.open(file)) for file in sorted(Path(f"out/cutouts/{label}").iterdir())]
         np.testing.assert_array_equal(
             cutouts, [(truth(time) == label)[..., None] * (*colour, 255) for time in range(6)]
@@ -114,7 +71,7 @@ def test_a_family_that_takes_no_clicks_gets_its_mask_from_the_prompter():
     Path("prompter.py").write_text(
         "import jaxtrain\n"
         f"def get_config(_):\n"
-        f"    return jaxtrain.load_config('vos:smoke', {{'model.family': '{__file__}:colour_family'}})\n"
+        f"    return jaxtrain.load_config('vos:smoke', {{'model.family': '{colours.__file__}:colour_family'}})\n"
     )
     masks = predict("--point=12,6,frame=2", "--config.test.flip=true", "--config.prompter.config=prompter.py")
     np.testing.assert_array_equal(masks, [truth(time) == 1 for time in range(6)])

@@ -31,6 +31,8 @@ _BOUNDS = {
     "data.merge": (0, 1),
     "data.merge_clips": (1, inf),
     "data.merge_same_video": (0, 1),
+    "data.drift": (0, 1),
+    "data.zoom": (1, 10),
     "data.youtube.max_gap": (1, inf),
     "test.scales": (0.01, 100),
     "test.min_size": (0, 4096),
@@ -55,8 +57,10 @@ def check_config(config: ConfigDict) -> None:
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
     if model.fused_attention and (model.family != "aot" or not _supports_fused_attention(config.precision)):
         raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
-    if model.encoder == "swin_base" and model.aligned:
-        raise UsageError("model.encoder=swin_base needs model.aligned=false.")
+    if ENCODERS[model.encoder].needs_whole_cells and model.aligned:
+        raise UsageError(f"model.encoder={model.encoder} needs model.aligned=false.")
+    if model.matching and (model.aligned or model.wired):
+        raise UsageError("model.matching needs model.aligned=false and model.wired=false.")
     require_ranges(config, {"data.scale": (0.01, 100)})
     if model.width % 16 or model.width % model.heads:
         raise UsageError(f"model.width={model.width} must be a multiple of 16 and of model.heads={model.heads}.")

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 
 from jaxtrain.nn.backbones import mobilenet_v2, swin
+from jaxtrain.nn.backbones.dinov2 import DINOv2Pyramid
 from jaxtrain.nn.backbones.mobilenet_v3 import MobileNetV3
 from jaxtrain.nn.backbones.resnet import ResNeSt, ResNet
-from jaxtrain.trees import Tensors
+from jaxtrain.trees import Tensors, named_leaves
 from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.torch_layout import from_torch
 
@@ -20,6 +21,14 @@ class Encoder(NamedTuple):
     # propagation blocks and must have stride 16 too, so a classifier's stage at stride 32 is dropped or dilated.
     build: Callable[..., nn.Module]
     rename: Callable[[Tensors], Tensors] = dict  # It maps the names in a pretrained checkpoint to the backbone's.
+    needs_whole_cells: bool = False  # Whether the input's sides must be multiples of 16.
+    pretrained_part: str = ""  # The submodule that pretrained weights fill, if not the whole backbone.
+
+
+def _dinov2(depth: int) -> Encoder:
+    return Encoder(
+        lambda norm, name: DINOv2Pyramid(depth=depth, name=name), needs_whole_cells=True, pretrained_part="vit"
+    )
 
 
 ENCODERS = {
@@ -31,15 +40,24 @@ ENCODERS = {
     "resnet101": Encoder(partial(ResNet, (3, 4, 23), bottleneck=True)),
     "resnest50": Encoder(partial(ResNeSt, (3, 4, 6), stem_width=32)),
     "resnest101": Encoder(partial(ResNeSt, (3, 4, 23), stem_width=64)),
-    "swin_base": Encoder(lambda norm, name: swin.Swin(name=name), swin.with_original_names),
+    "swin_base": Encoder(lambda norm, name: swin.Swin(name=name), swin.with_original_names, needs_whole_cells=True),
+    "dinov2_small": _dinov2(depth=12),
+    "dinov2_small8": _dinov2(depth=8),  # The eighth layer tells similar objects apart better than the last.
 }
 # A Swin classifier's checkpoint may lack these tensors, which then get these values.
 _DEFAULT_TENSORS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX}
 
 
 def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
-    """Returns the `encoder` subtree of a segmenter's variables, from the checkpoint of an ImageNet classifier."""
-    encoder_template = {collection: tree["encoder"] for collection, tree in template.items() if "encoder" in tree}
+    """Returns the encoder's pretrained variables, by their dotted names in the segmenter's."""
+    prefix = ".".join(filter(None, ("encoder", ENCODERS[encoder].pretrained_part)))
+    full_names = {}
+    for name in named_leaves(template):
+        collection, _, path = name.partition(".")
+        if path.startswith(f"{prefix}."):
+            full_names[collection + path.removeprefix(prefix)] = name
+    shapes = named_leaves(template)
     tensors = ENCODERS[encoder].rename(read_pretrained(source))
-    loaded = from_torch(encoder_template, tensors, f"model.pretrained={source}", _DEFAULT_TENSORS)
-    return {collection: {"encoder": tree} for collection, tree in loaded.items()}
+    part = {name: shapes[full_name] for name, full_name in full_names.items()}
+    loaded = from_torch(part, tensors, f"model.pretrained={source}", _DEFAULT_TENSORS)
+    return {full_names[name]: value for name, value in loaded.items()}

@@ -11,6 +11,7 @@ from jaxtrain.engine.task import FirstWeightsKey
 from jaxtrain.recipes.vos.aot.checks import check_config
 from jaxtrain.recipes.vos.aot.deploy import programs
 from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
+from jaxtrain.recipes.vos.aot.matching import MatchingSegmenter
 from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
 from jaxtrain.recipes.vos.aot.objective import Phase, TrainingSettings, clip_loss
 from jaxtrain.recipes.vos.aot.tracking import AotTracker, TrackingSettings
@@ -23,7 +24,7 @@ from jaxtrain.trees import Variables
 
 def make_family(config: ConfigDict) -> Family:
     check_config(config)
-    model = Segmenter.from_config(config)
+    model = (MatchingSegmenter if config.model.matching else Segmenter).from_config(config)
     training, tracking = TrainingSettings.from_config(config), settings_from(TrackingSettings, config.test)
 
     def init(key: Array) -> Variables:

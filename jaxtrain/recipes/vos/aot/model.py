@@ -69,7 +69,7 @@ class _IdentityBank(nn.Module):
         return matmul(one_hot.reshape(*patches.shape[:3], -1), kernel.reshape(-1, self.width)) + bias
 
 
-class _ConvNormReLU(nn.Module):
+class ConvNormReLU(nn.Module):
     features: int
     size: int
 
@@ -88,7 +88,7 @@ class _Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, features: Features) -> Array:
-        x = _ConvNormReLU(self.width, 1, name="conv_in")(x)
+        x = ConvNormReLU(self.width, 1, name="conv_in")(x)
         for stride, skip, width in (
             (16, features.stride16, self.width),
             (8, features.stride8, self.width // 2),
@@ -96,7 +96,7 @@ class _Decoder(nn.Module):
         ):
             x = bilinear(x, skip.shape[1:3], aligned=self.aligned)
             x += Conv(x.shape[-1], name=f"adapter_{stride}x")(skip)
-            x = _ConvNormReLU(width, 3, name=f"conv_{stride}x")(x)
+            x = ConvNormReLU(width, 3, name=f"conv_{stride}x")(x)
         return Conv(self.channels, name="conv_out")(x)
 
 
@@ -121,7 +121,7 @@ class Segmenter(nn.Module):
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        fields = {key: value for key, value in config.model.items() if key in cls.__annotations__}
+        fields = {key: value for key, value in config.model.items() if key in Segmenter.__annotations__}
         fields["dropout"] = DropoutRates(**config.model.dropout)
         return cls(**fields, dtype=compute_dtype(config.precision))
 

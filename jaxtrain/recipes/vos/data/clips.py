@@ -32,6 +32,8 @@ class ClipSettings:
     short_edge: int
     scale: tuple[float, float]
     crop: int
+    zoom: float
+    drift: float
     min_object_pixels: int
     augmentation: str
     merge: float
@@ -127,6 +129,11 @@ class _ResizedCrop(NamedTuple):
     corner: np.ndarray  # The crop's top left corner in the resized image.
     size: np.ndarray
 
+    def moved(self, zoom: float, shift: np.ndarray) -> Self:
+        """Returns the crop after a zoom about its centre, and a shift (y, x) in its own pixels."""
+        corner = (self.corner + self.size / 2) * zoom - self.size / 2 + shift
+        return self._replace(step=self.step / zoom, corner=corner)
+
     def apply_to_frame(self, frame: np.ndarray) -> np.ndarray:
         step_y, step_x = self.step
         top, left = (self.corner + 0.5) * self.step - 0.5
@@ -136,7 +143,8 @@ class _ResizedCrop(NamedTuple):
 
     def apply_to_mask(self, mask: np.ndarray) -> np.ndarray:
         def source_indices(axis: int) -> np.ndarray:
-            return ((self.corner[axis] + np.arange(self.size[axis])) * self.step[axis]).astype(int)
+            indices = ((self.corner[axis] + np.arange(self.size[axis])) * self.step[axis]).astype(int)
+            return indices.clip(0, mask.shape[axis] - 1)
 
         return mask[source_indices(0)][:, source_indices(1)]
 
@@ -152,6 +160,17 @@ def _draw_crop(mask: np.ndarray, rng: np.random.Generator, settings: ClipSetting
         if len(_large_objects(crop.apply_to_mask(mask), settings.min_object_pixels)):
             break
     return crop
+
+
+def _move_camera(
+    crop: _ResizedCrop, frames: int, rng: np.random.Generator, settings: ClipSettings
+) -> list[_ResizedCrop]:
+    """Returns each frame's crop, which zooms and drifts steadily from the first."""
+    if settings.zoom == 1 and not settings.drift:
+        return [crop] * frames
+    zoom = settings.zoom ** rng.uniform(-1, 1)
+    shift = settings.drift * settings.crop * rng.uniform(-1, 1, 2)
+    return [crop.moved(zoom**progress, shift * progress) for progress in np.linspace(0, 1, frames)]
 
 
 def random_colour_jitter(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -175,7 +194,7 @@ def video_clip(
 ) -> Clip:
     """Returns the frames at `times`, augmented, and cropped or padded to a square of side `data.crop`.
 
-    The scale, the crop and the flip are drawn once for the clip, and the colour augmentation for each frame.
+    The scale, the crop, its motion and the flip are drawn once for the clip, and the colours for each frame.
     """
     crop = _draw_crop(video.mask(times[0]), rng, settings)
     mirrored = rng.random() < 0.5
@@ -188,11 +207,12 @@ def video_clip(
             image = cv2.flip(image, 1)
         return cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
 
-    frames = [crop.apply_to_frame(video.frame(time)) for time in times]
+    views = list(zip(times, _move_camera(crop, len(times), rng, settings), strict=True))
+    frames = [view.apply_to_frame(video.frame(time)) for time, view in views]
     if settings.augmentation == "v2":
         frames = [random_greyscale_and_blur(random_colour_jitter(frame, rng), rng) for frame in frames]
     frames = [flip_and_pad(frame, PADDING_COLOUR) for frame in frames]
-    labels = [flip_and_pad(crop.apply_to_mask(video.mask(time)), [0]) for time in times]
+    labels = [flip_and_pad(view.apply_to_mask(video.mask(time)), [0]) for time, view in views]
     return select_objects(np.stack(frames), np.stack(labels), rng, settings.min_object_pixels, max_objects)
 
 

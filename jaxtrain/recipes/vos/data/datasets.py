@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,6 +15,7 @@ from jaxtrain.data.cache import ByteCache, cache_budget
 from jaxtrain.data.images import File, image_size, read_frame
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
 from jaxtrain.data.splits import WHOLE, held_out_names
+from jaxtrain.data.video_files import FrameOfVideo
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.recipes.vos.data.catalogue import (
     Catalogue,
@@ -22,6 +24,7 @@ from jaxtrain.recipes.vos.data.catalogue import (
     overlaps_training_data,
     training_catalogues,
 )
+from jaxtrain.recipes.vos.data.layouts import LABEL_RECORDS
 from jaxtrain.recipes.vos.data.videos import DataSet, GeneratedVideos, Listing, SceneSettings, Video
 
 log = logging.getLogger(__name__)
@@ -104,6 +107,8 @@ def _open_catalogue(catalogue: Catalogue, data: ConfigDict, title: str, validate
         raise UsageError(f"data.root={data.root} holds no usable video.{_format_errors(errors)}")
     objects = f", {object_count} objects" if validate else ""
     log.info("%s: %s%s.", title, _format_counts(videos), objects)
+    if Path(data.root, LABEL_RECORDS).expanduser().is_dir():
+        log.info("Its masks are model-labelled, so a score on them measures agreement with the teacher.")
     if errors:
         log.warning("%d videos are unusable and left out:%s", len(errors), _format_errors(errors))
     return DataSet(catalogue.kind, videos, unusable=errors)
@@ -141,7 +146,7 @@ def _validate_files(listing: Listing) -> None:
         log.warning("These masks are named after no frame and are left out: %s.", names)
     size = image_size(listing.frames[0])
     for frame in listing.frames:
-        if image_size(frame) != size:
+        if not isinstance(frame, FrameOfVideo) and image_size(frame) != size:
             raise UsageError(f"{frame} is not the size of the first frame.")
 
 
@@ -157,6 +162,10 @@ def _first_appearances(listing: Listing, read_mask: ReadMask) -> dict[int, int]:
     return first_times
 
 
+def _read_pixels(frame: File) -> np.ndarray:
+    return frame.pixels() if isinstance(frame, FrameOfVideo) else read_frame(frame)
+
+
 def _open_video(listing: Listing, read_mask: ReadMask, cached_call: Callable[..., np.ndarray]) -> Video:
     """Returns a video that reads its files on demand. `cached_call(function, *arguments)` caches what they hold."""
     labelled = sorted(listing.masks)
@@ -169,7 +178,7 @@ def _open_video(listing: Listing, read_mask: ReadMask, cached_call: Callable[...
         return size
 
     def frame(time: int) -> np.ndarray:
-        pixels = cached_call(read_frame, listing.frames[time])
+        pixels = cached_call(_read_pixels, listing.frames[time])
         if pixels.shape[:2] != frame_size():
             raise UsageError(f"{listing.frames[time]} is not the size of its video's first frame.")
         return pixels

@@ -1,19 +1,22 @@
 """Listing the files of each video in the layouts of DAVIS, of YouTube-VOS and of a user's own folders."""
 
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_folders, list_frames
+from jaxtrain.data.images import File, list_files, list_folders, list_frames
 from jaxtrain.data.splits import HELD_OUT_SPLITS, resolve_split_name
 from jaxtrain.data.text import read_json, read_text
+from jaxtrain.data.video_files import VIDEO_SUFFIXES, FrameOfVideo, VideoFile
 from jaxtrain.errors import NothingToScore, UsageError, join_first_few, unknown_name_error
 from jaxtrain.recipes.vos.data.videos import Listing, pair_by_name
 
 # The original code keeps each data set in a folder of this name, side by side.
 SET_FOLDERS = {"davis": "DAVIS", "youtube": "YTB", "static": "Static"}
 _FRAME_FOLDERS = ("jpegimages", "frames", "images")
-_MASK_FOLDERS = ("annotations", "masks", "ground_truth_mask")
+MASK_FOLDERS = ("annotations", "masks", "ground_truth_mask")
+LABEL_RECORDS = "model-labelled"  # In this folder, `--mode=label` records how it made each video's masks.
 _SPLIT_ALIASES = {"training": "train", "testing": "test"}
 
 
@@ -158,7 +161,7 @@ def _find_frames_and_masks(folder: Path) -> tuple[Path, Path] | None:
     """Returns the subfolders of frames and of masks, if the folder has both under one of their usual names."""
     subfolders = {path.name.lower(): path for path in list_folders(folder)}
     frame_folders = [subfolders[name] for name in _FRAME_FOLDERS if name in subfolders]
-    mask_folders = [subfolders[name] for name in _MASK_FOLDERS if name in subfolders]
+    mask_folders = [subfolders[name] for name in MASK_FOLDERS if name in subfolders]
     return (frame_folders[0], mask_folders[0]) if frame_folders and mask_folders else None
 
 
@@ -188,13 +191,71 @@ def split_folders(root: Path, data: ConfigDict) -> dict[str, Path]:
 
 def _list_user_folders(root: Path, data: ConfigDict, split: str) -> list[Listing]:
     folder = _find_split_folder(root, data, split)
-    videos = _find_video_folders(folder)
-    if not videos:
+    listings = {
+        name: pair_by_name(name, list_frames(frames), list_frames(masks))
+        for name, (frames, masks) in find_video_folders(folder).items()
+    }
+    video_files = find_video_files(folder)
+    with_frames = {name: listing for name, listing in listings.items() if listing.frames}
+    # Beside folders of frames, a video file without masks is a stray one, such as an overlay.
+    from_files = {
+        name: _list_video_file(name, file, masks)
+        for name, (file, masks) in video_files.items()
+        if name not in with_frames and (masks or not with_frames)
+    }
+    if not (listings or from_files):
         raise UsageError(
             f"data.root={folder} holds no videos. Expected frames/<video>/ beside masks/<video>/, or <video>/frames/ "
-            "beside <video>/masks/, or the layout of DAVIS or YouTube-VOS."
+            "beside <video>/masks/, or <video>.mp4 beside <video>/, or the layout of DAVIS or YouTube-VOS."
         )
-    return [pair_by_name(name, list_frames(frames), list_frames(masks)) for name, (frames, masks) in videos.items()]
+    if video_files and not with_frames and not any(masks for _, masks in video_files.values()):
+        raise UsageError(f"The videos in data.root={folder} have no masks. --mode=label makes them.")
+    return list((with_frames | from_files if from_files else listings).values())
+
+
+def _list_video_file(name: str, file: Path, masks: Path | None) -> Listing:
+    """Masks are named by their frames' numbers, from 0. A lone mask is the first frame's."""
+    video = VideoFile(file)
+    frames = [FrameOfVideo(video, index) for index in range(video.length)]
+    if masks and masks.is_file():
+        return Listing(name, frames, {0: masks})
+    numbered: dict[int, File] = {}
+    for mask in list_frames(masks) if masks else ():
+        if not (mask.stem.isdecimal() and int(mask.stem) < len(frames)):
+            raise UsageError(f"{mask} is named after no frame of {file}, whose frames are 0 to {len(frames) - 1}.")
+        if numbered.setdefault(int(mask.stem), mask) != mask:
+            raise UsageError(f"{mask} and {numbered[int(mask.stem)]} are masks of the same frame. Remove one.")
+    return Listing(name, frames, numbered)
+
+
+def footage_folders(root: Path) -> list[Path]:
+    """Returns `root`, and those of its subfolders whose names say that they hold videos or frames."""
+    return [root, *(path for path in list_folders(root) if path.name.lower() in ("videos", *_FRAME_FOLDERS))]
+
+
+def find_video_files(root: Path) -> dict[str, tuple[Path, Path | None]]:
+    """Returns each video file and its masks, if it has any, by the video's name."""
+    videos: dict[str, tuple[Path, Path | None]] = {}
+    for file in (file for folder in footage_folders(root) for file in list_files(folder, VIDEO_SUFFIXES)):
+        if file.stem in videos:
+            raise UsageError(f"{file} and {videos[file.stem][0]} are both the video {file.stem!r}. Rename one.")
+        videos[file.stem] = file, find_masks_beside(root, file.stem)
+    return videos
+
+
+def find_masks_beside(root: Path, name: str, own_folder: bool = True) -> Path | None:
+    """Returns a video's folder of masks or its lone mask: `NAME/` or `NAME.png`, in `masks/` or in `root`.
+
+    Without `own_folder`, `root/NAME/` holds the video's frames.
+    """
+    mask_roots = [path for path in map(root.joinpath, _spellings(MASK_FOLDERS)) if path.is_dir()]
+    folders = [parent / name for parent in (*mask_roots, *([root] if own_folder else []))]
+    files = [parent / f"{name}{suffix}" for parent in (*mask_roots, root) for suffix in (".png", ".PNG")]
+    return next((path for path in (*folders, *files) if path.is_file() or list_frames(path)), None)
+
+
+def _spellings(names: Sequence[str]) -> list[str]:
+    return [spelling for name in names for spelling in (name, name.capitalize(), name.upper())]
 
 
 def _find_split_folder(root: Path, data: ConfigDict, split: str) -> Path:
@@ -210,7 +271,7 @@ def _find_split_folder(root: Path, data: ConfigDict, split: str) -> Path:
     return root
 
 
-def _find_video_folders(root: Path) -> dict[str, tuple[Path, Path]]:
+def find_video_folders(root: Path) -> dict[str, tuple[Path, Path]]:
     """Returns each video's folders of frames and of masks, by its name.
 
     They are `<video>/frames/` and `<video>/masks/`, or `frames/<video>/` and `masks/<video>/`, or, for a single video,

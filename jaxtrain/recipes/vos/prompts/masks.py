@@ -22,7 +22,9 @@ def mask_prompts(path: Path, clip: Clip, reader: MaskReader) -> list[Prompt]:
     prompts: list[Prompt] = []
     for time, file in sorted(_files_by_time(path, clip).items()):
         labels = read(file)
-        prompts += [Prompt(str(file), time, label, partial(_region, read, file, label)) for label in object_ids(labels)]
+        region = partial(_region, read, file)
+        for label in object_ids(labels):
+            prompts.append(Prompt(str(file), time, label, partial(region, label), void=partial(region, VOID)))
         if not prompts:
             raise UsageError(f"The mask {file} shows no object. Paint each object in a flat colour on black.")
         if (labels == VOID).any():

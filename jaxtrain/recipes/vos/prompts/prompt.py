@@ -26,6 +26,7 @@ class Prompt:
     points: tuple[Point, ...] = ()
     negative_points: tuple[Point, ...] = ()
     absent: bool = False
+    void: Callable[[], np.ndarray] | None = None  # The pixels that the mask's file marks as void.
     files: tuple[Path, ...] = ()  # Those that a prompt file refers to.
 
     @property
@@ -106,6 +107,7 @@ def _merged(prompts: Sequence[Prompt]) -> Prompt:
         points=tuple(point for prompt in prompts for point in prompt.points),
         negative_points=tuple(point for prompt in prompts for point in prompt.negative_points),
         absent=any(prompt.absent for prompt in prompts),
+        void=next((prompt.void for prompt in prompts if prompt.void), None),
         files=tuple(file for prompt in prompts for file in prompt.files),
     )
 

@@ -16,6 +16,7 @@ from jaxtrain.recipes.vos.family import Family
 from jaxtrain.recipes.vos.sam2.clips import ClipSettings, ClipSource
 from jaxtrain.recipes.vos.sam2.model import ARCHITECTURES, Sam2
 from jaxtrain.recipes.vos.sam2.objective import TrainingSettings, clip_loss
+from jaxtrain.recipes.vos.sam2.proposals import propose_objects
 from jaxtrain.recipes.vos.sam2.published import published_variables, with_hub_names
 from jaxtrain.recipes.vos.sam2.tracking import Sam2Tracker, TrackingSettings
 
@@ -50,6 +51,7 @@ def make_family(config: ConfigDict) -> Family:
         clips=partial(ClipSource, settings=ClipSettings.from_config(config)),
         start_video=partial(Sam2Tracker, model, tracking),
         takes_points=True,
+        propose_objects=partial(propose_objects, model, settings.image_size),
         adapt_tensors=with_hub_names,
         may_change_on_resume=(FirstWeightsKey("model.pretrained"), "model.rematerialise", "test.object_batch"),
         memory_settings=("model.rematerialise", "model.image_size", "data.clip_length", "data.max_objects"),
