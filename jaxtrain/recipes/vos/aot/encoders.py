@@ -10,7 +10,7 @@ from jaxtrain.nn.backbones import mobilenet_v2, swin
 from jaxtrain.nn.backbones.dinov2 import DINOv2Pyramid
 from jaxtrain.nn.backbones.mobilenet_v3 import MobileNetV3
 from jaxtrain.nn.backbones.resnet import ResNeSt, ResNet
-from jaxtrain.trees import Tensors, named_leaves
+from jaxtrain.trees import Tensors, leaves_under
 from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.torch_layout import from_torch
 
@@ -51,12 +51,10 @@ _DEFAULT_TENSORS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_ind
 def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
     """Returns the encoder's pretrained variables, by their dotted names in the segmenter's."""
     prefix = ".".join(filter(None, ("encoder", ENCODERS[encoder].pretrained_part)))
-    full_names = {}
-    for name in named_leaves(template):
-        collection, _, path = name.partition(".")
-        if path.startswith(f"{prefix}."):
-            full_names[collection + path.removeprefix(prefix)] = name
-    shapes = named_leaves(template)
+    shapes: dict[str, Any] = {}
+    for collection in template:
+        shapes |= leaves_under(template, f"{collection}.{prefix}")
+    full_names = {name.replace(f".{prefix}", "", 1): name for name in shapes}
     tensors = ENCODERS[encoder].rename(read_pretrained(source))
     part = {name: shapes[full_name] for name, full_name in full_names.items()}
     loaded = from_torch(part, tensors, f"model.pretrained={source}", _DEFAULT_TENSORS)

@@ -110,9 +110,9 @@ def _report_finished(folder: LabelledFolder, names: list[str], method: dict[str,
     if names:
         log.info("%d videos are already labelled, and stay as they are.", len(names))
     current = strict_json(method)
-    if differing := [
-        name for name in names if strict_json({key: folder.record(name).get(key) for key in method}) != current
-    ]:
+    records = {name: folder.record(name) for name in names}
+    differing = [name for name in names if strict_json({key: records[name].get(key) for key in method}) != current]
+    if differing:
         log.warning(
             "These were labelled by another teacher or with other settings: %s. To label a video again, delete its "
             "folders in frames/ and masks/.",
