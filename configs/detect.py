@@ -33,7 +33,7 @@ def defaults() -> ConfigDict:
         ),
     )
     config.data.update(
-        format="auto",  # The format of the labels: coco, voc, yolo, or auto to recognise it.
+        format="auto",  # The format of the labels: coco, voc, yolo, labelme, or auto to recognise it.
         train_split="train",  # The split to train on. `A+B` joins two splits.
         val_share=0.15,  # The fraction of the images that is held out if the data has only a training split.
         classes=[],  # The names of the classes. If empty, they are those of the training split.

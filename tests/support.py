@@ -20,6 +20,7 @@ from jaxtrain.trees import named_leaves
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "reference" / "cases"  # Small files of the kinds that users bring.
 
 
 def reference(name):

@@ -5,8 +5,9 @@ from fractions import Fraction
 import numpy as np
 from PIL import Image
 
+from jaxtrain.data.playback import Playback
 from jaxtrain.data.scenes import collage
-from jaxtrain.data.video_files import VideoWriter
+from jaxtrain.data.video_writer import VideoWriter
 
 RATE = Fraction(30000, 1001)
 
@@ -25,7 +26,7 @@ def save_frames(folder, frames):
 
 
 def save_video(path, frames):
-    with VideoWriter(path, RATE, faithful=True) as writer:
+    with VideoWriter(path, Playback(1 / RATE), faithful=True) as writer:
         for frame in frames:
             writer.write(frame)
     return path

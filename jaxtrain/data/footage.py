@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from fractions import Fraction
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +10,9 @@ from PIL import Image
 from tqdm import tqdm
 
 from jaxtrain.data.ahead import prefetch
-from jaxtrain.data.images import PICTURE_SUFFIXES, list_frames, read_frame, require_one_size
-from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
-from jaxtrain.errors import UsageError
+from jaxtrain.data.clip import open_clip
+from jaxtrain.data.playback import Playback
+from jaxtrain.data.video_writer import VideoWriter
 
 
 class Footage(NamedTuple):
@@ -22,7 +20,7 @@ class Footage(NamedTuple):
 
     frames: Iterator[np.ndarray]  # RGB uint8 (H, W, 3), all of one size.
     length: int | None = None  # The number of frames, if it is known in advance.
-    rate: Fraction = DEFAULT_RATE  # Frames per second.
+    playback: Playback = Playback()
     stems: list[str] | None = None  # The frames' file names without their suffixes. A video file has none.
 
     def stem(self, time: int) -> str:
@@ -36,33 +34,9 @@ class Footage(NamedTuple):
 
 def open_footage(source: Path) -> Footage:
     """Opens a video file, a folder of frames or a single image."""
-    if source.is_dir():
-        return _open_images(source, list_frames(source))
-    if source.suffix.lower() in PICTURE_SUFFIXES:
-        return _open_images(source, [source])
-    return _open_video(source)
-
-
-def _open_images(source: Path, files: list[Path]) -> Footage:
-    if not files:
-        raise UsageError(f"{source} has no frames. Give a video file, or the folder that holds one video's frames.")
-    require_one_size(files)
-    return Footage(map(read_frame, files), len(files), stems=[file.stem for file in files])
-
-
-def _open_video(source: Path) -> Footage:
-    video = VideoFile(source)
-    frames = iter(video)
-    first = next(frames, None)
-    if first is None:
-        raise UsageError(f"{source} has no frames.")
-
-    def require_same_size(frame: np.ndarray) -> np.ndarray:
-        if frame.shape != first.shape:
-            raise UsageError(f"The frames of {source} change their size. Cut it there.")
-        return frame
-
-    return Footage(map(require_same_size, chain([first], frames)), video.length, video.rate)
+    clip = open_clip(source)
+    stems = None if clip.is_one_file else [file.stem for file in clip.files]
+    return Footage(clip.frames(), clip.length, clip.playback, stems)
 
 
 def frame_writer_paths(footage: Footage, name: str) -> list[str]:
@@ -78,7 +52,7 @@ def open_frame_writer(footage: Footage, path: Path) -> Iterator[Callable[[np.nda
     If the footage came from image files, the function also writes each frame as a PNG into the folder `path`.
     """
     stems = iter(footage.stems or ())
-    with VideoWriter(path.with_name(f"{path.name}.mp4"), footage.rate, faithful=True) as writer:
+    with VideoWriter(path.with_name(f"{path.name}.mp4"), footage.playback, faithful=True) as writer:
 
         def save(frame: np.ndarray) -> None:
             writer.write(frame)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from jaxtrain.data.images import File, read_image
-from jaxtrain.errors import UsageError
+from jaxtrain.data.images import File, read_image, to_8_bits
+from jaxtrain.data.playback import explain_pixel_aspect
+from jaxtrain.errors import UsageError, join_first_few
 
 log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)  # Training reads each mask many times.
@@ -58,12 +60,16 @@ def object_ids(labels: np.ndarray) -> list[int]:
     return (np.flatnonzero(areas[1:VOID]) + 1).tolist()
 
 
-def write_mask(path: Path, labels: np.ndarray, palette: np.ndarray = VISIBLE_PALETTE) -> None:
-    """Writes an 8-bit palette PNG whose indices are the labels."""
+def palette_image(labels: np.ndarray, palette: np.ndarray = VISIBLE_PALETTE) -> Image.Image:
     image = Image.fromarray(labels.astype(np.uint8))
     image.putpalette(palette.tobytes())
+    return image
+
+
+def write_mask(path: Path, labels: np.ndarray, palette: np.ndarray = VISIBLE_PALETTE) -> None:
+    """Writes an 8-bit palette PNG whose indices are the labels."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
+    palette_image(labels, palette).save(path)
 
 
 @dataclass(eq=False)
@@ -77,8 +83,10 @@ class MaskReader:
     white: str = "auto"  # Whether 255 is an `object` or `void`. With `auto` it is an object if the mask has no other.
     threshold: int = 0  # If not 0, every mask is one object: the pixels that are at least this bright, or this opaque.
     own_colours: bool = True  # Whether colours outside the DAVIS palette are accepted, and numbered as they appear.
+    pixel_aspect: Fraction = Fraction(1)  # That of the video, to explain a mask of the wrong size.
     _colour_labels: dict[Colour, int] = field(default_factory=dict)
     _white_label: int | None = None
+    _colours_repeat: bool = False  # Whether a palette has given one colour to several objects.
 
     def __call__(self, file: File, size: tuple[int, ...] | None = None) -> np.ndarray:
         """Returns the labels (H, W). With the frames' `size`, a mask that is one pixel off is padded or cropped."""
@@ -89,15 +97,15 @@ class MaskReader:
             labels = _binarise(image, self.threshold)
         else:
             labels = self._resolve_white(file, self._decode(file, image))
-        return labels if size is None else _fit_to_frame(file, labels, size)
+        return labels if size is None else _fit_to_frame(file, labels, size, self.pixel_aspect)
 
-    def _decode(self, file: File, image: Image.Image) -> np.ndarray:
+    def _decode(self, file: File, image: Image.Image | np.ndarray) -> np.ndarray:
         """Returns the labels of a mask that lacks the benchmarks' palette, with 255 still unresolved."""
+        if isinstance(image, np.ndarray):
+            return _require_hard_edges(file, _from_deep_values(file, image), lossy=False)
         lossy = image.format == "JPEG"
         if image.mode == "L":
             return _require_hard_edges(file, np.asarray(image), lossy)
-        if image.mode == "I;16":
-            return _require_hard_edges(file, _from_16_bits(file, image), lossy)
         pixels = _rgba_on_black(image)
         if image.mode == "P" and self._try_adopting_palette(np.asarray(image), pixels):
             return _require_hard_edges(file, np.asarray(image), lossy)
@@ -111,6 +119,9 @@ class MaskReader:
         used_indices, first_pixels = np.unique(indices, return_index=True)
         colours = map(tuple, pixels.reshape(-1, 4)[first_pixels, :3].tolist())
         labels = dict(zip(colours, used_indices.tolist(), strict=True))
+        self._colours_repeat |= len(labels) < len(used_indices)
+        if self._colours_repeat:
+            return True
         background_index = labels.get(_BLACK, labels.get(_WHITE, 0))
         conflicts = any(self._colour_labels.get(colour, label) != label for colour, label in labels.items())
         if background_index != 0 or conflicts:
@@ -125,6 +136,8 @@ class MaskReader:
             raise _soft_edges_error(file, len(packed_colours))
         colour_indices = _require_hard_edges(file, colour_indices.astype(np.uint8), lossy)
         colours = [tuple(rgba[:3]) for rgba in packed_colours[:, None].view(np.uint8).tolist()]
+        if len(set(colours)) < len(colours):
+            raise UsageError(f"In the mask {file}, regions differ only in their opacity. Give each its own colour.")
         if all(map(_is_grey, [*colours, *self._colour_labels])):
             self._register_greys(colours)
             return np.array([grey[0] for grey in colours], np.uint8)[colour_indices]
@@ -145,16 +158,18 @@ class MaskReader:
             if not (self.own_colours or colour in _STANDARD_LABELS):
                 raise UsageError(f"In {file}, which object has the colour {colour}? Save it as a palette PNG of ids.")
             if colour not in self._colour_labels:
-                self._colour_labels[colour] = self._free_label(colour)
+                self._colour_labels[colour] = self._free_label(file, colour)
 
-    def _free_label(self, colour: Colour) -> int:
+    def _free_label(self, file: File, colour: Colour) -> int:
         """Returns the colour's DAVIS label if that is free, and otherwise the smallest free one."""
         if colour == _BLACK:
             return 0
         taken = set(self._colour_labels.values())
         if colour in _STANDARD_LABELS and _STANDARD_LABELS[colour] not in taken:
             return _STANDARD_LABELS[colour]
-        return next((label for label in range(1, VOID) if label not in taken), VOID)
+        if not (free := set(range(1, VOID)) - taken):
+            raise UsageError(f"Up to {file}, the masks have over {VOID - 1} colours. Keep each object's in all frames.")
+        return min(free)
 
     def _resolve_white(self, file: File, labels: np.ndarray) -> np.ndarray:
         """Replaces 255 by an object's label, if the first mask that was not empty showed that it is not void."""
@@ -175,19 +190,21 @@ class MaskReader:
         return VOID if self.white == "auto" else VOID - 1
 
 
-def _has_benchmark_palette(image: Image.Image) -> bool:
+def _has_benchmark_palette(image: Image.Image | np.ndarray) -> bool:
     """Returns whether the palette starts with the benchmarks' colours of the background and the first object."""
-    return image.mode == "P" and (image.getpalette() or [])[:6] == BENCHMARK_PALETTE[:2].ravel().tolist()
+    if isinstance(image, np.ndarray) or image.mode != "P":
+        return False
+    return (image.getpalette() or [])[:6] == BENCHMARK_PALETTE[:2].ravel().tolist()
 
 
 def _is_grey(colour: Colour) -> bool:
     return len(set(colour)) == 1
 
 
-def _binarise(image: Image.Image, threshold: int) -> np.ndarray:
+def _binarise(image: Image.Image | np.ndarray, threshold: int) -> np.ndarray:
     """Thresholds the alpha channel if the image is transparent anywhere, and otherwise the brightness."""
-    if image.mode == "I;16":
-        strength = np.asarray(image) >> 8
+    if isinstance(image, np.ndarray):
+        strength = to_8_bits(image, "RGB").max(2)
     else:
         pixels = np.asarray(image.convert("RGBA"))
         alpha = pixels[..., 3]
@@ -210,17 +227,30 @@ def _rgba_on_black(image: Image.Image) -> np.ndarray:
     return pixels
 
 
-def _from_16_bits(file: File, image: Image.Image) -> np.ndarray:
-    values = np.asarray(image)
-    if not (values % 257).any():  # Converting 8 bits to 16 multiplies every value by 257.
-        return (values // 257).astype(np.uint8)
-    largest = values[values < 65535].max()
-    if largest > VOID:
+def whole_numbers(file: File, values: np.ndarray) -> np.ndarray:
+    """Returns the ids (H, W) in a mask of more than 8 bits."""
+    if values.ndim == 3:
+        if (values != values[..., :1]).any():
+            raise UsageError(f"The mask {file} has 16-bit colours. Save it with 8 bits, or as a grey image of ids.")
+        values = values[..., 0]
+    if (wrong := values[(values < 0) | (values % 1 != 0)]).size:
+        raise UsageError(f"The mask {file} holds the value {wrong[0]:g}, but ids are whole numbers from 0 up.")
+    return values.astype(np.int64)
+
+
+def _from_deep_values(file: File, values: np.ndarray) -> np.ndarray:
+    ids = whole_numbers(file, values)
+    if values.dtype == np.uint16:
+        if not (ids % 257).any():  # Converting 8 bits to 16 multiplies every value by 257.
+            return (ids // 257).astype(np.uint8)
+        ids[ids == 65535] = VOID
+    if ids.max() > VOID:
         raise UsageError(
-            f"The mask {file} holds the value {largest}, and object ids go up to 254. "
-            "Renumber its objects or, if it is one object with soft edges, pass --config.data.masks.threshold=128."
+            f"The mask {file} holds the values {join_first_few(map(str, np.unique(ids[ids > VOID])))}, and object ids "
+            "go up to 254. Renumber its objects or, if it is one object with soft edges, pass "
+            "--config.data.masks.threshold=128."
         )
-    return np.minimum(values, VOID).astype(np.uint8)
+    return ids.astype(np.uint8)
 
 
 def _distinct_values(values: np.ndarray) -> set[int]:
@@ -248,12 +278,12 @@ def _soft_edges_error(file: File, value_count: int) -> UsageError:
     )
 
 
-def _fit_to_frame(file: File, labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+def _fit_to_frame(file: File, labels: np.ndarray, size: tuple[int, ...], pixel_aspect: Fraction) -> np.ndarray:
     if labels.shape == size:
         return labels
     height, width = labels.shape
     mismatch = f"The mask {file} has {width}x{height} pixels, but its frames have {size[1]}x{size[0]}"
     if np.abs(np.subtract(labels.shape, size)).max() > 1:
-        raise UsageError(f"{mismatch}. Draw it at their size.")
+        raise UsageError(f"{mismatch}.{explain_pixel_aspect(size, pixel_aspect)} Draw it at their size.")
     _warn_once("%s. Its edge is adjusted.", mismatch)
     return np.pad(labels, ((0, 1), (0, 1)), mode="edge")[: size[0], : size[1]]

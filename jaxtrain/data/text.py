@@ -16,6 +16,11 @@ def read_text(path: Path) -> str:
         raise UsageError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
+def read_lines(path: Path) -> list[str]:
+    """Returns the lines that are not blank, stripped."""
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

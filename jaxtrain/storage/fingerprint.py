@@ -85,10 +85,10 @@ def _data_files(root: Path) -> list[tuple[str, Path]]:
     """Lists the files with their paths inside `root`, without run folders and jaxtrain's scores and exports."""
     if not root.exists():
         return []
-    if root.is_file() and root.suffix.lower() != ".csv":
+    if root.is_file() and root.suffix.lower() != ".csv" and root.name != "data.yaml":
         return [("", root)]
     if not root.is_dir():
-        root = root.parent  # A table's images and its other splits lie beside it.
+        root = root.parent  # The images that such a file lists, and their other splits, lie beside it.
     files = {}
     results: set[Path] = set()
     for folder, entries in walk(root, skip=_is_run_folder):

@@ -17,6 +17,7 @@ from jaxtrain.data.tables import unescape_cell, write_table
 from jaxtrain.data.tfds import import_tfds
 from jaxtrain.engine.build import build
 from jaxtrain.errors import NothingToScore
+from tests.support import CASES
 
 CLEAN = "a.png,cat\nb.png,dog\nc.png,cat\n"
 
@@ -153,3 +154,22 @@ def test_written_text_comes_back_and_is_never_a_formula(tmp_path_factory, names)
         rows = list(csv.reader(file))
     assert [[unescape_cell(name), number] for name, number in rows] == [[name, "-1.5"] for name in names]
     assert not any(name.lstrip(" ").startswith(tuple("=+-@\t\r")) for name, _ in rows)
+
+
+@pytest.mark.parametrize(("case", "separator"), [("spaces", "a space"), ("commas", "a comma")])
+def test_another_label_separator_is_named(case, separator):
+    with pytest.raises(jaxtrain.UsageError, match=f"row 4: .* with {separator} as the separator"):
+        opened(CASES / "multilabel-csv" / case, kind="multilabel")
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "message"),
+    [
+        ("image\na.png\nb.png\n", "regression", "label column is missing"),
+        ("image,label,fold\na.png,cat,x\nb.png,dog,y\n", "multilabel", "has the columns label, fold"),
+        ("a.png,cat\na.png,dog\nb.png,cat|dog\n", "multilabel", "gives a.png other labels"),
+    ],
+)
+def test_a_table_that_would_be_read_in_part_is_refused(root, text, kind, message):
+    with pytest.raises(jaxtrain.UsageError, match=message):
+        opened(root, text, kind=kind)

@@ -117,7 +117,7 @@ def test_soft_masks_are_refused_until_a_threshold_is_given(read, name):
 @pytest.mark.parametrize(
     ("image", "message"),
     [
-        (Image.fromarray(np.uint16(LABELS) * 1000), "holds the value 2000"),
+        (Image.fromarray(np.uint16(LABELS) * 1000), "holds the values 1000, 2000"),
         (coloured(ONE, (255, 255, 255), (255, 0, 0)), "no black or transparent pixel"),
         (paletted(1 - ONE, (255, 0, 0), (255, 255, 255)), "no black or transparent pixel"),
         (Image.fromarray(LABELS[:38]), "has 60x38 pixels, but its frames have 60x40"),

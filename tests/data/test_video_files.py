@@ -7,9 +7,11 @@ import cv2
 import numpy as np
 import pytest
 
-from jaxtrain.data import video_files
+from jaxtrain.data import clip
+from jaxtrain.data.playback import Playback
 from jaxtrain.data.scenes import Scene
-from jaxtrain.data.video_files import VideoFile, VideoWriter
+from jaxtrain.data.video_files import VideoFile
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.errors import UsageError
 
 FRAMES = np.array([Scene([0], (63, 96), (2, 2)).render(time)[0] for time in range(5)])
@@ -17,7 +19,7 @@ FRAMES = np.array([Scene([0], (63, 96), (2, 2)).render(time)[0] for time in rang
 
 @pytest.fixture
 def video(tmp_path):
-    with VideoWriter(tmp_path / "a: clip.mp4", Fraction(30000, 1001)) as writer:
+    with VideoWriter(tmp_path / "a: clip.mp4", Playback(Fraction(1001, 30000))) as writer:
         for frame in FRAMES:
             writer.write(frame)
     return tmp_path / "a: clip.mp4"
@@ -25,7 +27,7 @@ def video(tmp_path):
 
 def test_a_round_trip_with_an_odd_height(video):
     read = VideoFile(video)
-    assert (read.length, read.rate) == (5, Fraction(30000, 1001))
+    assert (read.length, read.playback.rate) == (5, Fraction(30000, 1001))
     assert np.abs(np.array(list(read))[:, :63].astype(int) - FRAMES).mean() < 8
 
 
@@ -53,7 +55,7 @@ def test_a_tag_that_is_not_utf8_is_no_obstacle(video):
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi", "h264"])
 def test_frames_come_backwards_in_chunks_as_they_do_forwards(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(video_files, "_CHUNK_PIXELS", 7 * 32 * 48)
+    monkeypatch.setattr(clip, "_CHUNK_PIXELS", 7 * 32 * 48)
     texture = np.random.default_rng(0).integers(0, 256, (32, 100, 3), np.uint8)
     with av.open(path := tmp_path / f"clip.{suffix}", "w") as container:
         stream = container.add_stream("libx264", 24, {"g": "10", "bf": "2", "sc_threshold": "0"})
@@ -62,11 +64,11 @@ def test_frames_come_backwards_in_chunks_as_they_do_forwards(tmp_path, monkeypat
             container.mux(stream.encode(av.VideoFrame.from_ndarray(texture[:, time : time + 48].copy(), "rgb24")))
         container.mux(stream.encode())
     video = VideoFile(path)
-    np.testing.assert_array_equal(list(video.backward(40)), list(video)[40::-1])
+    np.testing.assert_array_equal(list(clip.open_clip(path).frames_backward(40)), list(video)[40::-1])
     order = [30, 31, 38, 9, 10, 0, 44, 20]
     np.testing.assert_array_equal([video.frame(index) for index in order], np.array(list(video))[order])
     with pytest.raises(UsageError, match="no frame 45"):
-        next(video.backward(45))
+        video.frame(45)
 
 
 @pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "frag_keyframe"}), ("a.mkv", {})])

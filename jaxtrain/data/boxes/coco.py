@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jaxtrain.data.boxes.records import AnnotatedImage, Listing, coco_box, require_image
+from jaxtrain.data.boxes.records import AnnotatedImage, Listing, coco_box, require_image, require_upright
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 
@@ -67,6 +67,8 @@ def parse(root: Path, split: str, file: Path, content: Any) -> Listing:
                 raise UsageError(f"{where}: the category_id {entry['category_id']!r} is unknown.")
             if entry["image_id"] not in images:
                 raise UsageError(f"{where}: the image_id {entry['image_id']!r} is unknown.")
+            if isinstance(attributes := entry.get("attributes"), dict):
+                require_upright(where, attributes.get("rotation"))
             is_crowd = bool(int(entry.get("iscrowd", 0)))
             box = coco_box(where, entry["bbox"], category, is_crowd, entry.get("area"))
             images[entry["image_id"]].boxes.append(box)

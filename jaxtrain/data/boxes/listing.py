@@ -7,13 +7,15 @@ from types import ModuleType
 from ml_collections import ConfigDict
 
 from jaxtrain.data import scenes
-from jaxtrain.data.boxes import coco, voc, yolo
+from jaxtrain.data.boxes import coco, labelme, voc, yolo
 from jaxtrain.data.boxes.records import AnnotatedImage, Box, Generated, Listing
+from jaxtrain.data.boxes.yolo_files import YAML_SUFFIXES
 from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resolve_split_name
 from jaxtrain.errors import NothingToScore, UsageError
 
 # Each module has `LAYOUT` for error messages, `locate(root, split)`, and `read(root, split, located_path)`.
-FORMATS = {"coco": coco, "voc": voc, "yolo": yolo}
+FORMATS = {"coco": coco, "voc": voc, "yolo": yolo, "labelme": labelme}
+_CVAT_SUBSET = "default"  # CVAT exports a task under this name, unless it was given another.
 
 
 def list_split(data: ConfigDict, split: str) -> Listing:
@@ -39,8 +41,8 @@ def _list_generated(data: ConfigDict, split: str) -> Listing:
 def _list_on_disk(data: ConfigDict, split: str) -> Listing:
     """Lists one split. If the data has only the training split, `data.val_share` of that is held out."""
     root = Path(data.root).expanduser()
-    if not root.is_dir():
-        raise UsageError(f"There is no folder {root}.")
+    if not (root.is_dir() or (root.is_file() and root.suffix.lower() in YAML_SUFFIXES)):
+        raise UsageError(f"There is no folder or YAML file {root}.")
     locate = partial(_locate, data, root)
     concatenates_splits = "+" in data.train_split or "+" in data.split
     if concatenates_splits or not needs_holding_out(data, split, locate):
@@ -54,11 +56,12 @@ def _allowed_formats(data: ConfigDict) -> dict[str, ModuleType]:
     return {name: reader for name, reader in FORMATS.items() if data.format in (name, "auto")}
 
 
-def _locate(data: ConfigDict, root: Path, split: str) -> tuple[ModuleType, Path] | None:
-    """Returns the module of the first format that finds the split, and the path that it finds."""
-    for reader in _allowed_formats(data).values():
-        if path := reader.locate(root, split):
-            return reader, path
+def _locate(data: ConfigDict, root: Path, split: str) -> tuple[ModuleType, str, Path] | None:
+    """Returns the module of the first format that finds the split, its name there, and the path that it finds."""
+    for name in (split, *([_CVAT_SUBSET] if split == "train" else [])):
+        for reader in _allowed_formats(data).values():
+            if path := reader.locate(root, name):
+                return reader, name, path
     return None
 
 
@@ -67,8 +70,8 @@ def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
     if not located:
         layouts = [f"{name.upper()}: {reader.LAYOUT.format(split)}" for name, reader in _allowed_formats(data).items()]
         raise NothingToScore(f"{root} has no split {split!r}. It would be, in {'; '.join(layouts)}.")
-    reader, path = located
-    listing = reader.read(root, split, path)
+    reader, name, path = located
+    listing = reader.read(root, name, path)
     if not listing.images:
         raise UsageError(f"{path} has no images.")
     return listing if reader is coco else _assign_integer_ids(listing)

@@ -96,6 +96,12 @@ def coco_box(where: str, bbox: Sequence[Any], category: int, ignored: bool = Fal
     return validated_box(where, (left, top, left + width, top + height), category, ignored, area)
 
 
+def require_upright(where: str, rotation: Any) -> None:
+    """CVAT exports a rotated box as the upright one, with the angle among its attributes."""
+    if float(rotation or 0) % 180:
+        raise UsageError(f"{where}: the box is rotated by {rotation}°. Only upright boxes are read.")
+
+
 def corners_to_xywh(corners: np.ndarray) -> np.ndarray:
     """Converts corners (N, 4) to left, top, width and height."""
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from jaxtrain.data.boxes.records import AnnotatedImage, Listing, validated_box
+from jaxtrain.data.boxes.records import AnnotatedImage, Listing, require_upright, validated_box
 from jaxtrain.data.images import files_by_stem, list_pictures
-from jaxtrain.data.text import read_text
+from jaxtrain.data.numbering import require_images
+from jaxtrain.data.text import read_lines
 from jaxtrain.errors import UsageError
 
 LAYOUT = "ImageSets/Main/{0}.txt with Annotations/ and JPEGImages/, or XML files beside the images in {0}/"
@@ -26,9 +27,10 @@ def read(root: Path, split: str, location: Path) -> Listing:
     image_files = files_by_stem(image_folder)
     if location.is_dir():
         xml_files = files_by_stem(image_folder, (".xml",))
-        stems = list(image_files | xml_files)  # Labelling tools write no XML file for an image without objects.
+        require_images("XML files", xml_files, image_files, image_folder)
+        stems = list(image_files)  # Labelling tools write no XML file for an image without objects.
     else:
-        stems = [line.strip() for line in read_text(location).splitlines() if line.strip()]
+        stems = read_lines(location)
         xml_files = {stem: image_folder.with_name("Annotations") / f"{stem}.xml" for stem in stems}
 
     images = []
@@ -54,17 +56,27 @@ def _read_annotation(image: AnnotatedImage, file: Path, category_ids: dict[str, 
     where = str(file)
     boxes = []
     try:
-        annotation = ElementTree.parse(file).getroot()
+        annotation = _parse_xml(file)
         height, width = (int(float(annotation.findtext(f"size/{side}") or 0)) for side in ("height", "width"))
         for number, entry in enumerate(annotation.findall("object"), 1):
             where = f"{file}, object {number}"
             x1, y1, x2, y2 = (float(_required_text(entry, f"bndbox/{key}")) for key in ("xmin", "ymin", "xmax", "ymax"))
+            require_upright(where, entry.findtext("attributes/attribute[name='rotation']/value"))
             category = category_ids.setdefault(_required_text(entry, "name"), len(category_ids))
             difficult = (entry.findtext("difficult") or "").strip().lower() in ("1", "true")
             boxes.append(validated_box(where, (x1 - 1, y1 - 1, x2, y2), category, difficult))
     except (OSError, ValueError, LookupError, OverflowError, ElementTree.ParseError) as error:
         raise UsageError(f"Cannot read {where}: {error}") from error
     return image._replace(boxes=boxes, size=(height, width) if height and width else None)
+
+
+def _parse_xml(file: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(file).getroot()
+    except (ValueError, LookupError) as error:  # The parser raises these for an encoding that it does not know.
+        raise UsageError(
+            f"Cannot read {file}: {error}. Save it as UTF-8, and declare that in its first line."
+        ) from error
 
 
 def _required_text(element: ElementTree.Element, path: str) -> str:

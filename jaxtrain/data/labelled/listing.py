@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data import scenes, tfds
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_folders, list_pictures, read_frame
 from jaxtrain.data.labelled.csv_labels import EXPECTED_LAYOUTS, read_label_table
+from jaxtrain.data.labelled.table_checks import check_table, has_named_columns
 from jaxtrain.data.labelled.targets import Label, class_names_in
 from jaxtrain.data.packed import PackedFile
 from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resolve_split_name
@@ -90,8 +91,26 @@ def _read_split(data: ConfigDict, root: Path, split: str) -> Listing:
         )
     if location.is_file():
         table = read_label_table(location, data.label_columns)
+        if not any(label.cells for label in table.labels):
+            raise missing_split_error(f"No row of {location} has a label. Its label column is missing or empty.")
+        check_table(location, table, data)
+        if not training and has_named_columns(table, data):
+            _require_training_columns(data, root, location, table.columns)
         return _listing_of_files(table.names, table.files, table.labels, table.columns)
     return _list_class_folders(location)
+
+
+def _require_training_columns(data: ConfigDict, root: Path, path: Path, columns: Sequence[str]) -> None:
+    """Refuses a held-out table whose header names other quantities than the training table's."""
+    training_table = _locate(data, root, data.train_split)
+    if not columns or sorted(columns) == sorted(data.classes):
+        return
+    expected = data.classes
+    if training_table and training_table.is_file():
+        expected = read_label_table(training_table, data.label_columns).columns
+    # Classes that are named by their place come from a table without a header.
+    if expected and not expected[0].startswith("column ") and list(columns) != list(expected):
+        raise UsageError(f"{path} has the label columns {join_first_few(columns)}, and not {join_first_few(expected)}.")
 
 
 def _cut_from_training_split(listing: Listing, data: ConfigDict, split: str) -> Listing:

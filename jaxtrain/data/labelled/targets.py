@@ -46,7 +46,7 @@ def _column_count(labels: Sequence[Label]) -> int:
     return max(len(label.cells) for label in labels)
 
 
-def _is_multi_hot(labels: Sequence[Label]) -> bool:
+def is_multi_hot(labels: Sequence[Label]) -> bool:
     """Returns whether the table has a column of 0 and 1 for each class, instead of class names."""
     cells = [cell for label in labels for cell in label.cells if cell]
     binary_cells = sum(parse_number(cell) in (0, 1) for cell in cells)
@@ -56,7 +56,7 @@ def _is_multi_hot(labels: Sequence[Label]) -> bool:
 
 def find_classes(kind: str, labels: Sequence[Label], columns: Sequence[str]) -> list[str]:
     """Returns the class names that occur or, for regression and multi-hot tables, the names of the columns."""
-    if kind == "regression" or (kind == "multilabel" and _is_multi_hot(labels)):
+    if kind == "regression" or (kind == "multilabel" and is_multi_hot(labels)):
         return list(columns) or [f"column {2 + index}" for index in range(_column_count(labels))]
     names: set[str] = set()
     for label in labels:
@@ -87,7 +87,7 @@ def encode(kind: str, labels: Sequence[Label], columns: Sequence[str], classes: 
         return np.array([_class_index(label, label.cells[0], index_by_name) for label in labels], np.int32)
 
     targets = np.zeros((len(labels), len(classes)), np.float32)
-    if kind == "multilabel" and not _is_multi_hot(labels):
+    if kind == "multilabel" and not is_multi_hot(labels):
         for row, label in zip(targets, labels, strict=True):
             row[[_class_index(label, name, index_by_name) for name in class_names_in(label)]] = 1
         return targets

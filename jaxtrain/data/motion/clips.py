@@ -1,14 +1,13 @@
 """Clips of blurry and sharp frames, cropped from paired videos or synthesised from photographs and videos."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.images import read_frame
+from jaxtrain.data.images import File, read_frame
 from jaxtrain.data.motion.pairs import BlurPair, list_pairs
 from jaxtrain.data.motion.reels import ClipStarts, SourceVideo, check_video_lengths, list_source_videos
 from jaxtrain.data.motion.settings import BlurSettings, ClipSettings
@@ -62,7 +61,7 @@ def read_cropped_clip(pair: BlurPair, times: Sequence[int], side: int, where: np
         patch = frame[top : top + side, left : left + side]
         return np.pad(patch, [(0, side - patch.shape[0]), (0, side - patch.shape[1]), (0, 0)], "symmetric")
 
-    def read_crops(files: Sequence[Path]) -> np.ndarray:
+    def read_crops(files: Sequence[File]) -> np.ndarray:
         return np.stack([crop(read_frame(files[index])) for index in frame_indices])
 
     return Clip(read_crops(pair.blurry), read_crops(pair.sharp))

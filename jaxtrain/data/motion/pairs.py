@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from jaxtrain.data.image_stacks import with_shared_range
 from jaxtrain.data.images import File, list_folders, list_frames, require_one_size
 from jaxtrain.data.motion.reels import data_folder, items_in_split
 from jaxtrain.errors import NothingToScore, UsageError
@@ -22,8 +23,8 @@ class BlurPair(NamedTuple):
     """The frames of one video, blurry and sharp."""
 
     name: str
-    blurry: Sequence[Path]
-    sharp: Sequence[Path]
+    blurry: Sequence[File]
+    sharp: Sequence[File]
 
 
 def require_paired(folders: Sequence[Path], first: Sequence[File], second: Sequence[File]) -> None:
@@ -94,8 +95,11 @@ def list_pairs(data: ConfigDict, split: str) -> list[BlurPair]:
     for folders in _select_split(videos, root, data, split):
         blurry, sharp = map(list_frames, folders)
         require_paired(folders, blurry, sharp)
+        frames = with_shared_range([*blurry, *sharp])
         name = _video_path(folders, root)
-        pairs.append(BlurPair(root.resolve().name if name == "." else name, blurry, sharp))
+        pairs.append(
+            BlurPair(root.resolve().name if name == "." else name, frames[: len(blurry)], frames[len(blurry) :])
+        )
     return pairs
 
 

@@ -13,6 +13,8 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from jaxtrain.data.cache import GIB, ByteCache
+from jaxtrain.data.clip import is_video_file, open_clip
+from jaxtrain.data.image_stacks import is_stack, with_shared_range
 from jaxtrain.data.images import (
     PHOTO_SIDE,
     PICTURE_SUFFIXES,
@@ -26,7 +28,7 @@ from jaxtrain.data.images import (
 )
 from jaxtrain.data.scenes import collage
 from jaxtrain.data.splits import held_out_names, split_indices
-from jaxtrain.data.video_files import VIDEO_SUFFIXES, VideoFile
+from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import UsageError, join_first_few
 
 log = logging.getLogger(__name__)
@@ -71,8 +73,8 @@ class FrameStore:
     def frames_of(self, path: Path) -> Sequence[File]:
         """Returns the frames of a video file or of a folder of images."""
         if path.is_dir():
-            return list_frames(path)
-        return [self._store(path, time, frame) for time, frame in enumerate(VideoFile(path))]
+            return with_shared_range(list_frames(path))
+        return [self._store(path, time, frame) for time, frame in enumerate(open_clip(path).frames())]
 
     def _store(self, path: Path, time: int, frame: np.ndarray) -> _InMemoryFrame:
         jpeg = BytesIO()
@@ -127,7 +129,7 @@ def _walk_sources(path: Path, is_root: bool = True) -> Iterator[Path]:
         yield path
         return
     images = list_files(path, PICTURE_SUFFIXES)
-    if images and not is_root and _have_one_size(images):
+    if images and not is_root and not is_stack(images[0]) and _have_one_size(images):
         yield path
     else:
         yield from images
@@ -157,7 +159,7 @@ def list_source_videos(data: ConfigDict, split: str) -> list[SourceVideo]:
     store = FrameStore(data, data.max_side)
     reels = []
     for path in items_in_split(paths_by_relative_name(sources, root), data, split):
-        is_photograph = path.suffix.lower() in PICTURE_SUFFIXES and path.is_file()
+        is_photograph = not (path.is_dir() or is_video_file(path))
         frames = [path] if is_photograph else store.frames_of(path)
         name = path.stem if path == root else path.relative_to(root).as_posix()
         if frames:

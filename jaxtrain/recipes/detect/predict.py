@@ -11,8 +11,9 @@ from tqdm import tqdm
 
 from jaxtrain.data.boxes.listing import image_ids, list_split
 from jaxtrain.data.boxes.records import AnnotatedImage
+from jaxtrain.data.clip import Clip, is_video_file, open_clip
 from jaxtrain.data.images import PICTURE_SUFFIXES, list_pictures, write_picture
-from jaxtrain.data.video_files import VideoFile, VideoWriter
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.detect.inference import Detections, Detector
@@ -31,12 +32,12 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     source = request.input
     if source is None:
         results = _predict_split(config, variables, request.output)
-    elif source.is_dir() or source.suffix.lower() in PICTURE_SUFFIXES:
+    elif not is_video_file(source):
         records = _list_input_images(source, request.destination.path)
         results = _predict_images(config, variables, records, request.output)
     else:
         request.destination.require_free([_VIDEO_FILE])
-        results = _predict_video(config, variables, VideoFile(source), request.output)
+        results = _predict_video(config, variables, open_clip(source), request.output)
     write_results(request.output, results)
 
 
@@ -62,13 +63,11 @@ def _predict_images(
             yield result | {"file_name": record.name}
 
 
-def _predict_video(
-    config: ConfigDict, variables: Variables, video: VideoFile, output: Path
-) -> Iterator[dict[str, Any]]:
+def _predict_video(config: ConfigDict, variables: Variables, video: Clip, output: Path) -> Iterator[dict[str, Any]]:
     """Yields the results for each frame, whose `image_id` counts from 1, and writes the annotated video."""
     # Each frame is its own key, so that it comes back for drawing.
-    detected_frames = Detector(config)(variables, ((frame, frame) for frame in video))
-    with VideoWriter(output / _VIDEO_FILE, video.rate) as writer:
+    detected_frames = Detector(config)(variables, ((frame, frame) for frame in video.frames()))
+    with VideoWriter(output / _VIDEO_FILE, video.playback) as writer:
         progress = tqdm(detected_frames, total=video.length, unit="frame", disable=None)
         for number, (frame, detections) in enumerate(progress, 1):
             writer.write(draw_detections(config, frame, detections))

@@ -24,6 +24,7 @@ from jaxtrain.data.images import (
 )
 from jaxtrain.data.masks import VOID
 from jaxtrain.data.motion.reels import FrameStore, data_folder, items_in_split, paths_by_relative_name
+from jaxtrain.data.numbering import require_images
 from jaxtrain.data.text import read_json, read_text
 from jaxtrain.data.video_files import VIDEO_SUFFIXES
 from jaxtrain.errors import NothingToScore, UsageError
@@ -140,8 +141,7 @@ def _list_images(image_folder: Path, mask_folder: Path, mask_reader: Callable[[P
     """Pairs images with the masks of the same names. An image without a mask is unlabelled."""
     images = files_by_stem(image_folder)
     masks = files_by_stem(mask_folder)
-    if stray_names := masks.keys() - images.keys():
-        raise UsageError(f"The mask {masks[min(stray_names)]} is not named after an image in {image_folder}.")
+    require_images("masks", masks, images, image_folder)
     records = []
     for name, file in images.items():
         read_labels = partial(mask_reader, masks[name]) if name in masks else None

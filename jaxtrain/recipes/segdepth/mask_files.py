@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxtrain.data.images import PHOTO_SIDE, read_image
-from jaxtrain.data.masks import VOID
+from jaxtrain.data.masks import VOID, whole_numbers
 from jaxtrain.errors import UsageError
 
 # The 19 classes that Cityscapes evaluates, by their label ids. A class's index is its position here.
@@ -48,15 +48,17 @@ def read_mask(file: Path, class_count: int, ignored: Sequence[int] = (VOID,)) ->
 
 def read_cityscapes_mask(file: Path) -> np.ndarray:
     """Reads a `labelIds` mask, and maps its ids to class indices."""
-    class_indices = np.full(2**16, VOID, np.uint8)
+    class_indices = np.full(VOID + 1, VOID, np.uint8)
     class_indices[list(CITYSCAPES_CLASSES)] = range(len(CITYSCAPES_CLASSES))
-    return class_indices[_read_values(file)]
+    return class_indices[_read_values(file).clip(max=VOID)]
 
 
 def _read_values(file: Path) -> np.ndarray:
     """Returns the values (H, W) of a grey or palette image, or of an RGB one whose channels are equal."""
     image = read_image(file, PHOTO_SIDE)
-    if image.mode in ("P", "L", "I;16", "1"):
+    if isinstance(image, np.ndarray):
+        return whole_numbers(file, image)
+    if image.mode in ("P", "L", "1"):
         return np.asarray(image).astype(np.uint16)
     rgb = np.asarray(image.convert("RGB"))
     if (rgb != rgb[..., :1]).any():

@@ -7,10 +7,11 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.clip import is_video_file
 from jaxtrain.data.footage import open_footage
-from jaxtrain.data.images import PHOTO_SIDE, PICTURE_SUFFIXES, files_by_stem, read_frame, shrink_to_fit, write_picture
+from jaxtrain.data.images import PHOTO_SIDE, files_by_stem, read_frame, shrink_to_fit, write_picture
 from jaxtrain.data.masks import write_mask
-from jaxtrain.data.video_files import VideoWriter
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.segdepth.inference import Prediction, Predictor
@@ -37,10 +38,10 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
         cells = [image, *draw_prediction(prediction, class_count)]
         return np.hstack([shrink_to_fit(cell, _MAX_COMPARISON_SIDE) for cell in cells])
 
-    if source and not source.is_dir() and source.suffix.lower() not in PICTURE_SUFFIXES:
+    if source and is_video_file(source):
         request.destination.require_free([_COMPARISON_FILE])
         video = open_footage(source)
-        with VideoWriter(request.output / _COMPARISON_FILE, video.rate) as writer:
+        with VideoWriter(request.output / _COMPARISON_FILE, video.playback) as writer:
             for time, frame in tqdm(enumerate(video.frames), unit="image", disable=None):
                 writer.write(save_and_draw(video.stem(time), frame))
     else:

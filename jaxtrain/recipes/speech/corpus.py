@@ -3,10 +3,10 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -15,9 +15,9 @@ from jaxtrain.data.splits import holdout_split_indices, needs_holding_out, resol
 from jaxtrain.data.text import read_json_lines
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech.audio import list_audio_files, read_audio, read_duration
+from jaxtrain.recipes.speech.manifests import ManifestLine, Text
 from jaxtrain.recipes.speech.tones import Tones
 
-Text = str | list[str]  # A string of characters, or a list of labels such as phonemes.
 _DIGIT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DIGIT_FILE = re.compile(r"(?P<digit>\d)_\w+_(?P<take>\d+)")
 _DIGIT_TEST_TAKES = 5  # The data set's authors hold out this many of each speaker's first takes.
@@ -25,17 +25,18 @@ _DIGIT_TEST_TAKES = 5  # The data set's authors hold out this many of each speak
 
 class Utterance(NamedTuple):
     where: str  # The file and the line that list it, for error messages.
-    name: str  # The audio path as its manifest spells it.
+    name: str  # The audio path as its manifest spells it, with `#t=OFFSET` for a segment.
     source: Path | Tones
     text: Text
     seconds: float
+    offset: float = 0  # Where it starts in its file, in seconds.
 
     def read(self, rate: int) -> np.ndarray:
         """Returns the float32 samples (N,) at this sample rate."""
         if isinstance(self.source, Tones):
             return self.source.synthesise(rate)
         try:
-            return read_audio(self.source, rate)
+            return read_audio(self.source, rate, self.offset, self.seconds)
         except UsageError as error:
             raise UsageError(f"{self.where}: {error}") from error
 
@@ -63,8 +64,8 @@ def _read_split(root: Path, data: ConfigDict, split: str) -> list[Utterance]:
     training_manifest = find_manifest(data.train_split)
     if training_manifest and needs_holding_out(data, split, find_manifest):
         utterances = _read_manifest(training_manifest)
-        names = [utterance.name for utterance in utterances]
-        return [utterances[index] for index in holdout_split_indices(names, data, split)]
+        recordings = [utterance.name.partition("#t=")[0] for utterance in utterances]  # None is on both sides.
+        return [utterances[index] for index in holdout_split_indices(recordings, data, split)]
     manifest = find_manifest(resolve_split_name(split, find_manifest, data.train_split) or split)
     if manifest:
         return _read_manifest(manifest)
@@ -76,34 +77,19 @@ def _find_manifest(root: Path, split: str) -> Path | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
-def parse_manifest_line(where: str, entry: Mapping[str, Any]) -> tuple[str, Text]:
-    """Returns a line's audio path and its text."""
-    name = entry.get("audio")
-    text = entry.get("text")
-    if not isinstance(name, str) or not _is_text(text):
-        raise UsageError(f'{where} needs "audio", a path, and "text", which is a string or a list of labels.')
-    return name, entry["text"]
-
-
-def _is_text(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(isinstance(label, str) and label for label in value)
-    return isinstance(value, str)
-
-
 def _read_manifest(path: Path) -> list[Utterance]:
     """Reads a manifest, whose audio paths are relative to its folder."""
     utterances = []
+    duration_of = cache(read_duration)
     for where, entry in read_json_lines(path):
-        name, text = parse_manifest_line(where, entry)
-        if isinstance(text, str):
-            text = " ".join(unicodedata.normalize("NFC", text).split())
-        file = path.parent / name.replace("\\", "/")
+        line = ManifestLine.parse(where, entry)
+        text = " ".join(unicodedata.normalize("NFC", line.text).split()) if isinstance(line.text, str) else line.text
+        file = path.parent / line.audio.replace("\\", "/")
         try:
-            seconds = read_duration(file)  # A wrong duration in the manifest would cut the utterance off.
+            seconds = line.seconds_of(duration_of(file))
         except UsageError as error:
             raise UsageError(f"{where}: {error}") from error
-        utterances.append(Utterance(where, name, file, text, seconds))
+        utterances.append(Utterance(where, line.name, file, text, seconds, line.offset or 0))
     return utterances
 
 

@@ -13,9 +13,10 @@ from jaxtrain.data.text import read_json_lines
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.speech.corpus import Text, detect_unit, list_split, parse_manifest_line, require_unit
+from jaxtrain.recipes.speech.corpus import detect_unit, list_split, require_unit
 from jaxtrain.recipes.speech.inference import Transcriber
 from jaxtrain.recipes.speech.losses import ctc_losses, min_ctc_frames
+from jaxtrain.recipes.speech.manifests import ManifestLine, Text
 from jaxtrain.recipes.speech.metrics import edit_distance, error_rate
 from jaxtrain.recipes.speech.predict import TRANSCRIPTS_FILE
 from jaxtrain.trees import Variables
@@ -70,7 +71,8 @@ class Evaluator:
     def score_file(self, path: Path) -> Evaluation:
         if path.is_dir():
             path = path / TRANSCRIPTS_FILE
-        transcripts = dict(parse_manifest_line(where, entry) for where, entry in read_json_lines(path))
+        lines = (ManifestLine.parse(where, entry) for where, entry in read_json_lines(path))
+        transcripts = {line.name: line.text for line in lines}
         hypotheses = []
         for utterance in self._utterances:
             if utterance.name not in transcripts:

@@ -11,9 +11,9 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ahead import prefetch
 from jaxtrain.data.ragged import batches_by, pad_batch, round_up_to_bucket
-from jaxtrain.recipes.speech.corpus import Text
 from jaxtrain.recipes.speech.decode import beam_search, greedy_search
 from jaxtrain.recipes.speech.features import compute_features
+from jaxtrain.recipes.speech.manifests import Text
 from jaxtrain.recipes.speech.model import ModelSettings, Recogniser, make_rnn, network_inputs
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 from jaxtrain.trees import Variables

@@ -5,8 +5,8 @@ import jax
 import numpy as np
 
 from jaxtrain.engine.task import Batch, Pictures
-from jaxtrain.recipes.speech.corpus import Text
 from jaxtrain.recipes.speech.inference import Transcriber
+from jaxtrain.recipes.speech.manifests import Text
 from jaxtrain.reports.drawing import add_caption, tile_grid
 from jaxtrain.trees import Variables
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ml_collections import ConfigDict
 
-from jaxtrain.recipes.speech.corpus import Text
+from jaxtrain.recipes.speech.manifests import Text
 
 _BLANK = ""
 _START = "<s>"

@@ -1,7 +1,6 @@
 """Whole shaky videos, real or synthetic, for evaluation and prediction."""
 
 from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.footage import open_footage
 from jaxtrain.data.images import read_frame
 from jaxtrain.data.motion.reels import SourceVideo
-from jaxtrain.data.video_files import DEFAULT_RATE
+from jaxtrain.data.playback import Playback
 from jaxtrain.recipes.stabilise.data import SampleSettings, Split, read_or_find_matches, resize_frame
 from jaxtrain.recipes.stabilise.layouts import ShakyVideo
 from jaxtrain.recipes.stabilise.shake import ShakyShot, ShotSettings
@@ -26,7 +25,7 @@ class ShakyFrame(NamedTuple):
 class HeldOutVideo(NamedTuple):
     name: str
     read_frames: Callable[[], Iterator[ShakyFrame]]
-    rate: Fraction = DEFAULT_RATE
+    playback: Playback = Playback()
 
     def read_images(self) -> Iterator[np.ndarray]:
         return (frame.image for frame in self.read_frames())
@@ -37,7 +36,7 @@ def list_held_out_videos(config: ConfigDict, split: Split) -> list[HeldOutVideo]
     settings = SampleSettings.from_config(config)
     if split.videos:
         return [
-            HeldOutVideo(video.name, partial(_read_video, settings, video), open_footage(video.path).rate)
+            HeldOutVideo(video.name, partial(_read_video, settings, video), open_footage(video.path).playback)
             for video in split.videos
         ]
     render = partial(_render_clip, settings.shot, split.reels, config.test.size, config.test.frames)

@@ -14,7 +14,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.footage import Footage, frame_writer_paths, open_footage, open_frame_writer
-from jaxtrain.data.video_files import VideoWriter
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.engine.task import Program, Request, float32_spec, uint8_spec
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.stabilise import spline
@@ -80,7 +80,7 @@ def predict(config: ConfigDict, stabiliser: Stabiliser, variables: Variables, re
         return
     request.destination.refuse_inside(config.data.root)
     for video in list_held_out_videos(config, open_split(config.data, config.data.split)):
-        footage = Footage(video.read_images(), rate=video.rate)
+        footage = Footage(video.read_images(), playback=video.playback)
         write(footage, request.output / video.name, request.output / f"{video.name}_{_COMPARISON_FILE}")
 
 
@@ -122,7 +122,7 @@ def _step(
 def _write_stabilised(
     stabiliser: Stabiliser, variables: Variables, footage: Footage, path: Path, comparison_path: Path
 ) -> None:
-    with open_frame_writer(footage, path) as save, VideoWriter(comparison_path, footage.rate) as comparison:
+    with open_frame_writer(footage, path) as save, VideoWriter(comparison_path, footage.playback) as comparison:
         for frame in stabiliser(variables, footage.watched()):
             save(frame.steady)
             comparison.write(np.hstack([frame.shaky, frame.steady]))

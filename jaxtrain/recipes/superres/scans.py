@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtrain.data.images import PICTURE_SUFFIXES, read_image, write_picture
+from jaxtrain.data.images import PICTURE_SUFFIXES, read_image, to_8_bits, write_picture
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.superres.volume_files import Writer, read_volume
 
@@ -111,12 +111,13 @@ def slices_to_volume(slices: np.ndarray, slice_axis: int) -> np.ndarray:
 
 def _read_photograph(path: Path, channels: int) -> Scan:
     image = read_image(path)
-    if image.mode in ("I", "F") or channels not in (0, 1, 3):
-        raise UsageError(f"{path} is an image of mode {image.mode}. It must have 8 or 16 bits, for 1 or 3 channels.")
-    if image.mode.startswith("I;16"):
-        return scan_from_image(np.asarray(image, np.uint16), channels)
-    is_grey = image.mode in ("1", "L", "LA")
-    return scan_from_image(np.asarray(image.convert("L" if is_grey else "RGB")), channels)
+    if channels not in (0, 1, 3):
+        raise UsageError(f"{path} is an image, with 1 or 3 channels, but the model takes data.channels={channels}.")
+    if not isinstance(image, np.ndarray):
+        return scan_from_image(to_8_bits(image, "L" if image.mode in ("1", "L", "LA") else "RGB"), channels)
+    if image.dtype != np.uint16:
+        raise UsageError(f"{path} is an image of {image.dtype} values. Save it with 8 or 16 bits, or as a volume.")
+    return scan_from_image(image if image.ndim == 2 else to_8_bits(image, "RGB"), channels)
 
 
 def scan_from_image(image: np.ndarray, channels: int) -> Scan:

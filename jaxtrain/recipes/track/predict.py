@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from fractions import Fraction
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +11,18 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxtrain.data.boxes import results as coco_results
-from jaxtrain.data.images import PICTURE_SUFFIXES, read_frame, write_picture
-from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
+from jaxtrain.data.boxes.listing import image_ids
+from jaxtrain.data.clip import open_clip
+from jaxtrain.data.images import write_picture
+from jaxtrain.data.playback import Playback
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.evaluate import open_held_out_split, predict_videos
 from jaxtrain.recipes.track.inference import Predictor
 from jaxtrain.recipes.track.layouts import coco, mot, nuscenes
 from jaxtrain.recipes.track.layouts.listing import result_layout
-from jaxtrain.recipes.track.layouts.records import Frame, list_numbered_images
+from jaxtrain.recipes.track.layouts.records import Frame
 from jaxtrain.recipes.track.objects import Objects
 from jaxtrain.recipes.track.pictures import draw_contact_sheets, draw_frame
 from jaxtrain.trees import Variables
@@ -31,8 +34,8 @@ _TRACKS_FILE = "tracks.txt"
 
 class _InputVideo(NamedTuple):
     images: Iterator[tuple[int, np.ndarray]]  # Each frame's number and its RGB image.
-    length: int | None  # A video file may not state it.
-    frame_rate: Fraction
+    length: int
+    playback: Playback
 
 
 def predict(config: ConfigDict, predictor: Predictor, variables: Variables, request: Request) -> None:
@@ -66,7 +69,7 @@ def _predict_input(config: ConfigDict, predictor: Predictor, variables: Variable
     video = _open_input(source)
     frames = ((Frame(number, source, Objects.from_labels()), image) for number, image in video.images)
     frame_numbers, tracks = [], []
-    with VideoWriter(output / _VIDEO_FILE, video.frame_rate) as writer:
+    with VideoWriter(output / _VIDEO_FILE, video.playback) as writer:
         for frame, image, objects in tqdm(predictor(variables, frames), total=video.length, unit="frame", disable=None):
             writer.write(draw_frame(config, frame, image, objects))
             frame_numbers.append(frame.number)
@@ -82,13 +85,8 @@ def _predict_input(config: ConfigDict, predictor: Predictor, variables: Variable
 
 def _open_input(source: Path) -> _InputVideo:
     """Opens a folder of frames, a MOT sequence, a single image or a video file."""
-    if source.is_dir():
-        mot_frames = source / "img1"
-        files = list_numbered_images(mot_frames if mot_frames.is_dir() else source)
-    elif source.suffix.lower() in PICTURE_SUFFIXES:
-        files = {1: source}
-    else:
-        video = VideoFile(source)
-        return _InputVideo(enumerate(video, 1), video.length, video.rate)
-    images = ((number, read_frame(file)) for number, file in files.items())
-    return _InputVideo(images, len(files), DEFAULT_RATE)
+    is_sequence = (source / "img1").is_dir()
+    clip = open_clip(source / "img1" if is_sequence else source)
+    numbers = image_ids([file.stem for file in clip.files]) if source.is_dir() else count(1)
+    playback = mot.read_playback(source) if is_sequence else clip.playback
+    return _InputVideo(zip(numbers, clip.frames(), strict=False), clip.length, playback)

@@ -9,21 +9,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from jaxtrain.data.ahead import prefetch
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.masks import write_mask
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.vos.clip import Clip
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, track_arguments
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, by_time, track_arguments
 from jaxtrain.recipes.vos.tracker import Tracker
 
 Tracked = tuple[int, np.ndarray, np.ndarray]  # The time, the RGB frame and the labels (H, W).
 Review = Callable[[Tracker, np.ndarray], np.ndarray]  # May change the labels of a frame that has no prompt.
-
-
-def by_time(prompts: Iterable[Prompt]) -> dict[int, list[Prompt]]:
-    grouped: dict[int, list[Prompt]] = {}
-    for prompt in prompts:
-        grouped.setdefault(prompt.time, []).append(prompt)
-    return grouped
 
 
 def track_both_ways(

@@ -62,7 +62,7 @@ class Evaluator:
                     columns.append((at_height(video.frame(time), self._height), self._truth(video, time), labels))
                 yield time, labels
             if columns:
-                pictures[video.name] = comparison(*zip(*columns, strict=True))
+                pictures[video.name.replace("/", "-")] = comparison(*zip(*columns, strict=True))
 
         result = self._score_together(tracked, "Evaluating")
         seconds = [time for part in multihost.gather(seconds) for time in part]

@@ -13,6 +13,8 @@ from jaxtrain.recipes.vos.data.videos import DataSet
 from jaxtrain.recipes.vos.sizes import Size
 from jaxtrain.trees import Tensors, Variables
 
+MAX_OBJECTS = 100
+
 
 class VideoSetup(NamedTuple):
     frame_size: Size

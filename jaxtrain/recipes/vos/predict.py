@@ -9,24 +9,25 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.clip import open_clip
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import BENCHMARK_PALETTE, object_ids, write_mask
 from jaxtrain.engine.task import Request
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.vos.benchmark import track_video
-from jaxtrain.recipes.vos.both_ways import by_time, track_both_ways
-from jaxtrain.recipes.vos.clip import open_clip
+from jaxtrain.recipes.vos.both_ways import track_both_ways
 from jaxtrain.recipes.vos.data.datasets import held_out_set
 from jaxtrain.recipes.vos.data.videos import DataSet
 from jaxtrain.recipes.vos.pictures import draw_prompts
 from jaxtrain.recipes.vos.prompts.gather import gather_prompts
-from jaxtrain.recipes.vos.prompts.prompt import Prompt
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, by_time
 from jaxtrain.recipes.vos.tracker import Tracker
 from jaxtrain.recipes.vos.writers import expected_files, open_writers
 from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _SUBMISSION = "submission.zip"
+_ARCHIVED_WITHOUT_FOLDER = ("davis", "mose", "vost", "sav")  # YouTube-VOS and LVOS want the videos in Annotations/.
 
 
 def predict(config: ConfigDict, make_tracker: Callable[..., Tracker], variables: Variables, request: Request) -> None:
@@ -75,8 +76,7 @@ def _predict_set(tracker: Tracker, data_set: DataSet, request: Request) -> None:
     for name, reason in data_set.unusable.items():
         raise UsageError(f"Cannot predict on {name}: {reason}")
     layout = Path("Annotations", "480p" if data_set.kind == "davis" else "")
-    # DAVIS's scorer wants the videos at the top of the archive, and YouTube-VOS's wants them in Annotations/.
-    layout_in_archive = Path() if data_set.kind == "davis" else layout
+    layout_in_archive = Path() if data_set.kind in _ARCHIVED_WITHOUT_FOLDER else layout
     names = [f"{layout.as_posix()}/{video.name}/{name}.png" for video in data_set.videos for name in video.frame_names]
     request.destination.require_free([_SUBMISSION, *names])
 

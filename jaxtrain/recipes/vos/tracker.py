@@ -17,7 +17,7 @@ from jaxtrain.engine.initialize import build_for_weights, load_for_inference
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.vos.families import load_family
-from jaxtrain.recipes.vos.family import Family, FramePrompts, Proposal, VideoSetup, VideoTracker
+from jaxtrain.recipes.vos.family import MAX_OBJECTS, Family, FramePrompts, Proposal, VideoSetup, VideoTracker
 from jaxtrain.recipes.vos.points import Box, Point, checked_points
 from jaxtrain.recipes.vos.sizes import output_size
 from jaxtrain.runtime import releasing_compiler_memory
@@ -25,8 +25,6 @@ from jaxtrain.storage import trust
 from jaxtrain.storage.run_folder import RunFolder
 from jaxtrain.trees import Variables
 from jaxtrain.weights.selection import Weights
-
-MAX_OBJECTS = 100
 
 
 class Tracker:

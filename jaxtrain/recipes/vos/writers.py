@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.masks import object_ids, write_mask
-from jaxtrain.data.video_files import VideoWriter
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.errors import import_extra
-from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.reports.drawing import overlay_masks
 
 WriteFrame = Callable[[int, np.ndarray, np.ndarray], None]  # Takes the time, the RGB frame and the labels (H, W).
@@ -25,7 +25,7 @@ def _masks(folder: Path, clip: Clip) -> Iterator[WriteFrame]:
 
 @contextmanager
 def _overlay(folder: Path, clip: Clip) -> Iterator[WriteFrame]:
-    with VideoWriter(folder / _OVERLAY, clip.rate) as video:
+    with VideoWriter(folder / _OVERLAY, clip.playback) as video:
         yield lambda time, frame, labels: video.write(overlay_masks(frame, labels))
 
 

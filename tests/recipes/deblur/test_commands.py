@@ -66,7 +66,7 @@ def test_a_video_keeps_its_size_rate_and_length(model, tmp_path, count):
     video = save_video(tmp_path / "in.mp4", pan(count, ODD))
     assert main(["--mode=predict", *model, f"--input={video}", f"--output={tmp_path}"]) == 0
     written = VideoFile(tmp_path / "sharp.mp4")
-    assert (written.rate, np.shape(list(written))) == (RATE, (count, *ODD, 3))
+    assert (written.playback.rate, np.shape(list(written))) == (RATE, (count, *ODD, 3))
     assert main(["--mode=predict", *model, f"--input={tmp_path}/sharp.mp4", f"--output={tmp_path}"]) == 2
 
 

@@ -16,7 +16,9 @@ from jaxtrain.data.boxes.listing import list_split, with_class_indices
 from jaxtrain.data.boxes.precision import COCO_METRICS
 from jaxtrain.data.boxes.records import AnnotatedImage, Box
 from jaxtrain.data.images import read_frame
-from jaxtrain.data.video_files import VideoFile, VideoWriter
+from jaxtrain.data.playback import Playback
+from jaxtrain.data.video_files import VideoFile
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.engine.build import build
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.recipes.detect import losses, metrics, results
@@ -128,7 +130,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
     found = [x["bbox"] for x in predicted(f"--input={tmp_path}/photos") if x["file_name"] == "inner/d.png"]
     assert all(x >= 0 and y >= 0 and x + width <= 100.01 and y + height <= 40.01 for x, y, width, height in found)
     assert found and read_frame(out / "pictures/inner/d.png").shape == (40, 100, 3)
-    with VideoWriter(tmp_path / "clip.mp4", Fraction(10)) as clip:
+    with VideoWriter(tmp_path / "clip.mp4", Playback(Fraction(1, 10))) as clip:
         for _ in range(5):
             clip.write(read_frame(tmp_path / "photos/inner/a.png"))
     assert {entry["image_id"] for entry in predicted(f"--input={tmp_path}/clip.mp4")} == {1, 2, 3, 4, 5}

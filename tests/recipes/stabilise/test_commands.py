@@ -148,7 +148,11 @@ def test_a_video_keeps_its_size_rate_and_length(run, tmp_path):
     video = save_video(tmp_path / "in.mp4", pan(3, (19, 37)))
     assert main(["--mode=predict", f"--workdir={run}", f"--input={video}", f"--output={tmp_path}"]) == 0
     steady, both = VideoFile(tmp_path / "steady.mp4"), VideoFile(tmp_path / "side_by_side.mp4")
-    assert (steady.rate, np.shape(list(steady)), np.shape(list(both))) == (RATE, (3, 19, 37, 3), (3, 20, 74, 3))
+    assert (steady.playback.rate, np.shape(list(steady)), np.shape(list(both))) == (
+        RATE,
+        (3, 19, 37, 3),
+        (3, 20, 74, 3),
+    )
 
 
 def test_real_shaky_footage_scored_against_itself(tmp_path, capsys):

@@ -8,8 +8,10 @@ import pytest
 
 from jaxtrain.cli import main
 from jaxtrain.data.images import write_picture
+from jaxtrain.data.playback import Playback
 from jaxtrain.data.scenes import Scene
-from jaxtrain.data.video_files import VideoFile, VideoWriter
+from jaxtrain.data.video_files import VideoFile
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.storage.checkpoint import read_checkpoint
 from tests.recipes.track import layouts
 from tests.support import read_rows
@@ -61,7 +63,7 @@ def run(tmp_path_factory):
 @pytest.mark.xdist_group("track:smoke")
 def test_a_video_and_a_folder_give_rows_and_a_video(run, tmp_path):
     frames = [Scene([0], (50, 70), (2, 2)).render(time)[0] for time in range(3)]
-    with VideoWriter(tmp_path / "in.mp4", Fraction(10)) as writer:
+    with VideoWriter(tmp_path / "in.mp4", Playback(Fraction(1, 10))) as writer:
         for number, frame in zip((4, 5, 10), frames, strict=True):
             writer.write(frame)
             write_picture(tmp_path / "frames" / f"{number}.png", frame)
@@ -70,7 +72,7 @@ def test_a_video_and_a_folder_give_rows_and_a_video(run, tmp_path):
         rows = np.loadtxt(tmp_path / "out" / "tracks.txt", delimiter=",")
         video = VideoFile(tmp_path / "out" / "tracks.mp4")
         assert (set(rows[:, 0]), rows[:, 1].min(), set(rows[:, 6:].ravel())) == (numbers, 1, {-1})
-        assert ([frame.shape for frame in video], video.rate) == ([(50, 70, 3)] * 3, rate)
+        assert ([frame.shape for frame in video], video.playback.rate) == ([(50, 70, 3)] * 3, rate)
         results = json.loads((tmp_path / "out" / "results.json").read_text())
         assert [result["track_id"] for result in results] == rows[:, 1].tolist()
 

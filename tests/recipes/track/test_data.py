@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from jaxtrain.recipes.track.evaluate import open_held_out_split
 from jaxtrain.recipes.track.layouts import nuscenes
 from jaxtrain.recipes.track.layouts.listing import list_split, result_layout
 from tests.recipes.track import layouts
-from tests.support import real_data
+from tests.support import CASES, real_data
 
 WHOLE = {"data.train_split": "train", "data.split": "train"}
 STILL = {f"augment.{key}": 0.0 for key in ("shift", "scale", "flip", "colour")} | {"augment.random_crop": False}
@@ -264,3 +265,31 @@ def test_nuscenes_boxes_are_in_the_worlds_frame(tmp_path):
     assert (car["tracking_id"], car["attribute_name"]) == ("1-1-1", "vehicle.parked")
     forwards, _, up = Rotation.from_quat(np.roll(car["rotation"], -1)).as_matrix().T
     np.testing.assert_allclose([forwards, up], [[0, -1, 0], [0, 0, 1]], atol=1e-9)
+
+
+MOT_CASES = CASES / "mot-frames-and-classes"
+
+
+@pytest.mark.parametrize("case", ["cars", "cvat", "ten_columns"])
+def test_each_row_stays_with_its_frame(case):
+    assert [frame.objects["box"][:, 0].tolist() for frame in frames_of(MOT_CASES / case)] == [[4], [5], [6], [7]]
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("gt_from_zero", "shifted by one: they go from 0 to 3, and the frames from 1 to 4"),
+        ("zero", "shifted by one: they go from 1 to 4, and the frames from 0 to 3"),
+        ("stepped", "no image for 3 of the rows: .*gt.txt, line 2"),
+    ],
+)
+def test_rows_that_miss_their_frames_are_refused(case, message):
+    with pytest.raises(jaxtrain.UsageError, match=message):
+        frames_of(MOT_CASES / case)
+
+
+def test_an_empty_label_file_is_refused(tmp_path):
+    root = shutil.copytree(MOT_CASES / "cars", tmp_path / "set")
+    (root / "train/s/gt/gt.txt").write_text("\n")
+    with pytest.raises(jaxtrain.UsageError, match=r"gt.txt is empty"):
+        frames_of(root)

@@ -4,7 +4,8 @@ import numpy as np
 from PIL import Image
 
 import jaxtrain
-from jaxtrain.data.video_files import DEFAULT_RATE, VideoWriter
+from jaxtrain.data.playback import Playback
+from jaxtrain.data.video_writer import VideoWriter
 from jaxtrain.recipes.vos.family import Family, Proposal
 
 COLOURS = np.array([(0, 0, 0), (250, 0, 0), (0, 0, 250)], np.uint8)
@@ -67,7 +68,7 @@ def write_clip(path, frames=None):
     frames = frames or clip_frames()
     (path.parent if path.suffix else path).mkdir(parents=True, exist_ok=True)
     if path.suffix:
-        with VideoWriter(path, DEFAULT_RATE, faithful=True) as video:
+        with VideoWriter(path, Playback(), faithful=True) as video:
             for frame in frames:
                 video.write(frame)
     else:

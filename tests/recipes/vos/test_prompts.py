@@ -13,8 +13,8 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from jaxtrain import PromptFlags, UsageError, load_config
+from jaxtrain.data.clip import open_clip
 from jaxtrain.data.masks import write_mask
-from jaxtrain.recipes.vos.clip import open_clip
 from jaxtrain.recipes.vos.points import checked_points
 from jaxtrain.recipes.vos.prompts.gather import gather_prompts
 from jaxtrain.recipes.vos.prompts.prompt import track_arguments

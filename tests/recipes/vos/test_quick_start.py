@@ -16,8 +16,10 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import write_mask
+from jaxtrain.data.playback import Playback
 from jaxtrain.data.scenes import Scene
-from jaxtrain.data.video_files import DEFAULT_RATE, VideoFile, VideoWriter
+from jaxtrain.data.video_files import VideoFile
+from jaxtrain.data.video_writer import VideoWriter
 from tests.recipes.vos.layouts import write_youtube
 from tests.support import ROOT, read_rows, start_pair
 
@@ -124,7 +126,7 @@ def test_an_unusable_mask_exits_2(run, tmp_path, clip, capsys, labels, message):
 
 def test_a_video_file_with_a_folder_of_masks(run, tmp_path):
     scene = Scene([0], (96, 128), (2, 2))
-    with VideoWriter(tmp_path / "clip.mp4", DEFAULT_RATE) as writer:
+    with VideoWriter(tmp_path / "clip.mp4", Playback()) as writer:
         for time in range(4):
             writer.write(scene.render(time)[0])
     for time in (1, 2):

@@ -50,7 +50,7 @@ def test_workers_and_packed_data_read_the_same_frames():
 
 def test_masks_that_are_numbered_from_one_are_refused():
     write_labelled(times=range(1, 7))
-    with pytest.raises(UsageError, match=r"6.png is named after no frame .* 0 to 5"):
+    with pytest.raises(UsageError, match=r"6.png is named after no frame .* 00000 to 00005"):
         training_sets(config().data)
 
 

@@ -4,13 +4,16 @@ An object row holds the type and then 14 numbers, and a result adds a score. A t
 before those.
 """
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from jaxtrain.data.images import File, files_by_stem
+from jaxtrain.data.numbering import describe_unmatched
 from jaxtrain.errors import UsageError, unknown_name_error
 from jaxtrain.recipes.track.geometry import bottom_to_centre, project, transform_points
 from jaxtrain.recipes.track.layouts.records import (
@@ -25,6 +28,7 @@ from jaxtrain.recipes.track.layouts.records import (
 )
 from jaxtrain.recipes.track.layouts.rows import (
     Row,
+    check_rows_have_images,
     group_by_frame,
     read_result_rows,
     read_rows,
@@ -33,6 +37,7 @@ from jaxtrain.recipes.track.layouts.rows import (
 )
 from jaxtrain.recipes.track.objects import Objects
 
+log = logging.getLogger(__name__)
 LAYOUT = "KITTI: training/ or testing/, with image_02/ or image_2/"
 CATEGORIES = {1: "Pedestrian", 2: "Car", 3: "Cyclist"}
 _SPLIT_FOLDERS = {"train": "training", TRAIN_HALF: "training", VAL_HALF: "training", "test": "testing"}
@@ -93,7 +98,8 @@ def _companion_folder(root: Path, images: Path, name: str) -> Path:
 
 
 def _read_still_images(image_folder: Path, label_folder: Path, calib_folder: Path, split: str) -> list[Video]:
-    files = list_numbered_images(image_folder)
+    files = list_numbered_images(image_folder, is_video=False)
+    _report_unmatched(label_folder, {file.stem for file in files.values()})
     videos = []
     for number, file in select_half(files, split, train_count=len(files) // 2).items():
         rows = list(_label_rows(label_folder, file.stem, _OBJECT_COLUMN_COUNTS))
@@ -106,12 +112,20 @@ def _read_videos(image_folder: Path, label_folder: Path, calib_folder: Path, spl
     videos = []
     for folder in sorted(path for path in image_folder.iterdir() if path.is_dir()):
         files = list_numbered_images(folder)
-        files = select_half(files, split, train_count=len(files) // 2)
         calib = _read_camera(calib_folder, folder.name)
         rows_by_frame = group_by_frame(_label_rows(label_folder, folder.name, _TRACKING_COLUMN_COUNTS))
+        check_rows_have_images(label_folder / f"{folder.name}.txt", rows_by_frame, files)
+        files = select_half(files, split, train_count=len(files) // 2)
         frames = [_make_frame(number, file, rows_by_frame.get(number, []), calib) for number, file in files.items()]
         videos.append(Video(folder.name, frames))
+    _report_unmatched(label_folder, {video.name for video in videos})
     return videos
+
+
+def _report_unmatched(label_folder: Path, names: Collection[str]) -> None:
+    """The labels come in an archive of their own, so a user may have all of them and only some of the images."""
+    if strays := [file for name, file in files_by_stem(label_folder, (".txt",)).items() if name not in names]:
+        log.warning("%s They are left out.", describe_unmatched("label files", strays))
 
 
 def _label_rows(folder: Path, name: str, column_counts: Sequence[int]) -> Iterable[Row]:
@@ -170,7 +184,7 @@ def _to_objects(parsed: _ParsedRows, calib: np.ndarray | None) -> Objects:
     )
 
 
-def _make_frame(number: int, file: Path, rows: list[Row], calib: np.ndarray | None) -> Frame:
+def _make_frame(number: int, file: File, rows: list[Row], calib: np.ndarray | None) -> Frame:
     parsed = _parse_rows(rows)
     objects = _to_objects(parsed, calib).select(np.isin(parsed.types, _DROPPED_TYPES, invert=True))
     raw_labels = [

@@ -4,13 +4,17 @@ A row holds the frame, the id, left, top, width and height, and optionally a fla
 """
 
 import logging
+import re
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxtrain.data.images import list_folders
+from jaxtrain.data.images import File, list_folders
+from jaxtrain.data.playback import Playback
+from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.layouts.records import (
     HALF_SPLITS,
@@ -21,7 +25,14 @@ from jaxtrain.recipes.track.layouts.records import (
     list_numbered_images,
     select_half,
 )
-from jaxtrain.recipes.track.layouts.rows import Row, group_by_frame, read_result_rows, read_rows, write_rows
+from jaxtrain.recipes.track.layouts.rows import (
+    Row,
+    check_rows_have_images,
+    group_by_frame,
+    read_result_rows,
+    read_rows,
+    write_rows,
+)
 from jaxtrain.recipes.track.objects import Objects
 
 log = logging.getLogger(__name__)
@@ -64,19 +75,22 @@ def _without_detector_copies(sequences: list[Path]) -> list[Path]:
 
 def _read_sequence(sequence: Path, split: str, min_visibility: float) -> list[Frame]:
     images = list_numbered_images(sequence / "img1")
-    images = select_half(images, split, train_count=len(images) // 2 + 1)
     label_file = sequence / "gt" / "gt.txt"
     rows_by_frame = {}
     if label_file.exists():
         rows_by_frame = group_by_frame(read_rows(label_file, _COLUMN_COUNTS))
+        if not rows_by_frame:
+            raise UsageError(f"{label_file} is empty. Export the labels again, or move the sequence away.")
+        check_rows_have_images(label_file, rows_by_frame, images)
     elif any(sequence.parent.glob("*/gt/gt.txt")):
         raise UsageError(f"{label_file} is missing, though other sequences of {sequence.parent} have theirs.")
     if 0 in images and 0 not in rows_by_frame and any(number in rows_by_frame for number in images):
         raise UsageError(f"{images[0]} is frame 0, but {label_file} seems to count from 1. Number both alike.")
+    images = select_half(images, split, train_count=len(images) // 2 + 1)
     return [_make_frame(number, file, rows_by_frame.get(number, []), min_visibility) for number, file in images.items()]
 
 
-def _make_frame(number: int, file: Path, rows: list[Row], min_visibility: float) -> Frame:
+def _make_frame(number: int, file: File, rows: list[Row], min_visibility: float) -> Frame:
     raw_labels, boxes, ids, is_ignored = [], [], [], []
     for row in rows:
         track_id = row.integer(_ID_COLUMN)
@@ -121,6 +135,15 @@ def _with_public_detections(frames: list[Frame], path: Path) -> list[Frame]:
         boxes = [row.box_from_size(_BOX_COLUMN) for row in rows_by_frame.get(frame.number, [])]
         updated.append(frame._replace(public_centres=Objects.from_labels(boxes).box_centres))
     return updated
+
+
+def read_playback(sequence: Path) -> Playback:
+    """Returns the frame rate in `seqinfo.ini`, or the default one."""
+    file = sequence / "seqinfo.ini"
+    stated = (
+        re.search(r"^\s*frameRate\s*=\s*([1-9]\d{0,3}(\.\d{1,3})?)", read_text(file), re.M) if file.is_file() else None
+    )
+    return Playback(1 / Fraction(stated[1])) if stated else Playback()
 
 
 def write_tracks(path: Path, frame_numbers: Sequence[int], tracks: Sequence[Objects]) -> None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxtrain.data.boxes.listing import image_ids
-from jaxtrain.data.images import list_frames, read_frame
+from jaxtrain.data.image_stacks import with_shared_range
+from jaxtrain.data.images import File, list_frames, read_frame
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.track.objects import Objects
 
@@ -19,7 +20,7 @@ HALF_SPLITS = (TRAIN_HALF, VAL_HALF)
 
 class Frame(NamedTuple):
     number: int  # Its number in its video. Numbers may have gaps.
-    file: Path | Callable[[], np.ndarray]  # The image's file, or a function that renders it.
+    file: File | Callable[[], np.ndarray]  # The image's file, or a function that renders it.
     objects: Objects  # The labels that training uses.
     id: int | str = 0  # The image's id in COCO files.
     calib: np.ndarray | None = None  # The camera matrix, (3, 4).
@@ -31,10 +32,10 @@ class Frame(NamedTuple):
 
     def read(self) -> np.ndarray:
         """Returns the image as RGB uint8 (H, W, 3)."""
-        return read_frame(self.file) if isinstance(self.file, Path) else self.file()
+        return self.file() if callable(self.file) else read_frame(self.file)
 
     def __str__(self) -> str:
-        return str(self.file if isinstance(self.file, Path) else self.id)
+        return str(self.id if callable(self.file) else self.file)
 
 
 class Video(NamedTuple):
@@ -63,12 +64,14 @@ class Dataset(NamedTuple):
 Results = list[list[Objects]]  # The predictions for each frame of each video.
 
 
-def list_numbered_images(folder: Path) -> dict[int, Path]:
+def list_numbered_images(folder: Path, is_video: bool = True) -> dict[int, File]:
     """Returns a folder's frames by number. That is a file's name if all names are numbers, and else counts from 1."""
     files = list_frames(folder)
     if not files:
         raise UsageError(f"{folder} holds no frames.")
-    return dict(zip(image_ids([file.stem for file in files]), files, strict=True))
+    return dict(
+        zip(image_ids([file.stem for file in files]), with_shared_range(files) if is_video else files, strict=True)
+    )
 
 
 def select_half(items: Mapping[int, Item], split: str, train_count: int) -> dict[int, Item]:

@@ -4,13 +4,15 @@ import csv
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtrain.data.boxes.records import validated_box
+from jaxtrain.data.images import File
+from jaxtrain.data.numbering import describe_unmatched, refuse_shift
 from jaxtrain.data.text import read_text
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.paths import write_atomically
@@ -106,6 +108,18 @@ def group_by_frame(rows: Iterable[Row], id_scope: Callable[[Row], Hashable] | No
         seen.add(key)
         frames[frame_number].append(row)
     return dict(frames)
+
+
+def check_rows_have_images(file: Path, rows_by_frame: Mapping[int, list[Row]], images: Mapping[int, File]) -> None:
+    """Rows without an image are left out if the images are named by their numbers, which may have gaps."""
+    refuse_shift(file, rows_by_frame, images)
+    unmatched = [row.where for number, rows in rows_by_frame.items() if number not in images for row in rows]
+    if not unmatched:
+        return
+    problem = describe_unmatched("rows", unmatched)
+    if images.keys().isdisjoint(rows_by_frame) or not all(image.stem.isdecimal() for image in images.values()):
+        raise UsageError(f"{problem} Name each image by the number that its rows have, such as 000001.jpg.")
+    log.warning("%s They are left out.", problem)
 
 
 def result_file(folder: Path, video: Video) -> Path:

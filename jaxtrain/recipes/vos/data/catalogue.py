@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -10,19 +10,10 @@ from jaxtrain.data.images import File
 from jaxtrain.data.packed import read_packed, write_packed
 from jaxtrain.data.tfds import is_tfds
 from jaxtrain.errors import NothingToScore, UsageError
-from jaxtrain.recipes.vos.data import layouts
-from jaxtrain.recipes.vos.data.videos import Listing
+from jaxtrain.recipes.vos.data.layouts.detection import SET_FOLDERS, list_catalogue
+from jaxtrain.recipes.vos.data.videos import Catalogue, Listing
 
 _HELD_OUT = "held_out"  # A packed data set stores the evaluation split under this name.
-
-
-class Catalogue(NamedTuple):
-    """The files of one split of one data set. Packed data sets store these field names."""
-
-    kind: str  # The layout is `davis`, `youtube` or `folders`.
-    listings: list[Listing]
-    one_object: bool = False  # Whether all objects of a mask are merged into one, as in DAVIS 2016.
-    also_trained_on: bool = False  # Whether the data has no splits, so that this holds all of its videos.
 
 
 def is_static(data: ConfigDict) -> bool:
@@ -39,24 +30,14 @@ def _data_root(data: ConfigDict) -> Path:
 
 def _find_sets(root: Path) -> dict[str, Path]:
     """Returns the folders of the data sets by name, if `root` is a collection in the layout of the original code."""
-    return {name: root / folder for name, folder in layouts.SET_FOLDERS.items() if (root / folder).is_dir()}
+    return {name: root / folder for name, folder in SET_FOLDERS.items() if (root / folder).is_dir()}
 
 
 def _require_set(root: Path, name: str) -> Path:
     sets = _find_sets(root)
     if name not in sets:
-        raise UsageError(f"The {name} data set is needed, but {root} has no {layouts.SET_FOLDERS[name]}/ folder.")
+        raise UsageError(f"The {name} data set is needed, but {root} has no {SET_FOLDERS[name]}/ folder.")
     return sets[name]
-
-
-def _list_catalogue(root: Path, data: ConfigDict, split: str, training: bool) -> Catalogue:
-    kind = layouts.detect_layout(root)
-    return Catalogue(
-        kind,
-        layouts.list_videos(root, data, split, training),
-        one_object=kind == "davis" and layouts.is_davis_2016(root, data.davis),
-        also_trained_on=kind == "folders" and not layouts.split_folders(root, data),
-    )
 
 
 def training_catalogues(data: ConfigDict) -> list[Catalogue]:
@@ -68,10 +49,10 @@ def training_catalogues(data: ConfigDict) -> list[Catalogue]:
     names = data.sets or [name for name in available if name != "static"] or ["davis"]
     needs_collection = available or len(names) > 1
     folders = [_require_set(root, name) for name in names] if needs_collection else [root]
-    catalogues = [_list_catalogue(folder, data, data.train_split, training=True) for folder in folders]
+    catalogues = [list_catalogue(folder, data, data.train_split, training=True) for folder in folders]
     if is_static(data):
         return [_as_single_images(catalogue) for catalogue in catalogues]
-    if data.sets and catalogues[0].kind not in (*data.sets, "folders"):
+    if data.sets and catalogues[0].kind in SET_FOLDERS.keys() - data.sets:
         raise UsageError(f"This stage trains on {data.sets[0]}, but {root} is laid out as {catalogues[0].kind}.")
     return catalogues
 
@@ -96,7 +77,7 @@ def held_out_catalogue(data: ConfigDict) -> Catalogue:
         if not (video_sets or data.test_set):
             raise NothingToScore(f"{root} holds only static images.")
         root = _require_set(root, data.test_set or video_sets[0])
-    catalogue = _list_catalogue(root, data, data.split, training=False)
+    catalogue = list_catalogue(root, data, data.split, training=False)
     if catalogue.also_trained_on and is_static(data):
         raise NothingToScore(f"This stage takes {root} as static images. For videos, pass --config.data.sets=.")
     return catalogue
@@ -106,13 +87,15 @@ def overlaps_training_data(catalogue: Catalogue, data: ConfigDict) -> bool:
     """Returns whether this config trains on any of the catalogue's videos, as DAVIS's `trainval` does on `val`."""
     if data.split == data.train_split:
         return True
-    if catalogue.kind != "davis":
+    if catalogue.kind not in ("davis", "vost"):
         return False
     try:
         trained_sets = training_catalogues(data)
     except UsageError:  # Data that is only evaluated needs no training split.
         return False
-    trained_names = {video.name for trained in trained_sets if trained.kind == "davis" for video in trained.listings}
+    trained_names = {
+        video.name for trained in trained_sets if trained.kind == catalogue.kind for video in trained.listings
+    }
     return any(video.name in trained_names for video in catalogue.listings)
 
 

@@ -8,7 +8,7 @@ from jaxtrain.config.validation import require_bounds, require_ranges, require_s
 from jaxtrain.data import scenes
 from jaxtrain.data.masks import WHITE_RULES
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.data.layouts import SET_FOLDERS
+from jaxtrain.recipes.vos.data.layouts.detection import SET_FOLDERS
 
 _BOUNDS = {
     "data.masks.threshold": (0, 255),

@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +12,21 @@ from tqdm import tqdm
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.cache import ByteCache, cache_budget
-from jaxtrain.data.images import File, image_size, read_frame
-from jaxtrain.data.masks import VOID, MaskReader, object_ids
+from jaxtrain.data.clip import pixel_aspect_of
+from jaxtrain.data.image_stacks import with_shared_range
+from jaxtrain.data.images import File, image_size, read_frame, require_one_size
+from jaxtrain.data.masks import VOID, MaskReader
+from jaxtrain.data.numbering import describe_unmatched, last_number, refuse_shift
 from jaxtrain.data.splits import WHOLE, held_out_names
-from jaxtrain.data.video_files import FrameOfVideo
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.recipes.vos.data.catalogue import (
-    Catalogue,
     held_out_catalogue,
-    is_static,
     overlaps_training_data,
     training_catalogues,
 )
-from jaxtrain.recipes.vos.data.layouts import LABEL_RECORDS
-from jaxtrain.recipes.vos.data.videos import DataSet, GeneratedVideos, Listing, SceneSettings, Video
+from jaxtrain.recipes.vos.data.layouts.folders import LABEL_RECORDS
+from jaxtrain.recipes.vos.data.videos import Catalogue, DataSet, GeneratedVideos, Listing, SceneSettings, Video
+from jaxtrain.recipes.vos.identities import first_appearances
 
 log = logging.getLogger(__name__)
 _GENERATED_TRAINING_VIDEOS = 100_000
@@ -43,7 +44,7 @@ def training_sets(data: ConfigDict) -> list[DataSet]:
         return [DataSet("generated", GeneratedVideos(scenes, "train", _GENERATED_TRAINING_VIDEOS))]
     datasets = []
     for catalogue in training_catalogues(data):
-        dataset = _open_catalogue(catalogue, data, "Training data", validate=not is_static(data))
+        dataset = _open_catalogue(catalogue, data, "Training data")
         if catalogue.also_trained_on:
             dataset = _select_split(dataset, data, data.train_split)
         datasets.append(dataset)
@@ -56,7 +57,7 @@ def held_out_set(data: ConfigDict, whole: bool = False) -> DataSet:
         videos = GeneratedVideos(settings_from(SceneSettings, data.generated), data.split, data.generated.test)
         return DataSet("generated", videos, trained_on=data.split == "train")
     catalogue = held_out_catalogue(data)
-    dataset = _open_catalogue(catalogue, data, "Test data", validate=True)
+    dataset = _open_catalogue(catalogue, data, "Test data")
     if catalogue.kind == "davis" and data.davis.resolution != "480p":
         dataset = dataset._replace(output_height=_DAVIS_SCORING_HEIGHT)
     if whole or not data.trained_on:
@@ -68,37 +69,37 @@ def held_out_set(data: ConfigDict, whole: bool = False) -> DataSet:
 
 def _select_split(dataset: DataSet, data: ConfigDict, split: str) -> DataSet:
     """Returns the trained or the held-out part, by `data.val_share`, of data without splits. Few videos stay whole."""
-    scorable = [video.name for video in dataset.videos if video.scored_times]
+    scorable = list(dict.fromkeys(video.recording for video in dataset.videos if video.scored_times))
     if split == WHOLE or len(scorable) < _MIN_VIDEOS_TO_SPLIT or not data.val_share:
         return dataset._replace(trained_on=True)
     held_out = held_out_names(scorable, data)
     if split == data.train_split:
         log.info("By data.val_share, these videos are held out: %s.", join_first_few(sorted(held_out)))
-        videos = [video for video in dataset.videos if video.name not in held_out]
+        videos = [video for video in dataset.videos if video.recording not in held_out]
         return dataset._replace(videos=videos, trained_on=True)
-    videos = [video for video in dataset.videos if video.name in held_out]
+    videos = [video for video in dataset.videos if video.recording in held_out]
     return dataset._replace(videos=videos, trained_on=False)
 
 
-def _open_catalogue(catalogue: Catalogue, data: ConfigDict, title: str, validate: bool) -> DataSet:
+def _open_catalogue(catalogue: Catalogue, data: ConfigDict, title: str) -> DataSet:
     """Opens a catalogue's videos, and leaves out the unusable ones.
 
-    With `validate`, a user's own videos are read through now, so that their faults show up before training. Those of
-    the benchmarks are trusted.
+    A video whose layout does not say which masks are given is read through now, to find those, and so that the faults
+    of a user's own data show up before training. The others are trusted.
     """
-    validate = validate and catalogue.kind == "folders"
+    validate = not all(listing.given for listing in catalogue.listings)
     cached_call = ByteCache(operator.call, cache_budget(data.cached_gb, data.workers), data.cached_frames)
     videos = []
     errors = {}
     object_count = 0
     for listing in tqdm(catalogue.listings, "Checking", unit="video", leave=False, disable=None if validate else True):
-        read_mask = _make_mask_reader(catalogue, data.masks)
+        read_mask = _make_mask_reader(catalogue, listing, data.masks)
         try:
-            if validate:
-                _validate_files(listing)
-                first_appearances = _first_appearances(listing, read_mask)
-                object_count += len(first_appearances)
-                listing = listing._replace(given=sorted(set(first_appearances.values())))
+            _report_unmatched_masks(listing)
+            if not listing.given:
+                first_times = _validate(listing, read_mask)
+                object_count += len(first_times)
+                listing = listing._replace(given=sorted(set(first_times.values())))
             videos.append(_open_video(listing, read_mask, cached_call))
         except UsageError as error:
             errors[listing.name] = str(error)
@@ -124,9 +125,9 @@ def _format_errors(errors: Mapping[str, str]) -> str:
     return "".join(f"\n  {name}: {errors[name]}" for name in list(errors)[:_MAX_ERRORS_SHOWN])
 
 
-def _make_mask_reader(catalogue: Catalogue, masks: ConfigDict) -> ReadMask:
+def _make_mask_reader(catalogue: Catalogue, listing: Listing, masks: ConfigDict) -> ReadMask:
     """Returns a reader for the masks of one video."""
-    reader = MaskReader(masks.white, masks.threshold)
+    reader = MaskReader(masks.white, masks.threshold, pixel_aspect=pixel_aspect_of(listing.frames))
 
     def read_as_one_object(file: File, size: tuple[int, int]) -> np.ndarray:
         labels = reader(file, size)
@@ -135,40 +136,33 @@ def _make_mask_reader(catalogue: Catalogue, masks: ConfigDict) -> ReadMask:
     return read_as_one_object if catalogue.one_object else reader
 
 
-def _validate_files(listing: Listing) -> None:
-    """Raises `UsageError` unless the video has frames of one size, and a mask for at least one of them."""
+def _report_unmatched_masks(listing: Listing) -> None:
+    if not (listing.unmatched_masks and listing.masks):
+        return
+    masks = [*listing.masks.values(), *listing.unmatched_masks]
+    mask_numbers, frame_numbers = ([last_number(file.stem) for file in files] for files in (masks, listing.frames))
+    refuse_shift(Path(str(masks[0])).parent, mask_numbers, frame_numbers)
+    log.warning("%s They are left out.", describe_unmatched("masks", listing.unmatched_masks))
+
+
+def _validate(listing: Listing, read_mask: ReadMask) -> dict[int, int]:
+    """Reads the frames' headers and all masks, and returns the time at which each object is first labelled, by id."""
     if not listing.frames:
         raise UsageError("it has no frames.")
     if not listing.masks:
         raise UsageError(f"none of its masks is named after a frame, such as {listing.frames[0].stem}.png.")
-    if listing.unmatched_masks:
-        names = join_first_few(map(str, listing.unmatched_masks))
-        log.warning("These masks are named after no frame and are left out: %s.", names)
+    require_one_size(listing.frames)
     size = image_size(listing.frames[0])
-    for frame in listing.frames:
-        if not isinstance(frame, FrameOfVideo) and image_size(frame) != size:
-            raise UsageError(f"{frame} is not the size of the first frame.")
-
-
-def _first_appearances(listing: Listing, read_mask: ReadMask) -> dict[int, int]:
-    """Reads all masks in order, and returns the first frame in which each object is labelled, by the object's id."""
-    size = image_size(listing.frames[0])
-    first_times: dict[int, int] = {}
-    for time, mask in sorted(listing.masks.items()):
-        for object_id in object_ids(read_mask(mask, size)):
-            first_times.setdefault(object_id, time)
+    first_times = first_appearances((time, file, read_mask(file, size)) for time, file in sorted(listing.masks.items()))
     if not first_times:
         raise UsageError("its masks show no object.")
     return first_times
 
 
-def _read_pixels(frame: File) -> np.ndarray:
-    return frame.pixels() if isinstance(frame, FrameOfVideo) else read_frame(frame)
-
-
 def _open_video(listing: Listing, read_mask: ReadMask, cached_call: Callable[..., np.ndarray]) -> Video:
     """Returns a video that reads its files on demand. `cached_call(function, *arguments)` caches what they hold."""
     labelled = sorted(listing.masks)
+    frames = cache(partial(with_shared_range, listing.frames))
 
     @cache
     def frame_size() -> tuple[int, int]:
@@ -178,7 +172,7 @@ def _open_video(listing: Listing, read_mask: ReadMask, cached_call: Callable[...
         return size
 
     def frame(time: int) -> np.ndarray:
-        pixels = cached_call(_read_pixels, listing.frames[time])
+        pixels = cached_call(read_frame, frames()[time])
         if pixels.shape[:2] != frame_size():
             raise UsageError(f"{listing.frames[time]} is not the size of its video's first frame.")
         return pixels

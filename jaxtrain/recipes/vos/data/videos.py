@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from io import BytesIO
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrain.data.images import File
+from jaxtrain.data.masks import palette_image
 from jaxtrain.data.scenes import Scene
 
 
@@ -20,6 +23,34 @@ class Listing(NamedTuple):
     given: Sequence[int] = ()  # The times whose masks a tracker gets, if the layout prescribes them.
     submitted: Sequence[int] = ()  # The times whose predictions the benchmark wants. If empty, it wants all.
     unmatched_masks: Sequence[File] = ()  # These masks have no frame of the same name.
+
+
+class Catalogue(NamedTuple):
+    """The files of one split of one data set. Packed data sets store these field names."""
+
+    kind: str  # The layout is `davis`, `youtube`, `vost`, `mose`, `lvos`, `sav` or `folders`.
+    listings: list[Listing]
+    one_object: bool = False  # Whether all objects of a mask are merged into one, as in DAVIS 2016.
+    also_trained_on: bool = False  # Whether the data has no splits, so that this holds all of its videos.
+
+
+@dataclass(frozen=True)
+class DrawnMask:
+    """A `File` for labels that are stored in another form than one image."""
+
+    name: str
+    draw: Callable[[], np.ndarray]
+
+    @property
+    def stem(self) -> str:
+        return PurePath(self.name).stem
+
+    def read_bytes(self) -> bytes:
+        palette_image(self.draw()).save(encoded := BytesIO(), "png", compress_level=1)
+        return encoded.getvalue()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def pair_by_name(name: str, frames: Sequence[File], masks: Sequence[File]) -> Listing:
@@ -43,6 +74,11 @@ class Video:
     submitted: Sequence[int] = ()  # The times whose predictions the benchmark wants. If empty, it wants all.
 
     @property
+    def recording(self) -> str:
+        """Videos that show the same frames are named `<recording>/<part>`."""
+        return self.name.partition("/")[0]
+
+    @property
     def scored_times(self) -> list[int]:
         """The labelled times after the first given one. As in DAVIS, given frames and the last frame do not count."""
         if not self.given:
@@ -54,7 +90,7 @@ class Video:
 class DataSet(NamedTuple):
     """One split of one data set."""
 
-    kind: str  # The layout is `davis`, `youtube`, `folders` or `generated`.
+    kind: str  # That of its `Catalogue`, or `generated`.
     videos: Sequence[Video]
     output_height: int = 0  # The height at which masks are written and scored, or 0 for the frames' own.
     unusable: Mapping[str, str] = {}  # The reason for each video, by name, that was left out.

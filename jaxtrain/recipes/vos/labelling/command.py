@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from jaxtrain.data.clip import Clip, open_clip
 from jaxtrain.data.images import list_folders, list_frames
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.engine.task import PromptFlags, Request
 from jaxtrain.errors import UsageError, join_first_few
-from jaxtrain.recipes.vos.clip import Clip, open_clip
-from jaxtrain.recipes.vos.data import layouts
+from jaxtrain.recipes.vos.data.layouts import folders
 from jaxtrain.recipes.vos.labelling.folder import LabelledFolder
 from jaxtrain.recipes.vos.labelling.settings import LabelSettings
 from jaxtrain.recipes.vos.labelling.teacher import label_video
@@ -86,15 +86,15 @@ def _list_footage(request: Request) -> dict[str, _Footage]:
 
 
 def _find_videos(root: Path) -> dict[str, _Footage]:
-    videos = {name: _beside(root, name, file) for name, (file, _) in layouts.find_video_files(root).items()}
-    if paired := layouts.find_video_folders(root):
+    videos = {name: _beside(root, name, file) for name, (file, _) in folders.find_video_files(root).items()}
+    if paired := folders.find_video_folders(root):
         for name, (frames, masks) in paired.items():
             if list_frames(frames):
                 videos[name] = _beside(root, name, frames)._replace(masks=masks if list_frames(masks) else None)
         return videos
-    for parent in layouts.footage_folders(root):
+    for parent in folders.footage_folders(root):
         for folder in list_folders(parent):
-            if folder.name not in videos and folder.name.lower() not in layouts.MASK_FOLDERS and list_frames(folder):
+            if folder.name not in videos and folder.name.lower() not in folders.MASK_FOLDERS and list_frames(folder):
                 videos[folder.name] = _beside(root, folder.name, folder)
     return videos
 
@@ -102,7 +102,7 @@ def _find_videos(root: Path) -> dict[str, _Footage]:
 def _beside(root: Path, name: str, video: Path) -> _Footage:
     """Returns a video with the masks and the prompt file that are named after it."""
     prompt_file = root / f"{name}.json"
-    masks = layouts.find_masks_beside(root, name, own_folder=video.is_file())
+    masks = folders.find_masks_beside(root, name, own_folder=video.is_file())
     return _Footage(video, masks, PromptFlags(file=prompt_file if prompt_file.is_file() else None))
 
 

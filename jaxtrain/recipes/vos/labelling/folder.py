@@ -16,7 +16,7 @@ from jaxtrain.data.images import list_folders, list_frames, read_frame, write_pi
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError
 from jaxtrain.paths import HIDDEN_PREFIXES, children, remove_tree, write_atomically
-from jaxtrain.recipes.vos.data.layouts import LABEL_RECORDS
+from jaxtrain.recipes.vos.data.layouts.folders import LABEL_RECORDS
 from jaxtrain.reports.drawing import overlay_masks, tile_rows
 from jaxtrain.reports.html import render_template
 from jaxtrain.storage.locks import lock_folder

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.config.validation import require_bounds, require_ranges
-from jaxtrain.recipes.vos.tracker import MAX_OBJECTS
+from jaxtrain.recipes.vos.family import MAX_OBJECTS
 
 _BOUNDS = {
     "label.every": (1, inf),

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.masks import VOID, object_ids, write_mask
-from jaxtrain.recipes.vos.both_ways import by_time, track_both_ways
-from jaxtrain.recipes.vos.clip import Clip, SampledClip
+from jaxtrain.recipes.vos.both_ways import track_both_ways
+from jaxtrain.recipes.vos.family import MAX_OBJECTS
 from jaxtrain.recipes.vos.labelling.discovery import choose_objects, own_motion
 from jaxtrain.recipes.vos.labelling.settings import LabelSettings
-from jaxtrain.recipes.vos.prompts.prompt import Prompt, free_ids, track_arguments
-from jaxtrain.recipes.vos.tracker import MAX_OBJECTS, Tracker
+from jaxtrain.recipes.vos.prompts.prompt import Prompt, by_time, free_ids, track_arguments
+from jaxtrain.recipes.vos.tracker import Tracker
 
 _MOTION_GAP = 3  # In frames.
 
@@ -30,7 +31,7 @@ def label_video(
     if not (prompts or found):
         return []
     times = sorted({*range(0, clip.length, settings.every), *(prompt.time for prompt in (*prompts, *found))})
-    sampled = SampledClip(clip, times)
+    sampled = clip.sampled(times)
     all_prompts = sorted((replace(x, time=times.index(x.time)) for x in (*prompts, *found)), key=lambda x: x.time)
     prompted = by_time(all_prompts)
     doubt = _Doubt(settings.confidence)

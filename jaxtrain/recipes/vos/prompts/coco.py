@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, import_extra
-from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.recipes.vos.prompts.prompt import Prompt, free_ids, labelled_frame_time
 from jaxtrain.recipes.vos.sizes import Size
 

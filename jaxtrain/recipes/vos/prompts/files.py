@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.images import list_files
 from jaxtrain.data.masks import VOID, MaskReader, object_ids
 from jaxtrain.data.text import read_json
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.recipes.vos.prompts.coco import coco_prompts
 from jaxtrain.recipes.vos.prompts.labelme import labelme_prompts
 from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time, free_ids
@@ -27,13 +27,13 @@ def file_prompts(path: Path, clip: Clip, reader: MaskReader, taken_ids: Collecti
     Objects that the file gives no id get one outside `taken_ids`.
     """
     if path.is_dir():
-        with _malformed_as(path, "LabelMe's"):
+        with malformed_as(path, "LabelMe's"):
             prompts = labelme_prompts({file: read_json(file) for file in list_files(path, (".json",))}, clip, taken_ids)
     elif isinstance(content := read_json(path), dict) and "shapes" in content:
-        with _malformed_as(path, "LabelMe's"):
+        with malformed_as(path, "LabelMe's"):
             prompts = labelme_prompts({path: content}, clip, taken_ids)
     elif isinstance(content, dict) and "annotations" in content:
-        with _malformed_as(path, "COCO's"):
+        with malformed_as(path, "COCO's"):
             prompts = coco_prompts(path, content, clip, taken_ids)
     else:
         entries = content if isinstance(content, list) else [content]
@@ -48,11 +48,11 @@ def file_prompts(path: Path, clip: Clip, reader: MaskReader, taken_ids: Collecti
 
 
 @contextmanager
-def _malformed_as(path: Path, whose: str) -> Iterator[None]:
+def malformed_as(path: Path, whose: str) -> Iterator[None]:
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"--prompts={path} is not in {whose} format ({error!r}).") from error
+        raise UsageError(f"{path} is not in {whose} format ({error!r}).") from error
 
 
 def _own_prompt(origin: str, entry: Any, folder: Path, clip: Clip, reader: MaskReader) -> Prompt:
@@ -99,7 +99,7 @@ def _with_ids(prompts: list[Prompt], taken_ids: Collection[int]) -> list[Prompt]
 
 
 def _one_object(file: Path, clip: Clip, reader: MaskReader) -> np.ndarray:
-    labels = MaskReader(reader.white, reader.threshold)(file, clip.size)
+    labels = MaskReader(reader.white, reader.threshold, pixel_aspect=reader.pixel_aspect)(file, clip.size)
     if len(ids := object_ids(labels)) > 1:
         raise UsageError(f"The mask {file} shows {len(ids)} objects, and a prompt is for one. Pass it as --mask.")
     return (labels > 0) & (labels != VOID)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.recipes.vos.prompts.prompt import Prompt, frame_time, free_ids
 
 _FORMS = {"--box": "X0,Y0,X1,Y1[,id=N][,frame=NAME]", "--point": "X,Y[,negative][,id=N][,frame=NAME]"}

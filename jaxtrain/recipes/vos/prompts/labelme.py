@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.images import read_frame
+from jaxtrain.data.labelme import BACKGROUND, IGNORED
 from jaxtrain.data.packed import PackedFile
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.clip import Clip
 from jaxtrain.recipes.vos.prompts.prompt import Prompt, free_ids, labelled_frame_time
 from jaxtrain.recipes.vos.sizes import Size
 
 log = logging.getLogger(__name__)
 _SHAPES = ("polygon", "rectangle", "circle", "mask", "point")
-_NOT_OBJECTS = ("_background_", "__ignore__")
 
 
 class _Name(NamedTuple):
@@ -36,12 +36,10 @@ class _Name(NamedTuple):
 def labelme_prompts(files: Mapping[Path, Any], clip: Clip, taken_ids: Collection[int]) -> list[Prompt]:
     named: list[tuple[_Name, Prompt]] = []
     for file, content in files.items():
-        size = content.get("imageHeight"), content.get("imageWidth")
-        image_name = PureWindowsPath(content.get("imagePath") or file.name).stem
-        time = labelled_frame_time(str(file), image_name, size, clip, is_only_frame=len(files) == 1)
+        time = labelled_time(file, content, clip, is_only_frame=len(files) == 1)
         outlines = Counter[str]()
         for number, shape in enumerate(content["shapes"], 1):
-            if shape["label"] in _NOT_OBJECTS:
+            if shape["label"] in (BACKGROUND, IGNORED):
                 continue
             prompt = _shape_prompt(f"{file}, shape {number}", time, shape, clip.size)
             name = _Name(str(shape["label"]), shape.get("group_id"))
@@ -53,6 +51,18 @@ def labelme_prompts(files: Mapping[Path, Any], clip: Clip, taken_ids: Collection
     ids = _ids([name for name, _ in named], taken_ids)
     log.info("Objects: %s.", ", ".join(f"{label} is {name.label!r}" for name, label in ids.items()))
     return [replace(prompt, id=ids[name]) for name, prompt in named]
+
+
+def labelled_time(file: Path, content: Mapping[str, Any], clip: Clip, is_only_frame: bool) -> int:
+    size = content.get("imageHeight"), content.get("imageWidth")
+    image_name = PureWindowsPath(content.get("imagePath") or file.name).stem
+    return labelled_frame_time(str(file), image_name, size, clip, is_only_frame)
+
+
+def ignored_pixels(file: Path, content: Mapping[str, Any], size: Size) -> np.ndarray:
+    """Returns, as a boolean (H, W), the outlines that are labelled as to be ignored."""
+    outlines = (_shape_prompt(str(file), 0, x, size).mask for x in content["shapes"] if x["label"] == IGNORED)
+    return np.logical_or.reduce([np.zeros(size, bool), *(draw() for draw in outlines if draw)])
 
 
 def _require_known_identities(named: list[tuple[_Name, Prompt]]) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtrain.data.clip import Clip
 from jaxtrain.data.masks import VOID
+from jaxtrain.data.playback import explain_pixel_aspect
 from jaxtrain.errors import UsageError
-from jaxtrain.recipes.vos.clip import Clip
+from jaxtrain.recipes.vos.family import MAX_OBJECTS
 from jaxtrain.recipes.vos.points import Box, Point, checked_points
-from jaxtrain.recipes.vos.tracker import MAX_OBJECTS
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def labelled_frame_time(origin: str, image_name: str, size: tuple[Any, Any], cli
     if None not in size and tuple(map(int, size)) != clip.size:
         raise UsageError(
             f"{origin} was labelled on an image of {size[1]}x{size[0]} pixels, but the frames have "
-            f"{clip.size[1]}x{clip.size[0]}. Label a frame at its own size."
+            f"{clip.size[1]}x{clip.size[0]}.{explain_pixel_aspect(clip.size, clip.pixel_aspect)} "
+            "Label a frame at its own size."
         )
     if (time := clip.time_of(image_name)) is not None:
         return time
@@ -143,3 +145,10 @@ def track_arguments(prompts: Sequence[Prompt], size: tuple[int, int]) -> dict[st
         "points": {prompt.id: prompt.points for prompt in prompts if prompt.points},
         "negative_points": {prompt.id: prompt.negative_points for prompt in prompts if prompt.negative_points},
     }
+
+
+def by_time(prompts: Iterable[Prompt]) -> dict[int, list[Prompt]]:
+    grouped: dict[int, list[Prompt]] = {}
+    for prompt in prompts:
+        grouped.setdefault(prompt.time, []).append(prompt)
+    return grouped
