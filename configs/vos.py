@@ -129,6 +129,7 @@ def published() -> ConfigDict:
         flip=False,  # Whether the predictions on mirrored frames are averaged in too.
         min_size=0,  # Frames with a shorter short edge are enlarged to this.
         max_size=1040,  # Frames with a longer long edge are shrunk to this. 0 sets no limit.
+        max_zoom=1.0,  # Above 1, the network sees a window that follows the objects, enlarged by up to this factor.
         memory_gap=NEVER,  # At inference, every n-th frame joins the long-term memory. 9999 means none.
         memory_frames=-1,  # The long-term memory's most frames. 0 sets no limit; -1 is 16, or none on data sets.
         short_term_skip=1,  # The short-term memory holds the frame that lies this many frames back.

@@ -37,6 +37,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
         "model.matching": False,
         "data.zoom": 1.0,
         "data.drift": 0.0,
+        "test.max_zoom": 1.0,
         # These do not affect training, so an old run gets their defaults.
         "predict.formats": ["masks", "overlay"],
         "predict.backward": True,

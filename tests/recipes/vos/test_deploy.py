@@ -27,9 +27,10 @@ np.save("labels.npy", found)
 assert "jaxtrain" not in sys.modules
 """
 RING = ["test.memory_gap=2", "test.memory_frames=3", "test.short_term_skip=2", "test.flip=true"]
+ZOOM = ["test.max_zoom=2"]
 
 
-@pytest.mark.parametrize("settings", [["export.platforms=cpu,cuda,tpu"], RING], ids=["plain", "ring"])
+@pytest.mark.parametrize("settings", [["export.platforms=cpu,cuda,tpu"], RING, ZOOM], ids=["plain", "ring", "zoom"])
 def test_the_docs_loop_gives_predicts_masks(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config("vos:smoke")
@@ -39,6 +40,8 @@ def test_the_docs_loop_gives_predicts_masks(settings, tmp_path, monkeypatch):
     frames = rng.integers(0, 256, (9, 5, 7, 3), np.uint8).repeat(8, 1).repeat(8, 2)
     mask = rng.integers(0, 4, (5, 7), np.uint8).repeat(8, 0).repeat(8, 1)
     mask[:3] = 255
+    if settings == ZOOM:
+        mask[:20] = mask[:, :28] = 0
     for time, frame in enumerate(frames):
         write_picture(tmp_path / "clip" / f"{time}.png", frame)
     write_mask(tmp_path / "first.png", mask)

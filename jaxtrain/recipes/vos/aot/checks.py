@@ -37,6 +37,7 @@ _BOUNDS = {
     "test.scales": (0.01, 100),
     "test.min_size": (0, 4096),
     "test.max_size": (0, inf),
+    "test.max_zoom": (1, 16),
     "test.memory_gap": (1, inf),
     "test.memory_frames": (-1, inf),
     "test.short_term_skip": (1, inf),

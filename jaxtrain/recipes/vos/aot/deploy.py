@@ -1,5 +1,6 @@
 """Tracking as two pure functions for export, with one mask on the first frame and up to `model.max_objects` objects."""
 
+from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Program, uint8_spec
-from jaxtrain.recipes.vos.aot import inference
+from jaxtrain.recipes.vos.aot import inference, zoom
 from jaxtrain.recipes.vos.aot.inference import View
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import Segmenter
@@ -22,6 +23,7 @@ from jaxtrain.trees import Variables
 #   time: the index of the latest frame.
 #   long: the long-term memory, as [view][block] -> (key, value).
 #   short: the entries of the last `test.short_term_skip` frames, oldest first, as [frame][view][block] -> (key, value).
+#   window: with `test.max_zoom`, the corner and the side of the window on the next frame.
 State = dict[str, Any]
 _ONLY_GROUP = 0
 
@@ -35,9 +37,6 @@ def programs(
     slots = _long_term_slots(test)
 
     def start(frame: Array, mask: Array) -> State:
-        # As in mask files, 255 is the object if there is no other, and otherwise void, which is taken as background.
-        white_is_object = ((mask == 0) | (mask == VOID)).all()
-        mask = jnp.where(mask == VOID, white_is_object, mask)
         entries = []
         for view in views:
             features = inference.encode(model, variables, _network_input(frame, view))
@@ -78,10 +77,39 @@ def programs(
             labels = inference.predict_labels(model, tuple(views), size, logits_by_view, object_count)
         return state, labels
 
+    first, later = _with_zoom(start, step, test.max_zoom) if test.max_zoom > 1 else (start, step)
+
+    def start_from_any_mask(frame: Array, mask: Array) -> State:
+        # As in mask files, 255 is the object if there is no other, and otherwise void, which is taken as background.
+        white_is_object = ((mask == 0) | (mask == VOID)).all()
+        return first(frame, jnp.where(mask == VOID, white_is_object, mask))
+
     frame_shape = uint8_spec(*size, 3)
     mask_shape = uint8_spec(*size)
-    state_shape = jax.eval_shape(start, frame_shape, mask_shape)
-    return {"start": Program(start, (frame_shape, mask_shape)), "step": Program(step, (state_shape, frame_shape))}
+    state_shape = jax.eval_shape(start_from_any_mask, frame_shape, mask_shape)
+    return {
+        "start": Program(start_from_any_mask, (frame_shape, mask_shape)),
+        "step": Program(later, (state_shape, frame_shape)),
+    }
+
+
+def _with_zoom(start: Callable, step: Callable, max_zoom: float) -> tuple[Callable, Callable]:
+    """Does for the two functions what `ZoomingTracker` does for a tracker."""
+
+    def with_next_window(state: State, labels: Array, window: zoom.Window) -> State:
+        return state | {"window": tuple(zoom.next_window(labels, state["objects"], window.side, max_zoom))}
+
+    def zoomed_start(frame: Array, mask: Array) -> State:
+        window = zoom.next_window(mask, 0, 0.0, max_zoom)
+        return with_next_window(start(zoom.crop_frame(frame, window), zoom.crop_labels(mask, window)), mask, window)
+
+    def zoomed_step(state: State, frame: Array) -> tuple[State, Array]:
+        window = zoom.Window(*state["window"])
+        state, cropped = step(state, zoom.crop_frame(frame, window))
+        labels = zoom.paste(cropped, window)
+        return with_next_window(state, labels, window), labels
+
+    return zoomed_start, zoomed_step
 
 
 def _long_term_slots(test: TrackingSettings) -> int:

@@ -14,7 +14,7 @@ from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
 from jaxtrain.recipes.vos.aot.matching import MatchingSegmenter
 from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
 from jaxtrain.recipes.vos.aot.objective import Phase, TrainingSettings, clip_loss
-from jaxtrain.recipes.vos.aot.tracking import AotTracker, TrackingSettings
+from jaxtrain.recipes.vos.aot.tracking import TrackingSettings, start_video
 from jaxtrain.recipes.vos.aot.wiring import add_label_path
 from jaxtrain.recipes.vos.data.clips import ClipSettings
 from jaxtrain.recipes.vos.data.source import ClipSource
@@ -41,7 +41,7 @@ def make_family(config: ConfigDict) -> Family:
         init=init,
         objectives={"segment": make_objective(config, partial(clip_loss, model, training), paused=paused)},
         clips=partial(ClipSource, settings=ClipSettings.from_config(config.data), max_objects=model.max_objects),
-        start_video=partial(AotTracker, model, tracking),
+        start_video=partial(start_video, model, tracking),
         phase=training.phase_at,
         pretrained=pretrained,
         programs=partial(programs, model, tracking, tuple(config.export.size)),

@@ -13,7 +13,8 @@ from jaxtrain.recipes.vos.aot.bank import MemoryBank
 from jaxtrain.recipes.vos.aot.blocks import PendingEntry
 from jaxtrain.recipes.vos.aot.inference import View
 from jaxtrain.recipes.vos.aot.model import Features, Segmenter
-from jaxtrain.recipes.vos.family import FramePrompts, VideoSetup
+from jaxtrain.recipes.vos.aot.zoom import ZoomingTracker
+from jaxtrain.recipes.vos.family import FramePrompts, VideoSetup, VideoTracker
 from jaxtrain.recipes.vos.sizes import Size, resize_nearest
 from jaxtrain.trees import Variables
 
@@ -30,6 +31,7 @@ class TrackingSettings:
     flip: bool
     min_size: int
     max_size: int
+    max_zoom: float
     memory_gap: int
     memory_frames: int
     short_term_skip: int
@@ -136,6 +138,11 @@ class AotTracker:
             for group, (bank, kept) in enumerate(zip(state.banks, state.kept, strict=True)):
                 entries = inference.make_propagated_entries(model, state.view, self._variables, kept, labels, group)
                 bank.add(entries, given=False, long_term=long_term)
+
+
+def start_video(model: Segmenter, settings: TrackingSettings, variables: Variables, setup: VideoSetup) -> VideoTracker:
+    tracker = AotTracker(model, settings, variables, setup)
+    return ZoomingTracker(tracker, settings.max_zoom) if settings.max_zoom > 1 else tracker
 
 
 def _network_input(frame: np.ndarray, view: View) -> np.ndarray:
