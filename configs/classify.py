@@ -60,6 +60,7 @@ RECIPES: dict[str, dict] = {
     "small": {
         "model.name": "resnet8",
         "steps": 600,
+        "eval_every": 150,
         "optimizer.lr": 4e-3,
         "optimizer.weight_decay": 0.05,
     },
@@ -67,6 +68,7 @@ RECIPES: dict[str, dict] = {
     "finetune": {
         "model.name": "resnet18",
         "steps": 200,
+        "eval_every": 50,
         "batch_size": 32,
         "optimizer.lr": 5e-4,
         "optimizer.weight_decay": 0.05,

@@ -80,7 +80,7 @@ RECIPES: dict[str, dict] = {
         "flow": dict(train_first=True, steps=250),
         "test": dict(clips=12, frames=4, size=[96, 128]),
     },
-    "small": {**ON_A_CPU, "steps": 5500},
+    "small": {**ON_A_CPU, "steps": 5500, "eval_every": 1100},
     # PVDNet has two learning-rate schedules: a cosine with restarts, and a single step down.
     "published": {
         **PUBLISHED,

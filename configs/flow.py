@@ -65,6 +65,7 @@ SIZES: dict[str, dict] = {
     "small": {
         **ON_A_CPU,
         "steps": 1000,
+        "eval_every": 250,
         "model": dict(width=0.25, coarsest=4),
         "optimizer.lr": 4e-4,
     },

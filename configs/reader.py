@@ -79,6 +79,7 @@ RECIPES: dict[str, dict] = {
     "small": {
         **SHORT_RUN,
         "steps": 480,
+        "eval_every": 120,
         "batch_size": 4,
         "optimizer.lr": 1e-4,
         "model.pretrained": "sentence-transformers/all-MiniLM-L6-v2",

@@ -149,6 +149,7 @@ SIZES: dict[str, dict] = {
     "small": {
         **ON_A_CPU,
         "steps": 600,
+        "eval_every": 100,
         "model": dict(name="resnet18", pretrained="timm/resnet18.a1_in1k", frozen_statistics=True),
         "model.decoder.widths": [16, 16, 32, 64, 64],
         "model.pose": dict(name="resnet10", width=16),

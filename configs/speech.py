@@ -142,7 +142,7 @@ TONES = {
 }
 RECIPES: dict[str, dict] = {
     "quick": TONES | {"steps": 300},
-    "small": ON_A_CPU | {"steps": 1500},
+    "small": ON_A_CPU | {"steps": 1500, "eval_every": 300},
     "published": {},
     # The TIMIT model of awni/speech, which is trained without augmentation.
     "timit": {

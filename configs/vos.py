@@ -18,6 +18,7 @@ def common() -> ConfigDict:
     config.task = "jaxtrain.recipes.vos.task:make_task"
     config.data.update(
         sets=[],  # The data sets to train on, among davis, youtube and static. Empty takes the videos in `root`.
+        videos="",  # A `file.py:function` from these settings and a split to its videos, in place of those in `root`.
         train_split="train",  # The split to train on.
         val_share=0.15,  # The share of the videos that is held out if `root` has no splits and at least three videos.
         test_set="",  # The data set to evaluate if `root` holds several: davis or youtube. Empty takes the first.
@@ -72,8 +73,9 @@ def published() -> ConfigDict:
         no_decay=dict(match=["*relative_emb_v*", "*conv_out*", "*relative_position_bias_table"], weight_decay=0.0),
     )
     config.model = dict(
-        family="aot",  # The model family: aot or deaot. SAM 2.1 has presets of its own.
-        encoder="mobilenetv2",  # The backbone that encodes each frame.
+        family="aot",  # The model family: aot, deaot or a `file.py:function`. SAM 2.1 has presets of its own.
+        encoder="mobilenetv2",  # The backbone that encodes each frame, or a `file.py:function` that builds one.
+        block="",  # A `file.py:function` that builds each propagation block. Empty takes the family's.
         pretrained="",  # The encoder's ImageNet weights, as a hub name or a file. Empty starts from random ones.
         wired=False,  # Whether DeAOT starts from weights that already propagate labels, which short runs need.
         matching=False,  # Whether labels also take a direct path, which starts as nearest-neighbour matching.
@@ -130,6 +132,7 @@ def published() -> ConfigDict:
         min_size=0,  # Frames with a shorter short edge are enlarged to this.
         max_size=1040,  # Frames with a longer long edge are shrunk to this. 0 sets no limit.
         max_zoom=1.0,  # Above 1, the network sees a window that follows the objects, enlarged by up to this factor.
+        background_bias=0.0,  # This is added to the background's logit, which keeps false positives from spreading.
         memory_gap=NEVER,  # At inference, every n-th frame joins the long-term memory. 9999 means none.
         memory_frames=-1,  # The long-term memory's most frames. 0 sets no limit; -1 is 16, or none on data sets.
         short_term_skip=1,  # The short-term memory holds the frame that lies this many frames back.
@@ -269,6 +272,7 @@ STAGES: dict[str, dict] = {
     # Ours: a few videos, on a CPU or a small GPU.
     "small": {
         "steps": 1700,
+        "eval_every": 425,
         "batch_size": 2,
         "picture_every": 500,
         "checkpoint.every": 250,
@@ -297,6 +301,7 @@ SMALL_DEAOT = {"model.wired": True, "train.seq_start_ratio": 0.0}
 SMALL_MATCHING = {
     "picture_every": 0,
     "steps": 800,
+    "eval_every": 200,
     "optimizer.lr": 1e-3,
     "optimizer.groups.encoder.lr_scale": 0.01,
     "optimizer.weight_decay": 0.01,
@@ -309,7 +314,9 @@ SMALL_MATCHING = {
     "data.zoom": 1.6,
     "data.drift": 0.15,
     "test.min_size": 0,
-    "test.max_size": 816,  # Larger is more accurate, but no longer twice as fast as SAM 2.1.
+    "test.max_size": 688,
+    "test.max_zoom": 4.0,
+    "test.background_bias": 0.5,
 }
 
 # Ours: DeAOT-T at a quarter of its width, on generated scenes.
@@ -366,6 +373,7 @@ SAM2_STAGES: dict[str, dict] = {
     "finetune": {
         "epochs": 0.0,
         "steps": 200,
+        "eval_every": 50,
         "batch_size": 1,
         "picture_every": 0,
         "checkpoint.every": 100,

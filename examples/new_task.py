@@ -30,12 +30,12 @@ def evaluate(variables):
     """Returns the mean absolute error. The baseline always predicts 0."""
     x = np.linspace(-3, 3, 200)[:, None]
     error = float(abs(MODEL.apply(variables, x) - np.sin(x)).mean())
-    return jaxtrain.Evaluation({"error": error}, baseline=float(abs(np.sin(x)).mean()))
+    return jaxtrain.Evaluation({"error": error}, baseline=float(abs(np.sin(x)).mean()), baseline_method="predicting 0")
 
 
 def make_task(config):
     return jaxtrain.Task(
-        init=lambda key: MODEL.init(key, np.zeros((1, 1))),
+        init=lambda key: dict(MODEL.init(key, np.zeros((1, 1)))),
         objectives={"fit": jaxtrain.make_objective(config, loss)},
         source=NoisySine,
         evaluator=lambda: evaluate,

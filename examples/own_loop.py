@@ -24,4 +24,5 @@ for number in range(1, config.steps + 1):
     if number % 100 == 0:
         print(f"step {number}: loss {metrics['loss'].compute():.4f}")
 
+assert task.evaluator
 print(f"error {task.evaluator()(state.final_variables).scores['error']:.4f}")

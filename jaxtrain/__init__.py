@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from jaxtrain.calls import evaluate, predict
     from jaxtrain.config.defaults import base_config
     from jaxtrain.config.loading import choose_presets, load_config
     from jaxtrain.data.loader import Batching, Source
@@ -34,9 +35,13 @@ if TYPE_CHECKING:
         Teacher,
         Terms,
     )
+    from jaxtrain.engine.terms import add_loss_term
     from jaxtrain.engine.trainer import train
     from jaxtrain.errors import Diverged, Failure, Interrupted, NothingToScore, UsageError
-    from jaxtrain.recipes.vos.family import Proposal
+    from jaxtrain.recipes.vos.aot.memory import Entry, Memory
+    from jaxtrain.recipes.vos.data.own_videos import make_video
+    from jaxtrain.recipes.vos.data.videos import Video
+    from jaxtrain.recipes.vos.family import Family, FramePrompts, Proposal, VideoSetup, VideoTracker
     from jaxtrain.recipes.vos.tracker import Tracker
     from jaxtrain.storage.outputs import Output
     from jaxtrain.trees import Variables
@@ -44,6 +49,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that `--help` and config errors do not wait for JAX.
 _MODULES = {
+    "calls": "evaluate predict",
     "config.defaults": "base_config",
     "config.loading": "choose_presets load_config",
     "data.loader": "Batching Source",
@@ -57,9 +63,13 @@ _MODULES = {
         "Batch Context Evaluation FirstWeightsKey Frozen Loss LossFunction "
         "Objective PerExample Pictures Program PromptFlags PublishedWeights Request Sam ScoringKey Task Teacher Terms"
     ),
+    "engine.terms": "add_loss_term",
     "engine.trainer": "train",
     "errors": "Diverged Failure Interrupted NothingToScore UsageError",
-    "recipes.vos.family": "Proposal",
+    "recipes.vos.aot.memory": "Entry Memory",
+    "recipes.vos.data.own_videos": "make_video",
+    "recipes.vos.data.videos": "Video",
+    "recipes.vos.family": "Family FramePrompts Proposal VideoSetup VideoTracker",
     "recipes.vos.tracker": "Tracker",
     "storage.outputs": "Output",
     "trees": "Variables",
@@ -70,15 +80,19 @@ __all__ = [
     "Batching",
     "Context",
     "Diverged",
+    "Entry",
     "Evaluation",
     "Failure",
+    "Family",
     "FirstWeightsKey",
+    "FramePrompts",
     "Frozen",
     "Hook",
     "Interrupted",
     "Loss",
     "LossFunction",
     "LossScaler",
+    "Memory",
     "Metrics",
     "NothingToScore",
     "Objective",
@@ -102,14 +116,21 @@ __all__ = [
     "TrainState",
     "UsageError",
     "Variables",
+    "Video",
+    "VideoSetup",
+    "VideoTracker",
     "Weights",
+    "add_loss_term",
     "base_config",
     "choose_presets",
     "compute_dtype",
+    "evaluate",
     "init_state",
     "load_config",
     "make_objective",
     "make_task",
+    "make_video",
+    "predict",
     "resolve_config",
     "saved_checkpoints",
     "train",

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import runtime
 from jaxtrain.config import explain
-from jaxtrain.config.loading import config_file, flatten, load_config, with_overrides
+from jaxtrain.config.loading import config_file, load_config, with_overrides
 from jaxtrain.errors import COMMAND, Failure, Interrupted, UsageError, require_choice
 from jaxtrain.paths import as_path, is_remote
 from jaxtrain.storage import trust
@@ -46,6 +46,8 @@ Pack a data set into a few large files:
   {0} --mode=pack --config=CONFIG --config.data.root=DATA --output=FOLDER
 Draw the first training batch, with its augmentation:
   {0} --mode=preview --config=CONFIG --output=FOLDER
+Compare the runs in a folder on one page:
+  {0} --mode=compare --input=runs --output=runs.html
 Print every config key with its value and its meaning:
   {0} --mode=config --config=CONFIG
 
@@ -54,6 +56,7 @@ SLURM or Open MPI, or on a TPU pod, start the same command in every process.
 
 Flags:"""
 _COMMON_FLAGS = ("mode", "config", "workdir", "coordinator", "num_processes", "process_id", "allow_code")
+_JOINT_MODES = ("train", "eval", "label")  # Every process takes part in these.
 _PROMPT_FLAGS = ("mask", "box", "point", "absent", "prompts")
 _WEIGHT_FLAGS = ("weights", "checkpoint", "ema")
 # Each mode's required flags and its optional ones. Every mode also takes the common flags.
@@ -66,6 +69,7 @@ _MODES = {
     "export": (("output",), (*_WEIGHT_FLAGS, "overwrite")),
     "pack": (("output",), ("overwrite",)),
     "preview": (("output",), ("overwrite",)),
+    "compare": (("input", "output"), ("overwrite",)),
     "config": ((), ()),
 }
 
@@ -78,12 +82,16 @@ def _define_flags() -> flags.FlagValues:
         (
             "workdir",
             None,
-            "The run folder, locally or in a bucket. By default it is in runs/, named after the config, its presets "
-            "and the data.",
+            "The run folder, locally or in a bucket. By default it is in runs/, named after the config, its presets, "
+            "the data and the overrides.",
         ),
         ("weights", None, "The weights to use or to fine-tune: a run folder, a checkpoint folder or a weights file."),
         ("checkpoint", "latest", "Which checkpoint of a run folder to use: latest, best or a step number."),
-        ("input", None, "The file or folder to run inference on, or the saved predictions to score."),
+        (
+            "input",
+            None,
+            "The file or folder to run inference on, the saved predictions to score, or the runs to compare.",
+        ),
         ("mask", None, "The object mask of a video's first frame, or a folder of masks named after their frames."),
         ("absent", "", "Objects to mark as absent from a frame, to correct the tracking there: FRAME:ID,FRAME:ID."),
         (
@@ -165,7 +173,7 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
     workdir, weights = _path(options.workdir), _path(options.weights)
     if options.config:
         config = load_config(options.config, overrides)
-        return config, workdir or _default_workdir(options.config, config.data.root)
+        return config, workdir or _base_workdir(options.config, config.data.root)
     if workdir is None and weights and options.mode != "train":
         workdir = RunFolder.of_weights(weights).path
     if workdir is None:
@@ -176,18 +184,19 @@ def _config_and_workdir(options: flags.FlagValues, overrides: dict[str, str]) ->
     return config, workdir
 
 
-def _default_workdir(config_spec: str, data_root: str) -> Path:
-    """Returns `runs/CONFIG_PRESETS_DATA`, so that repeating a command resumes its run."""
+def _base_workdir(config_spec: str, data_root: str) -> Path:
+    """Returns `runs/CONFIG_PRESETS_DATA`, with which the name of the default run folder starts."""
     source, _, presets = config_spec.partition(":")
     data_name = Path(data_root).resolve().name if data_root else ""
     parts = [Path(source).stem, *presets.split(","), data_name]
     return Path("runs", "_".join(filter(None, parts)))
 
 
-def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> None:
+def _dispatch(options: flags.FlagValues, overrides: dict[str, str], config: ConfigDict, workdir: Path) -> None:
     # These imports are late so that --help and mistakes in the flags do not wait for JAX.
     from jaxtrain import modes
     from jaxtrain.engine import trainer
+    from jaxtrain.engine.default_folder import default_workdir
     from jaxtrain.engine.parallel import launch, multihost
     from jaxtrain.engine.task import PromptFlags
     from jaxtrain.weights.selection import Weights, saved_checkpoints
@@ -195,8 +204,15 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
     launch.join(options.coordinator, options.num_processes, options.process_id, training=options.mode == "train")
     if not multihost.is_first_process():
         logging.getLogger("jaxtrain").setLevel(logging.ERROR)
-        if options.mode not in ("train", "eval", "label"):
+        if options.mode not in _JOINT_MODES:
             return
+    needs_run = options.mode == "train" or ("weights" in _MODES[options.mode][1] and not options.weights)
+    if needs_run and not options.workdir:
+        choose = partial(
+            default_workdir, workdir, load_config(options.config), config, overrides, options.mode == "train"
+        )
+        # Hosts without a shared folder might otherwise disagree.
+        workdir = Path(multihost.from_first(lambda: str(choose()))) if options.mode in _JOINT_MODES else choose()
     weights = Weights(_path(options.weights) or workdir, options.checkpoint, options.ema)
     are_weights_named = options.weights or options.workdir or options["checkpoint"].present
     # With None, a mode takes the config's published weights.
@@ -227,31 +243,29 @@ def _dispatch(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> N
         modes.preview(config, output)
 
 
+def _compare(options: flags.FlagValues, overrides: dict[str, str]) -> None:
+    from jaxtrain.reports.comparison import write_comparison
+
+    if options.config or options.workdir or overrides:
+        raise UsageError("--mode=compare takes each run's own config. Pass only --input and --output.")
+    if (page := Path(options.output).expanduser()).suffix != ".html":
+        raise UsageError(f"--output={page} must name an .html file.")
+    write_comparison(as_path(options.input), page, options.overwrite)
+
+
 def _output(options: flags.FlagValues, config: ConfigDict, workdir: Path) -> Output | None:
     """Returns the command's `--output`, if it has one, with the inputs that writing it must not overwrite."""
+    from jaxtrain.modes import paths_named_in
+
     source, mask, prompts, output = (_path(options[name].value) for name in ("input", "mask", "prompts", "output"))
     if remote := [path for path in (source, mask, prompts, output) if path and is_remote(path)]:
         raise UsageError(f"{remote[0]} must be a local path. Only --workdir and --weights may be in a bucket.")
     if output is None:
         return None
-    inputs = [workdir, mask, prompts, _path(options.weights), *_paths_named_in(config)]
+    inputs = [workdir, mask, prompts, _path(options.weights), *paths_named_in(config)]
     if options.config:
         inputs.append(config_file(options.config))
     return Output(options.mode, output, [path for path in inputs if path], source, options.overwrite)
-
-
-def _paths_named_in(config: ConfigDict) -> list[Path]:
-    """Returns `data.root`, and the local files and run folders that other settings name."""
-    paths = []
-    for value in flatten(config).values():
-        with suppress(OSError, ValueError, RuntimeError):  # Most settings are not paths at all.
-            if isinstance(value, str) and value:
-                path = Path(value).expanduser()
-                if path.is_file() or RunFolder(path).config_file.is_file():
-                    paths.append(path)
-    if config.data.root:
-        paths.append(Path(config.data.root).expanduser())
-    return paths
 
 
 def _require_known_start(folder: RunFolder, config: ConfigDict) -> None:
@@ -279,11 +293,14 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     try:
         options, overrides = _parse(arguments)
+        if options.mode == "compare":
+            _compare(options, overrides)
+            return 0
         config, workdir = _config_and_workdir(options, overrides)
         if options.mode == "config":
             print(explain.format_config(config, config_file(options.config) if options.config else None))
         else:
-            _dispatch(options, config, workdir)
+            _dispatch(options, overrides, config, workdir)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 from ml_collections import ConfigDict
 
+from jaxtrain.config.loading import flatten
 from jaxtrain.data.images import picture_file, write_picture
 from jaxtrain.data.tables import write_records
 from jaxtrain.engine import seen_data
@@ -23,7 +24,7 @@ from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
 from jaxtrain.storage.fingerprint import PACKED_FROM, file_samples
 from jaxtrain.storage.outputs import Output, require_writable
-from jaxtrain.storage.run_folder import FORMAT_VERSION, strict_json, write_json
+from jaxtrain.storage.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_json
 from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import to_torch
@@ -35,18 +36,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def evaluate(config: ConfigDict, weights: Weights | None, output: Output | None) -> None:
     """Scores the weights on `data.split`, prints the scores, and writes them to `output` if there is one."""
     with output.staged() if output else nullcontext() as file:
-        trained_with = _settings_of(weights)
-        task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
-        open_evaluator = _require_mode(task.evaluator, "eval")
-        evaluator = open_evaluator()
-        with explain_oom(task, config):
-            variables, origin = load_for_inference(task, weights)
-            evaluation = _mark_training_data(evaluator(variables), config, trained_with)
+        evaluation, provenance = score_weights(config, weights)
         if multihost.is_first_process():
-            _report_scores(evaluation, file, {"weights": origin, "config": config.to_dict()})
+            _report_scores(evaluation, file, provenance)
         if file:
             _write_pictures(file.with_name(f"{file.stem}_pictures"), evaluation.pictures)
     _announce(output)
+
+
+def score_weights(config: ConfigDict, weights: Weights | None) -> tuple[Evaluation, dict[str, Any]]:
+    """Returns the evaluation on `data.split`, and the weights and the config that it is of."""
+    trained_with = _settings_of(weights)
+    task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
+    open_evaluator = _require_mode(task.evaluator, "eval")
+    evaluator = open_evaluator()
+    with explain_oom(task, config):
+        variables, origin = load_for_inference(task, weights)
+        evaluation = _mark_training_data(evaluator(variables), config, trained_with)
+    return evaluation, {"weights": origin, "config": config.to_dict()}
 
 
 def predict(
@@ -151,6 +158,20 @@ def preview(config: ConfigDict, output: Output) -> None:
         with closing(make_loader(task, config).batches()) as batches:
             _write_pictures(folder, draw(next(batches).arrays))
     _announce(output)
+
+
+def paths_named_in(config: ConfigDict) -> list[Path]:
+    """Returns `data.root`, and the local files and run folders that other settings name."""
+    paths = []
+    for value in flatten(config).values():
+        with suppress(OSError, ValueError, RuntimeError):  # Most settings are not paths at all.
+            if isinstance(value, str) and value:
+                path = Path(value).expanduser()
+                if path.is_file() or RunFolder(path).config_file.is_file():
+                    paths.append(path)
+    if config.data.root:
+        paths.append(Path(config.data.root).expanduser())
+    return paths
 
 
 def _settings_of(weights: Weights | None) -> dict[str, Any]:

@@ -20,7 +20,9 @@ from jaxtrain.patterns import matches
 from tests.support import ROOT, reference
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-METHODS = [f"Hook.{name}" for name in ("start", "after_step", "after_epoch", "close", "state", "restore")]
+METHODS = [
+    f"Hook.{name}" for name in ("start", "after_step", "after_epoch", "after_report", "close", "state", "restore")
+]
 METHODS += ["Tracker.load", "Tracker.track", "Tracker.reset", "Plan.from_config", "Context.drawing_for"]
 RUN = ("config", "task", "step", "epoch", "batch", "due", "scalars", "pictures", "stop_at", "state", "metrics")
 

@@ -64,7 +64,7 @@ def test_every_kind_of_weights_evaluates_alike(run, tmp_path):
 
 def test_training_and_its_average_start_from_the_weights(run, tmp_path):
     assert main([TOY, f"--weights={run}", "--config.optimizer.lr=0", "--config.steps=1"]) == 0
-    fine_tuned = read_checkpoint(tmp_path / "runs/toy/checkpoints/1")
+    fine_tuned = read_checkpoint(tmp_path / "runs/toy_optimizer.lr=0.0_steps=1/checkpoints/1")
     expected = read_checkpoint(run / "checkpoints/20").variables(averaged=True)["params.out.kernel"]
     for averaged in (False, True):
         np.testing.assert_array_equal(fine_tuned.variables(averaged)["params.out.kernel"], expected)
@@ -87,7 +87,7 @@ def test_training_and_its_average_start_from_the_weights(run, tmp_path):
         ("--config=vos --config.steps", "needs a value"),
         ("--config=vos --config.precision=fp8", "Unknown precision 'fp8'"),
         ("--config=vos --config.parallel=jit", "Unknown parallel 'jit'"),
-        ("--config=vos --config.optimizer.name=adamv", "Choose from: adam, adamw"),
+        ("--config=vos --config.optimizer.name=adamv", "Did you mean: adam, adamw"),
         ("--config=vos --config.data.augmentation=v3", "Unknown data.augmentation"),
         ("--config=vos --config.data.crop=100", "Use 97 or 113"),
         ("--config=vos --config.accumulate=3", "batch_size=8 does not divide"),

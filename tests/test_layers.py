@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support import ROOT
 
 # From the top. A module may import its own layer and those below it. What is not listed lies at the bottom.
-LAYERS = ["cli", "modes", "recipes", "engine", "reports", "weights", "storage", "data", "nn", "config"]
+LAYERS = ["cli", "calls", "modes", "recipes", "engine", "reports", "weights", "storage", "data", "nn", "config"]
 
 
 def module_name(path: Path):

@@ -123,6 +123,8 @@ def _check_lists_and_groups(config: ConfigDict) -> None:
         raise UsageError(f"export.size must be a height and a width, not {config.export.size}.")
     for platform in config.export.platforms:
         require_choice("entry of export.platforms", platform, ("cpu", "cuda", "rocm", "tpu"))
+    for logger in config.log_to:
+        require_choice("entry of log_to", logger, ("wandb", "mlflow"))
     if len(config.eval_changes) % 2:
         raise UsageError(f"eval_changes must be pairs of a step and a period, not {config.eval_changes}.")
     momentum = config.schedule.onecycle.momentum

@@ -49,6 +49,7 @@ def base_config() -> ConfigDict:
             precision="auto",
             parallel="shard_map",  # The JAX transformation used for data parallelism: shard_map or pmap.
             log_every=20,  # Log the training metrics every this many steps.
+            log_to=[],  # Experiment trackers that also get the config, the metrics and the pictures: wandb, mlflow.
             eval_every=0,  # Evaluate every this many steps and at the end. 0 means only at the end, and -1 never.
             eval_epochs=0.0,  # The evaluation interval in epochs. Unless 0, it overrides `eval_every`.
             # Changes of the evaluation interval, as STEP,INTERVAL pairs: 5000,100 evaluates every 100 steps after step
@@ -78,12 +79,12 @@ def base_config() -> ConfigDict:
 
 def _optimizer() -> dict:
     return dict(
-        # The optimiser: adamw, adam, sgd, radam, adabelief, rectified_adabelief, adamax, adadelta, adagrad, rmsprop or
-        # asgd.
+        # The optimiser: adamw, adam, sgd, radam, adabelief, rectified_adabelief, adamax, adadelta, adagrad, rmsprop,
+        # asgd, any other of optax's, such as lion or contrib.muon, or a `file.py:function` like those.
         name="adamw",
         lr=1e-3,  # The peak learning rate.
-        # The weight decay. It is decoupled in adamw, radam and both adabeliefs, and an L2 term of the gradient in the
-        # other optimisers.
+        # The weight decay. It is an L2 term of the gradient in adam, sgd, adamax, adadelta, adagrad, rmsprop and asgd,
+        # and otherwise decoupled.
         weight_decay=0.0,
         decay_vectors=False,  # Whether weight decay also applies to biases, norm scales and other vectors.
         clip=0.0,  # Clip the gradient to this global norm. 0 disables gradient clipping.

@@ -22,6 +22,7 @@ import grain
 import jax
 import numpy as np
 
+from jaxtrain.data.sequences import SequenceSource
 from jaxtrain.errors import UsageError
 
 _MAX_READ_ATTEMPTS = 20
@@ -161,7 +162,7 @@ class Loader:
     The entries that a run reads are numbered consecutively over all epochs. Such a number is called a draw below.
     """
 
-    open_source: Callable[[], Source]  # Each worker process calls this for itself.
+    open_source: Callable[[], Any]  # It returns a `Source` or a sequence. Each worker process calls it for itself.
     seed: int
     batch_size: int
     threads: int = 1
@@ -170,7 +171,8 @@ class Loader:
 
     @cached_property
     def source(self) -> Source:
-        return self.open_source()
+        source = self.open_source()
+        return source if hasattr(source, "example") else SequenceSource(source)
 
     @property
     def steps_per_epoch(self) -> float:

@@ -60,6 +60,12 @@ def write_records(path: Path, records: Sequence[Mapping[str, str | float]]) -> N
     write_table(path, [header, *rows])
 
 
+def read_records(path: Path) -> list[dict[str, str]]:
+    """Reads what `write_records` wrote."""
+    header, *rows = csv.reader(StringIO(read_text(path)))
+    return [dict(zip(header, map(unescape_cell, row), strict=False)) for row in rows]
+
+
 def _escape_cell(cell: str | float) -> str | float:
     """Prefixes a formula with an apostrophe. Text that starts with one gets another, so that this can be undone."""
     if isinstance(cell, str) and cell.lstrip(" ").startswith((*_FORMULA_STARTS, "'")):

@@ -2,7 +2,9 @@
 
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,10 +18,13 @@ from jaxtrain.config.defaults import IN_EPOCHS
 from jaxtrain.config.loading import load_config, with_overrides
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import generated_data
-from jaxtrain.engine.splits import evaluate_more_splits, require_deciding_split
+from jaxtrain.engine.splits import MakeTask, evaluate_more_splits, require_deciding_split
 from jaxtrain.engine.task import Frozen, Task
-from jaxtrain.errors import COMMAND
+from jaxtrain.errors import COMMAND, UsageError
 from jaxtrain.trees import Variables
+
+_GIVEN_IN_PYTHON = "given in Python"
+_given_task: ContextVar[MakeTask | None] = ContextVar("given_task", default=None)
 
 
 class Built(NamedTuple):
@@ -103,9 +108,35 @@ def unresolved_task(config: ConfigDict) -> Task:
     return task
 
 
+@contextmanager
+def given_task(config: ConfigDict, task: Task | MakeTask | None) -> Iterator[ConfigDict]:
+    """Yields a config that stands for `task` inside the block. With None, the config keeps its own."""
+    if task is None:
+        yield config
+        return
+    if isinstance(task, Task) and (config.epochs or (config.schedule.per_epoch and not config.steps_per_epoch)):
+        raise UsageError("A finished Task cannot follow a length in epochs. Set steps, or pass its function instead.")
+    token = _given_task.set((lambda config: task) if isinstance(task, Task) else task)
+    try:
+        yield with_overrides(config, {"task": _GIVEN_IN_PYTHON})
+    finally:
+        _given_task.reset(token)
+
+
+def _task_function(config: ConfigDict) -> MakeTask:
+    if config.task != _GIVEN_IN_PYTHON:
+        return load_function("task", config.task)
+    if function := _given_task.get():
+        return function
+    raise UsageError(
+        "This run's task was given in Python, and is not saved. Pass it again as `task=`, or use its weights with "
+        "--config=FILE.py --weights=RUN."
+    )
+
+
 def _extended_task(config: ConfigDict) -> Task:
     """Calls the config's `task` function and then each of its `extend` functions."""
-    task = load_function("task", config.task)(config)
+    task = _task_function(config)(config)
     for name in config.extend:
         task = load_function("extend", name)(task, config)
     task = generated_data.note_final_source(task)

@@ -1,14 +1,15 @@
 """A task's variables: loaded from weights, or made for a new run."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import flatten
+from jaxtrain.config.loading import flatten, load_config, with_overrides
 from jaxtrain.engine.build import Built, build, unresolved_task
 from jaxtrain.engine.step.state import random_keys
 from jaxtrain.engine.task import Frozen, PublishedWeights, Task
@@ -16,6 +17,8 @@ from jaxtrain.errors import COMMAND, UsageError, join_first_few
 from jaxtrain.paths import as_path
 from jaxtrain.patterns import matches
 from jaxtrain.runtime import release_free_memory, run_once
+from jaxtrain.storage import trust
+from jaxtrain.storage.run_folder import RunFolder
 from jaxtrain.trees import Tensors, Variables, named_leaves, with_leaves
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import require_distinct_names, to_torch
@@ -49,6 +52,23 @@ def _require_published(task: Task) -> PublishedWeights:
     if not isinstance(task.pretrained, PublishedWeights):
         raise UsageError("There are no weights for this config. Pass --weights or a trained run's --workdir.")
     return task.pretrained
+
+
+def choose_model(
+    weights: str | Path | Weights, config: str | ConfigDict, overrides: Mapping[str, Any], allow_code: bool
+) -> tuple[ConfigDict, Weights | None]:
+    """Returns the config and the weights that a Python call names. None stands for the config's published weights."""
+    source = weights if isinstance(weights, Weights) else Weights(as_path(weights)) if weights else None
+    if isinstance(config, ConfigDict):
+        return with_overrides(config, overrides), source
+    if config:
+        return load_config(config, overrides), source
+    if source is None:
+        raise UsageError('Name trained weights, or a config that has published ones, such as config="vos:sam2_tiny".')
+    run = RunFolder.of_weights(source.path)
+    saved = with_overrides(run.read_config(), overrides)
+    trust.check_code(saved, run.path, named_by_user=overrides, agreed=allow_code)
+    return saved, source
 
 
 def build_for_weights(config: ConfigDict, weights: Weights | None) -> Built:

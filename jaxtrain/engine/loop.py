@@ -1,7 +1,7 @@
 """The training loop: take a batch, step, call the hooks."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -55,6 +55,7 @@ class Run:
       scalars: the values to log at this step, by name. A hook may add its own.
       pictures: the images to write at this step, by name. A hook may add its own.
       summary: the next content of `summary.json`, until it has been written.
+      ramps: the first and the last step of each gradual change of the loss, by its description. The report marks them.
       data_wait_s: the total time for which the devices have waited for data, in seconds.
       aside_s: the total time spent inside `aside`, in seconds.
     """
@@ -78,12 +79,18 @@ class Run:
     scalars: dict[str, float] = field(default_factory=dict)
     pictures: Pictures = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
+    ramps: dict[str, tuple[int, int]] = field(default_factory=dict)
     data_wait_s: float = 0.0
     aside_s: float = 0.0
 
     @cached_property
     def _timetable(self) -> _Timetable:
         return settings_from(_Timetable, self.config)
+
+    @property
+    def row(self) -> dict[str, float]:
+        """This step's row of `metrics.jsonl`, as far as the hooks have filled it."""
+        return {"step": self.step, **dict(sorted(self.scalars.items()))}
 
     @property
     def finished(self) -> bool:
@@ -178,6 +185,9 @@ class Hook:
 
     def after_epoch(self, run: Run) -> None:
         """Runs right after `after_step`, at the step that completes an epoch."""
+
+    def after_report(self, run: Run, values: Mapping[str, float]) -> None:
+        """Gets each row of `metrics.jsonl`, in the first process only. The step's pictures are in `run.pictures`."""
 
     def close(self) -> None:
         """Runs when training ends, whether it finished or failed."""

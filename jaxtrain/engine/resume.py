@@ -1,7 +1,7 @@
 """Whether a command continues the run that is in its folder, and what the run keeps when a setting changes."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -25,7 +25,7 @@ _EVAL_INTERVAL_KEYS = ("eval_every", "eval_epochs", "eval_changes")
 _MAY_CHANGE_ON_RESUME = (
     *_EVAL_INTERVAL_KEYS,
     *("stop_at", "follows", "parallel", "accumulate", "history", "checkpoint.*", "export.*", "test.*"),
-    *("log_every", "picture_every", "picture_keep", "debug_every"),
+    *("log_every", "log_to", "picture_every", "picture_keep", "debug_every"),
     *("divergence.*", "profile.*", "early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor"),
     *("data.root", "data.split", "data.more_splits", "data.threads", "data.workers", "data.max_unreadable"),
     *("data.fingerprint", "data.file_samples", "data.trained_on", "data.held_out_seen"),
@@ -70,12 +70,23 @@ def _length_key(saved: ConfigDict) -> str:
     return "epochs" if saved.epochs else "steps"
 
 
+def may_change(task: Task, key: str) -> bool:
+    """Returns whether a key has no effect on what is learned."""
+    own = [pattern for pattern in task.may_change_on_resume if not isinstance(pattern, FirstWeightsKey)]
+    return matches(key, [*_MAY_CHANGE_ON_RESUME, *own])
+
+
+def conflicting_keys(saved: ConfigDict, config: ConfigDict, keys: Collection[str]) -> list[str]:
+    """Returns those of `keys` in which `config` differs from a saved run, other than by being longer."""
+    length = _length_key(saved)
+    changed = [key for key in _changed_keys(saved, config) if key in keys]
+    return [key for key in changed if key != length or config[key] < saved[key]]
+
+
 def check_settings_match(folder: object, saved: ConfigDict, task: Task, config: ConfigDict) -> None:
     """Refuses to resume under settings that would change what the run learns. Only its length may grow."""
-    allowed = [*_MAY_CHANGE_ON_RESUME]
-    allowed += [pattern for pattern in task.may_change_on_resume if not isinstance(pattern, FirstWeightsKey)]
     fixed = _keys_fixed_in_this_run(config)
-    refused = [key for key in _changed_keys(saved, config) if key in fixed or not matches(key, allowed)]
+    refused = [key for key in _changed_keys(saved, config) if key in fixed or not may_change(task, key)]
     # Data may move, but not turn into generated data, and a plateau's metric may be corrected, but not added.
     refused += [key for key in ("data.root", "plateau.metric") if bool(saved[key]) != bool(config[key])]
 

@@ -13,7 +13,6 @@ from flax import struct
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.data.loader import Source
 from jaxtrain.errors import UsageError
 from jaxtrain.storage.outputs import Output
 from jaxtrain.trees import Variables
@@ -90,12 +89,14 @@ class Loss(NamedTuple):
         a `PerExample`.
       mutable: new values of collections other than `params`, such as `batch_stats`. They are averaged over devices.
       carry: (B, ...) arrays shaped like `Task.carry`, which the next step receives as `Context.carry`.
+      outputs: what the network computed, by name, for `add_loss_term` and other wrappers. Unused ones cost nothing.
     """
 
     value: Array
     metrics: Mapping[str, Any] = {}
     mutable: Mapping[str, Any] = {}
     carry: Any = None
+    outputs: Mapping[str, Any] = {}
 
 
 LossFunction = Callable[[Variables, Batch, Context], Loss]
@@ -134,11 +135,22 @@ class Terms(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ScheduleOf:
+    """A value for `Objective.learning_rate` that is dropped when the objective gets another optimiser."""
+
+    optimizer: optax.GradientTransformation
+    schedule: optax.Schedule
+
+    def __call__(self, updates: Any) -> Any:
+        return self.schedule(updates)
+
+
+@dataclass(frozen=True)
 class Objective:
     """A loss, the parameters that it trains, and their optimiser.
 
-    `make_objective` builds one from a config. Construct it yourself to use any optax optimiser. Parameters are named by
-    their dotted path inside `params`, such as `encoder.conv1.kernel`.
+    `make_objective` builds one from a config. Construct it yourself to control the whole optax chain. Parameters are
+    named by their dotted path inside `params`, such as `encoder.conv1.kernel`.
 
     Attributes:
       loss: the function to minimise.
@@ -167,6 +179,10 @@ class Objective:
     every: int = 1
     terms: Terms = field(default_factory=Terms)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.learning_rate, ScheduleOf) and self.learning_rate.optimizer is not self.optimizer:
+            object.__setattr__(self, "learning_rate", None)
+
     def attempts(self, steps: Any) -> Any:
         """Returns how many updates this objective attempts in the first `steps` steps, which may be traced."""
         active_steps = -(-steps // self.every)  # This rounds up.
@@ -180,21 +196,25 @@ class Evaluation:
     Attributes:
       scores: the metrics by name, which are logged as `eval/NAME`. They must include `Task.metric`.
       baseline: what a trivial method scores on `Task.metric`. It is shown beside the score.
+      baseline_method: what that method does, such as "copying the first mask".
       on_training_data: whether any of the scored data is also trained on. With None, the name of `data.split` decides.
       details: further JSON values for the `--output` file of `--mode=eval` and `--mode=score`.
       pictures: images of the results.
       cases: one row for each video, class or question. They are written as a CSV file, and the report lists the worst.
       badness: returns how bad a case is, with higher being worse. By default its `Task.metric` column decides.
+      timelines: for each video, worst first, its objects' frame numbers and scores. The report plots the first few.
     """
 
     scores: dict[str, float]
     baseline: float | None = None
     _: KW_ONLY
+    baseline_method: str = ""
     on_training_data: bool | None = None
     details: dict[str, Any] = field(default_factory=dict)
     pictures: Pictures = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     badness: Callable[[Case], float] | None = None
+    timelines: Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]] = field(default_factory=dict)
 
 
 class PromptFlags(NamedTuple):
@@ -329,7 +349,7 @@ class Task:
       init: returns new variables from a PRNG key. It must be pure, because it is jitted or only traced.
       objectives: the losses and their optimisers by name, which run in order within each step. The last one logs
         `train/loss` and so on, and the others `train/NAME/loss`.
-      source: opens the training data.
+      source: opens the training data: a `Source`, or any sequence of examples.
       evaluator: opens the held-out data and returns a function that scores variables on it. It is opened before
         training, so that a mistake shows early. The function runs in every process of a distributed job.
       final_test: the same as `evaluator`, for a test set that is scored once, when training is over.
@@ -382,7 +402,7 @@ class Task:
 
     init: Callable[[Array], Variables]
     objectives: Mapping[str, Objective]
-    source: Callable[[], Source]
+    source: Callable[[], Any]
     _: KW_ONLY
     evaluator: Callable[[], Callable[[Variables], Evaluation]] | None = None
     final_test: Callable[[], Callable[[Variables], Evaluation]] | None = None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -17,10 +17,11 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import write_picture
 from jaxtrain.data.loader import Loader
 from jaxtrain.engine import resume
-from jaxtrain.engine.build import make_loader, unresolved_task
+from jaxtrain.engine.build import given_task, make_loader, unresolved_task
 from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, plot_gradient_flow
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.hooks.page import WritePage
+from jaxtrain.engine.hooks.report import PassOnReports
 from jaxtrain.engine.hooks.save import Save, SaveSettings, restore_progress
 from jaxtrain.engine.hooks.standard import standard_hooks
 from jaxtrain.engine.initialize import check_patterns, frozen_variables, initial_variables, variable_shapes
@@ -30,6 +31,7 @@ from jaxtrain.engine.parallel import data_parallel, multihost
 from jaxtrain.engine.start import Start, plan_start
 from jaxtrain.engine.step.precision import resolve_precision
 from jaxtrain.engine.step.state import Plan, TrainState, init_state
+from jaxtrain.engine.task import PublishedWeights, Task
 from jaxtrain.errors import Diverged, UsageError
 from jaxtrain.paths import as_path
 from jaxtrain.runtime import releasing_compiler_memory, run_once
@@ -52,6 +54,7 @@ def train(
     hooks: Sequence[Hook] = (),
     *,
     overwrite: bool = False,
+    task: Task | Callable[[ConfigDict], Task] | None = None,
 ) -> TrainState:
     """Trains in a run folder, or resumes the run that is there.
 
@@ -61,6 +64,8 @@ def train(
       weights: a run folder, a checkpoint folder or a weights file to start from, as for fine-tuning.
       hooks: called after every step, before the task's own hooks and the standard ones.
       overwrite: whether to take over a mirror that this run last wrote to from another folder.
+      task: a task, or the function that builds one from the config, in place of the one that `config.task` names. It
+        is not saved, so pass it again to resume or to evaluate.
 
     Returns:
       The state after the last step.
@@ -80,6 +85,13 @@ def train(
     workdir = as_path(workdir)
     if isinstance(weights, str | Path):
         weights = Weights(as_path(weights))
+    with given_task(config, task) as config:
+        return _train(config, workdir, weights, hooks, overwrite)
+
+
+def _train(
+    config: ConfigDict, workdir: Path, weights: Weights | None, hooks: Sequence[Hook], overwrite: bool
+) -> TrainState:
     unresolved_task(config)  # A mistake in the settings shows before any file is read.
     with Workspace(workdir, config) as workspace:
         start = plan_start(workspace, config, weights, take_over_mirror=overwrite)
@@ -138,10 +150,11 @@ class _Trainer:
 
         loader = make_loader(self._task, self._config)
         steps_per_epoch = loader.steps_per_epoch  # Opens the data, so that a mistake shows before anything compiles.
-        hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, self._config)]
+        starts_trained = bool(self._record.weights) or isinstance(self._task.pretrained, PublishedWeights)
+        hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, self._config, starts_trained)]
         save_settings = settings_from(SaveSettings, self._config.checkpoint)
         save = Save(self._workspace.checkpoints, hooks, save_settings) if multihost.is_first_process() else None
-        writing_hooks = [WritePage(self._workspace), save] if save else []
+        writing_hooks = [PassOnReports(hooks), WritePage(self._workspace), save] if save else []
         run = self._run_from(checkpoint)
         del checkpoint  # It holds a second copy of the state.
         multihost.on_first(partial(self._announce, run))

@@ -22,9 +22,23 @@ def evaluation_mode(patterns: Collection[str]) -> AbstractContextManager:
                 return args[0]
             if isinstance(module, BatchNorm):
                 return call(*args, **kwargs | {"statistics": "running"})
+            if isinstance(module, nn.Dropout):
+                return args[0] if args else kwargs["inputs"]
+            if isinstance(module, nn.BatchNorm):
+                return _with_running_average(module, lambda: call(args[0] if args else kwargs["x"]))
         return call(*args, **kwargs)
 
     return nn.intercept_methods(intercept)
+
+
+def _with_running_average(module: nn.BatchNorm, call: Callable[[], Any]) -> Any:
+    """Flax refuses an argument for the mode if the module's field has one too, so the field itself is switched."""
+    own = module.use_running_average
+    object.__setattr__(module, "use_running_average", True)
+    try:
+        return call()
+    finally:
+        object.__setattr__(module, "use_running_average", own)
 
 
 def use_batch_norm_statistics(statistics: Statistics) -> AbstractContextManager:

@@ -61,7 +61,7 @@ def tile_grid(cells: Sequence[np.ndarray], columns: int) -> np.ndarray:
     return tile_rows(rows, cell_height=len(cells[0]))
 
 
-def tile_rows(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> np.ndarray:
+def tile_rows(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192, titles: Sequence[str] = ()) -> np.ndarray:
     """Tiles rows of images, each resized to `cell_height` and given a white border. The rows must be equally wide."""
 
     def to_cell(image: np.ndarray) -> np.ndarray:
@@ -69,4 +69,12 @@ def tile_rows(rows: Sequence[Sequence[np.ndarray]], cell_height: int = 192) -> n
         resized = cv2.resize(image, (width, cell_height), interpolation=cv2.INTER_AREA)
         return np.pad(resized, ((1, 1), (1, 1), (0, 0)), constant_values=255)
 
-    return np.vstack([np.hstack([to_cell(image) for image in row]) for row in rows])
+    sheet = np.vstack([np.hstack([to_cell(image) for image in row]) for row in rows])
+    if not titles:
+        return sheet
+    canvas = Image.fromarray(sheet)
+    font = ImageFont.load_default(max(10, cell_height // 7))
+    for index, title in enumerate(titles):
+        corner = 6, 3 + index * (cell_height + 2)
+        ImageDraw.Draw(canvas).text(corner, title, "white", font, stroke_width=2, stroke_fill="black")
+    return np.asarray(canvas)

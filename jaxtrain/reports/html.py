@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from io import BytesIO
@@ -16,7 +16,9 @@ from PIL import Image
 from jaxtrain.config.loading import flatten
 from jaxtrain.data.images import list_pictures
 from jaxtrain.paths import write_atomically
-from jaxtrain.reports.charts import draw_charts
+from jaxtrain.reports.charts import draw_charts, draw_timelines
+from jaxtrain.reports.gains import gains_by_case, initial_score
+from jaxtrain.reports.plots import MARK_LETTERS, Mark
 from jaxtrain.storage.checkpoint_manager import CheckpointManager
 
 _MAX_KINDS_PER_SECTION = 6
@@ -25,7 +27,9 @@ _THUMBNAIL_SIZE = (900, 900)
 _MAX_TEXT_LENGTH = 300
 
 
-def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int, steps: int) -> None:
+def write_page(
+    checkpoints: CheckpointManager, name: str, status: str, step: int, steps: int, marks: Sequence[Mark]
+) -> None:
     """Writes the page of a run that is at `step` of `steps`. Scores and pictures that a rollback undid are left out.
 
     `status` is a word for what the run is doing, such as "Training" or "Finished".
@@ -35,6 +39,8 @@ def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int
     summary = folder.read_summary()
     if summary.get("step", 0) > step:
         summary = {}
+    initial = initial_score(rows, summary)
+    marks = [mark for mark in marks if mark.first <= step]
     page = render_template(
         "report.html",
         name=name,
@@ -44,7 +50,12 @@ def write_page(checkpoints: CheckpointManager, name: str, status: str, step: int
         written=datetime.now().astimezone(),
         summary=summary,
         latest={key: value for row in rows for key, value in row.items()},
-        charts=draw_charts(rows, summary),
+        initial=initial,
+        gains=[] if initial is None else gains_by_case(folder, summary),
+        charts=draw_charts(rows, summary, marks),
+        marks=marks,
+        mark_letters=MARK_LETTERS,
+        timelines=draw_timelines(summary),
         pictures=dict(_pictures_over_time(folder.path / "pictures", step)),
         checkpoints=_checkpoint_scores(checkpoints, rows, summary),
         config=flatten(folder.read_config()),

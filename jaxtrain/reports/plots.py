@@ -1,13 +1,26 @@
 """Charts, as RGB uint8 images (H, W, 3) or SVG files. Labels are drawn as they are, never as formulas."""
 
+import string
 from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Curve = tuple[Sequence[float], Sequence[float]]  # The steps and the values.
+COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf")
+MARK_LETTERS = string.ascii_uppercase
 _MAX_LABELLED_CLASSES = 40
+_LEGEND_CHARACTERS = 64  # In one line.
+
+
+class Mark(NamedTuple):
+    """A change in what is trained, at one step or gradually."""
+
+    text: str
+    first: int
+    last: int
 
 
 def _render(inches: tuple[float, float], draw: Callable[[Any], None]) -> np.ndarray:
@@ -42,32 +55,56 @@ def curves(title: str, values: Mapping[str, Curve], scores: Mapping[str, Curve])
     return _render((9, 4.5), draw)
 
 
-def svg_curves(values: Mapping[str, Curve], baseline: float | None = None) -> bytes:
-    """Plots `values` over the steps, as an SVG file that is small enough to read on a phone."""
+def svg_curves(
+    values: Mapping[str, Curve],
+    baseline: float | None = None,
+    marks: Sequence[Mark] = (),
+    limits: tuple[float, float] | None = None,
+) -> bytes:
+    """Plots `values` over the steps, as an SVG file that is small enough to read on a phone. The legend lies below."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    file = BytesIO()
+    labels = [*values, *(["baseline"] if baseline is not None else [])]
+    columns = int(np.clip(_LEGEND_CHARACTERS // (max(map(len, labels)) + 7), 1, len(labels)))
+    legend_inches = 0.17 * -(-len(labels) // columns)
+    file, height = BytesIO(), 2.3 + legend_inches
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure((3.8, 2.3))
-        axes = figure.add_axes((0.17, 0.12, 0.78, 0.8))  # An automatic layout takes twice as long.
-        for name, (steps, y) in values.items():
-            axes.plot(steps, y, ".-" if len(steps) < 30 else "-", label=name, linewidth=1.2)
+        figure = Figure((3.8, height))
+        # An automatic layout takes twice as long.
+        axes = figure.add_axes((0.17, (0.33 + legend_inches) / height, 0.78, 1.75 / height))
+        for (steps, y), colour in zip(values.values(), cycle(COLOURS)):
+            axes.plot(steps, y, ".-" if len(steps) < 30 else "-", color=colour, linewidth=1.2)
         if baseline is not None:
-            axes.axhline(baseline, color="grey", linestyle="--", label="baseline")
+            axes.axhline(baseline, color="grey", linestyle="--")
+        figure.legend(axes.lines, labels, loc="lower center", ncols=columns, fontsize=8, frameon=False, borderaxespad=0)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         axes.yaxis.set_major_locator(MaxNLocator(4))
         all_values = np.concatenate([y for _, y in values.values()])
-        if baseline is None and all_values.min() > 0 and all_values.max() > 30 * np.median(all_values):
+        if limits:
+            axes.set_ylim(limits[0] - 0.02, limits[1] + 0.02)
+        elif baseline is None and all_values.min() > 0 and all_values.max() > 30 * np.median(all_values):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
+        _draw_marks(axes, marks)
         axes.spines[["top", "right"]].set_visible(False)
-        if len(axes.lines) > 1:
-            axes.legend(fontsize=8, frameon=False)
         figure.savefig(file, format="svg")
     return file.getvalue()
+
+
+def _draw_marks(axes: Any, marks: Sequence[Mark]) -> None:
+    """A change at one step is a dotted line, and a ramp a shaded span. Their letters stand above the plot."""
+    left, right = axes.get_xlim()
+    for letter, mark in zip(MARK_LETTERS, marks, strict=False):
+        if mark.first == mark.last:
+            axes.axvline(mark.first, color="grey", linestyle=":", linewidth=1)
+        else:
+            axes.axvspan(mark.first, mark.last, color="grey", alpha=0.1, linewidth=0)
+        position = np.clip((mark.first, mark.last), left, right) @ (0.6, 0.4)
+        axes.text(position, 1.02, letter, transform=axes.get_xaxis_transform(), ha="center", color="dimgrey")
+    axes.set_xlim(left, right)
 
 
 def _plain_log_formatter() -> Any:

@@ -53,3 +53,5 @@ class Mirror:
         for file in (self.folder.config_file, self.folder.metrics_file, self.folder.summary_file):
             if file.exists():
                 write_atomically(self._local.path / file.name, file)
+        if self.folder.cases_file(0).exists():
+            write_atomically(self._local.cases_file(0), self.folder.cases_file(0))

@@ -82,6 +82,9 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    def cases_file(self, step: int) -> Path:
+        return self.path / "evaluations" / f"{step:06d}.csv"
+
     def write_config(self, config: ConfigDict, record: RunRecord) -> None:
         installed = {package.name: package.version for package in metadata.distributions()}
         versions = {name: installed.get(name) for name in _RECORDED_PACKAGES}
@@ -116,7 +119,9 @@ class RunFolder:
             raise UsageError(f"{self.config_file} is not a run's config ({error!r}).") from error
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
+        """Returns the rows of `metrics.jsonl`, without a last one that is still being written."""
+        *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else [b""]
+        return list(map(json.loads, lines))
 
     def read_summary(self) -> dict[str, Any]:
         """Returns the content of `summary.json`, which is empty before the first evaluation."""

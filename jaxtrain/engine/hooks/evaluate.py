@@ -4,6 +4,7 @@ import heapq
 import logging
 import math
 from collections.abc import Callable
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _WORST_CASES = 10
+_WORST_TIMELINES = 6
 
 
 def describe_evaluation(evaluation: Evaluation) -> str:
@@ -40,18 +42,23 @@ def _evaluate_and_log(run: Run, evaluate: Callable[[Variables], Evaluation], sec
 
 
 class Evaluate(Hook):
-    """Evaluates the model (its EMA, if it has one), ranks the `keep_best` best steps, and fills in `summary.json`."""
+    """Evaluates the model (its EMA, if it has one), ranks the `keep_best` best steps, and fills in `summary.json`.
 
-    def __init__(self, evaluate: Callable[[Variables], Evaluation], keep_best: int):
+    A run that `starts_trained` scores its initial weights as step 0. That is not ranked, since it has no checkpoint.
+    """
+
+    def __init__(self, evaluate: Callable[[Variables], Evaluation], keep_best: int, starts_trained: bool):
         self._evaluate = evaluate
         self._keep_best = keep_best
+        self._starts_trained = starts_trained
 
     def start(self, run: Run) -> None:
         run.on_training_data = run.folder.read_summary().get("on_training_data", False)
+        if self._starts_trained and run.step == 0:
+            log.info("Scoring the initial weights, to show what training gains.")
+            self._score(run)
 
-    def after_step(self, run: Run) -> None:
-        if isinstance(run.failure, Diverging) or not run.due(run.eval_every):
-            return
+    def _score(self, run: Run) -> Evaluation:
         evaluation = _evaluate_and_log(run, self._evaluate, "eval")
         evaluation = mark_training_data(evaluation, run.config.data)
         log.info("Step %d: %s", run.step, describe_evaluation(evaluation))
@@ -59,8 +66,13 @@ class Evaluate(Hook):
         if run.on_training_data:
             run.scalars["eval/on_training_data"] = 1
         if evaluation.cases and multihost.is_first_process():
-            write_records(run.folder.path / "evaluations" / f"{run.step:06d}.csv", evaluation.cases)
+            write_records(run.folder.cases_file(run.step), evaluation.cases)
+        return evaluation
 
+    def after_step(self, run: Run) -> None:
+        if isinstance(run.failure, Diverging) or not run.due(run.eval_every):
+            return
+        evaluation = self._score(run)
         score = evaluation.scores[run.task.metric]
         if math.isfinite(score):
             entries = [*run.ranking, (run.step, score)]
@@ -85,6 +97,10 @@ def _summarise(run: Run, evaluation: Evaluation) -> dict[str, Any]:
         "best": {"value": run.best_value, "step": run.best_step},
         "ranking": [{"value": value, "step": step} for step, value in run.ranking],
     }
+    if evaluation.baseline_method:
+        summary["baseline_method"] = evaluation.baseline_method
+    if evaluation.timelines:
+        summary["timelines"] = dict(islice(evaluation.timelines.items(), _WORST_TIMELINES))
     if run.ranked_after:
         summary["ranked_after"] = run.ranked_after
     if worst := _worst_cases(evaluation, run.task):

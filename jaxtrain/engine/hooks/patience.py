@@ -79,6 +79,12 @@ class ReduceOnPlateau(Hook):
         self._bad_measurements = 0
         self._cooldown_left = 0
 
+    def start(self, run: Run) -> None:
+        if not any(isinstance(rate_factor(state.optimizer), jax.Array) for state in run.state.objectives.values()):
+            raise UsageError(
+                "plateau.metric cannot act on a task's own optax chain. Name your optimiser in optimizer.name instead."
+            )
+
     def after_step(self, run: Run) -> None:
         metric = self._settings.metric
         is_training_metric = metric.startswith("train/")

@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class WriteReports(Hook):
         self._pictures_to_keep = pictures_to_keep
 
     def start(self, run: Run) -> None:
-        run.folder.drop_metrics_after(run.step)
+        run.folder.drop_metrics_after(run.step or -1)  # A start from step 0 scores the initial weights anew.
         self._unwritten_rows: list[dict[str, Any]] = []
         events_file = run.folder.path / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         events_file.parent.mkdir(exist_ok=True)
@@ -40,10 +41,11 @@ class WriteReports(Hook):
         self._write_event(0, file_version="brain.Event:2")
         # This event makes TensorBoard hide its earlier values for the steps that a resumed run takes again.
         self._write_event(run.step + 1, session_log=SessionLog(status=SessionLog.START))
+        self.after_step(run)
 
     def after_step(self, run: Run) -> None:
         if run.scalars:
-            self._unwritten_rows.append({"step": run.step, **dict(sorted(run.scalars.items()))})
+            self._unwritten_rows.append(run.row)
         if not (run.scalars or run.pictures):
             return
         try:
@@ -76,6 +78,20 @@ class WriteReports(Hook):
     def close(self) -> None:
         with suppress(OSError):  # The error was already logged when the same bytes first failed.
             self._tensorboard.close()
+
+
+class PassOnReports(Hook):
+    """Calls the other hooks' `after_report`, once a step's row is complete."""
+
+    def __init__(self, hooks: Sequence[Hook]):
+        self._hooks = hooks
+
+    def start(self, run: Run) -> None:
+        self.after_step(run)
+
+    def after_step(self, run: Run) -> None:
+        for hook in self._hooks if run.scalars else ():
+            hook.after_report(run, run.row)
 
 
 def _delete_older_pictures(latest: Path, keep: int) -> None:

@@ -10,6 +10,7 @@ from jaxtrain.engine.hooks.debug import Debug
 from jaxtrain.engine.hooks.divergence import DivergenceSettings, WatchDivergence
 from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate, FinalTest
 from jaxtrain.engine.hooks.history import DrawHistory
+from jaxtrain.engine.hooks.loggers import LOGGERS
 from jaxtrain.engine.hooks.measure import Measure, Smooth, SummariseEpoch
 from jaxtrain.engine.hooks.patience import EarlyStopSettings, PlateauSettings, ReduceOnPlateau, StopEarly
 from jaxtrain.engine.hooks.profile import Profile
@@ -25,13 +26,13 @@ from jaxtrain.errors import NothingToScore, UsageError
 log = logging.getLogger(__name__)
 
 
-def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
+def standard_hooks(task: Task, config: ConfigDict, starts_trained: bool) -> list[Hook]:
     """Returns the hooks in the order in which they run: each sees the scalars and pictures of those before it."""
     hooks: list[Hook] = [
         ReleaseMemory(),
         WatchDivergence(DivergenceSettings.from_config(config)),
         CountUnreadable(config.log_every, config.batch_size, config.data.max_unreadable),
-        *_evaluation_hooks(task, config),
+        *_evaluation_hooks(task, config, starts_trained),
     ]
     if task.summarise_epoch:
         hooks.append(SummariseEpoch(task.summarise_epoch))
@@ -47,7 +48,7 @@ def standard_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     return [*hooks, StopOnSignal()]
 
 
-def _evaluation_hooks(task: Task, config: ConfigDict) -> list[Hook]:
+def _evaluation_hooks(task: Task, config: ConfigDict, starts_trained: bool) -> list[Hook]:
     """Opens the held-out data. Without any the run goes on unevaluated, unless a setting depends on its scores."""
     dependent_key = _key_that_needs_evaluations(config)
     if dependent_key and config.eval_every <= 0:
@@ -59,7 +60,7 @@ def _evaluation_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     if not task.evaluator or config.eval_every < 0:
         return []
     try:
-        return [Evaluate(task.evaluator(), config.checkpoint.keep_best)]
+        return [Evaluate(task.evaluator(), config.checkpoint.keep_best, starts_trained)]
     except NothingToScore as reason:
         if dependent_key:
             raise UsageError(f"{dependent_key} needs evaluations. {reason}") from reason
@@ -95,4 +96,5 @@ def _reporting_hooks(task: Task, config: ConfigDict) -> list[Hook]:
     hooks += [Measure(config.log_every, config.batch_size), Smooth()]
     if config.history:
         hooks.append(DrawHistory(config.picture_every))
-    return [*hooks, WriteReports(config.picture_keep), ProgressBar()]
+    loggers = [LOGGERS[name]() for name in dict.fromkeys(config.log_to)]
+    return [*hooks, WriteReports(config.picture_keep), *loggers, ProgressBar()]

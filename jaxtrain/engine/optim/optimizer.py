@@ -10,13 +10,16 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
+from jaxtrain.config.defaults import base_config
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.optim import transforms
-from jaxtrain.engine.optim.algorithms import ALGORITHMS, Hyperparameters
+from jaxtrain.engine.optim.algorithms import Hyperparameters
+from jaxtrain.engine.optim.any_algorithm import MakeRule, find_algorithm
 from jaxtrain.engine.optim.schedules import ScheduleSettings, make_momentum_schedule, make_schedule
-from jaxtrain.engine.task import LossFunction, Objective, Params, Sam, Terms
-from jaxtrain.errors import require_choice
+from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, Sam, ScheduleOf, Terms
+from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.patterns import matches
+from jaxtrain.trees import Variables
 
 
 class ParameterGroup(TypedDict):
@@ -84,7 +87,8 @@ def make_objective(
 ) -> Objective:
     """Pairs a loss with the optimiser, learning-rate schedule and gradient clipping that a config describes.
 
-    The schedule spans all of the objective's updates, however many of them a step has.
+    The schedule spans all of the objective's updates, however many of them a step has. Inside the loss, Linen modules
+    in `optimizer.frozen` apply no dropout and keep their BatchNorm statistics.
 
     Args:
       config: a config with the keys of `base_config`.
@@ -109,12 +113,13 @@ def make_objective(
     settings = OptimizerSettings.from_config(config, repeats, every)
     # The step always averages the micro-batches' gradients, so their sum is a multiple of its result.
     accumulation_factor = config.accumulate if settings.summed else 1
+    optimizer = make_optimizer(settings)
     return Objective(
-        loss,
-        make_optimizer(settings),
+        _with_frozen_modules(loss, settings.frozen) if settings.frozen else loss,
+        optimizer,
         trains=lambda name: matches(name, trains) and not matches(name, settings.frozen),
         paused=paused or {},
-        learning_rate=_learning_rate(settings),
+        learning_rate=ScheduleOf(optimizer, _learning_rate(settings)),
         multiplier=settings.loss_multiplier * accumulation_factor,
         penalty=settings.penalty,
         sam=_make_sam(settings) if settings.sam else None,
@@ -124,9 +129,16 @@ def make_objective(
     )
 
 
+def _with_frozen_modules(loss: LossFunction, patterns: Collection[str]) -> LossFunction:
+    def frozen_loss(variables: Variables, batch: Batch, context: Context) -> Loss:
+        with evaluation_mode(patterns):
+            return loss(variables, batch, context)
+
+    return frozen_loss
+
+
 def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     """Chains gradient clipping, norm remapping, the update rule and the plateau's factor, inside Lookahead."""
-    require_choice("optimizer.name", settings.name, ALGORITHMS)
     chain = [_clipping(settings)]
     if settings.remap:
         chain.append(transforms.remap_norm(load_function("optimizer.remap", settings.remap)))
@@ -152,11 +164,12 @@ def lr_scale_and_decay(settings: OptimizerSettings, name: str, parameter: Array)
 
 def _partition_into_groups(settings: OptimizerSettings) -> optax.GradientTransformation:
     """Runs one copy of the update rule for each distinct pair of a learning-rate scale and a weight decay."""
+    make_rule = find_algorithm(settings.name, _changed_arguments(settings))
 
     def partition(params: Params) -> optax.GradientTransformation:
         pairs = {name: lr_scale_and_decay(settings, name, parameter) for name, parameter in params.items()}
         labels = {pair: f"group{number}" for number, pair in enumerate(sorted(set(pairs.values())))}
-        rules = {label: _update_rule(settings, *pair) for pair, label in labels.items()}
+        rules = {label: _update_rule(settings, make_rule, *pair) for pair, label in labels.items()}
         return optax.partition(rules, {name: labels[pair] for name, pair in pairs.items()})
 
     def init(params: Any) -> optax.OptState:
@@ -168,7 +181,21 @@ def _partition_into_groups(settings: OptimizerSettings) -> optax.GradientTransfo
     return optax.GradientTransformation(init, update)
 
 
-def _update_rule(settings: OptimizerSettings, lr_scale: float, weight_decay: float) -> optax.GradientTransformation:
+def _changed_arguments(settings: OptimizerSettings) -> dict[str, Any]:
+    """Returns the settings that are not at the engine's defaults, by optax's names. Each rule has its own defaults."""
+    defaults = base_config().optimizer
+    arguments = {}
+    if list(settings.betas) != defaults.betas:
+        arguments["b1"], arguments["b2"] = settings.betas
+    for key, argument in (("epsilon", "eps"), ("momentum", "momentum"), ("nesterov", "nesterov")):
+        if getattr(settings, key) != defaults[key]:
+            arguments[argument] = getattr(settings, key)
+    return arguments
+
+
+def _update_rule(
+    settings: OptimizerSettings, make_rule: MakeRule, lr_scale: float, weight_decay: float
+) -> optax.GradientTransformation:
     learning_rate = _learning_rate(settings, lr_scale)
     dampening = settings.dampening if settings.momentum else 0.0  # PyTorch ignores dampening without momentum.
 
@@ -177,7 +204,7 @@ def _update_rule(settings: OptimizerSettings, lr_scale: float, weight_decay: flo
         hyperparameters = Hyperparameters(
             learning_rate, weight_decay, momentum, settings.betas[1], settings.epsilon, settings.nesterov, dampening
         )
-        return ALGORITHMS[settings.name](hyperparameters)
+        return make_rule(hyperparameters)
 
     if momentum_schedule := make_momentum_schedule(settings.schedule, settings.total_updates):
         return optax.inject_hyperparams(with_momentum)(momentum_schedule)

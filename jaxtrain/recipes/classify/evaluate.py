@@ -69,7 +69,11 @@ class Evaluator:
         classes = config.data.classes
         baselines = metrics.compute_scores(config, metrics.baseline_predictions(config.data.kind, targets), targets)
         scores = metrics.compute_scores(config, predicted, targets)
-        evaluation = Evaluation(scores, baseline=next(iter(baselines.values())))
+        evaluation = Evaluation(
+            scores,
+            baseline=next(iter(baselines.values())),
+            baseline_method="always predicting the most common target, or the median",
+        )
         if config.data.kind != "regression":
             per_class = _per_class_scores(predicted, targets, classes)
             evaluation.details["per_class"] = per_class

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from jaxtrain.config.code import load_function
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss, PerExample
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.recipes.classify.metrics import accuracy, to_predictions
 from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
@@ -44,7 +43,6 @@ class LossSettings:
     smoothing: float
     target_kind: str  # The config's `data.kind`.
     class_count: int
-    frozen: tuple[str, ...]
     mix: MixSettings
     model: ModelSettings
 
@@ -55,7 +53,6 @@ class LossSettings:
             config.loss,
             target_kind=config.data.kind,
             class_count=len(config.data.classes),
-            frozen=tuple(config.optimizer.frozen),
             mix=settings_from(MixSettings, config.mix),
             model=ModelSettings.from_config(config),
         )
@@ -85,11 +82,15 @@ def classification_loss(settings: LossSettings, variables: Variables, batch: Bat
     if settings.mix.enabled:
         images, targets = mix_batch(settings.mix, images, targets, context)
     model = make_model(settings.model, context.axis)
-    with evaluation_mode(settings.frozen):
-        (outputs, _), mutable = model.apply(variables, images, context.keys, mutable=["batch_stats"])
+    (outputs, features), mutable = model.apply(variables, images, context.keys, mutable=["batch_stats"])
     outputs = transform_outputs(outputs, settings.model.train_outputs, "model.train_outputs")
     metrics = _training_metrics(settings.target_kind, outputs, targets)
-    return Loss(load_criterion(settings)(outputs, targets).mean(), metrics, mutable)
+    return Loss(
+        load_criterion(settings)(outputs, targets).mean(),
+        metrics,
+        mutable,
+        outputs={"logits": outputs, "features": features},
+    )
 
 
 def _training_metrics(kind: str, outputs: Array, targets: Array) -> dict[str, Any]:

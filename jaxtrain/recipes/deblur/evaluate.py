@@ -57,7 +57,9 @@ class Evaluator:
             all_frame_scores.extend(frame_scores)
             cases.append({"video": video.name, **mean_scores(frame_scores)})
         means = mean_scores(all_frame_scores)
-        return Evaluation(means, means["input_psnr"], pictures=pictures, cases=cases)
+        return Evaluation(
+            means, means["input_psnr"], baseline_method="returning the blurry input", pictures=pictures, cases=cases
+        )
 
 
 def _read_saved_outputs(folder: Path, video: HeldOutVideo) -> _Outputs:

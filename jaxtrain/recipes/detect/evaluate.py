@@ -60,6 +60,7 @@ class Evaluator:
         return Evaluation(
             scores,
             self._baseline,
+            baseline_method="predicting the most common class at its mean position",
             on_training_data=self._on_training_data,
             cases=cases,
             badness=lambda case: -case["AP"],

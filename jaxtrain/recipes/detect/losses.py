@@ -12,7 +12,6 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.detect.assignment import assign_anchors
 from jaxtrain.recipes.detect.boxes import Anchors, decode_boxes, generalised_iou, make_anchors
@@ -27,7 +26,6 @@ class LossSettings:
     weights: tuple[tuple[str, float], ...]  # Each term's name and weight, in the order in which they are added.
     default_size: int  # The side of the input when the context has no phase.
     shared_bn: bool
-    frozen: tuple[str, ...]
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
@@ -35,7 +33,6 @@ class LossSettings:
             weights=tuple(config.loss.weights.items()),
             default_size=config.data.size,
             shared_bn=config.model.shared_bn,
-            frozen=tuple(config.optimizer.frozen),
         )
 
 
@@ -65,8 +62,7 @@ def detection_loss(
     images, boxes = resize_batch(batch["image"], batch["boxes"], side)
     if settings.shared_bn:
         model = model.clone(axis=context.axis)
-    with evaluation_mode(settings.frozen):
-        outputs, mutable = model.apply(variables, images, mutable=["batch_stats"])
+    outputs, mutable = model.apply(variables, images, mutable=["batch_stats"])
     terms = loss_terms(outputs, make_anchors((side, side)), boxes, batch["labels"], context.axis)
     total: Any = sum(weight * terms[f"loss_{name}"] for name, weight in settings.weights)
     return Loss(total, terms | {"size": side}, mutable)

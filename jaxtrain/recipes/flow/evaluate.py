@@ -65,5 +65,9 @@ class Evaluator:
         means = mean_scores(pair_scores)
         cases = [{"pair": pair.name, **scores} for pair, scores in zip(self._pairs, pair_scores, strict=True)]
         return Evaluation(
-            means, means.get(self._baseline_metric), pictures=pictures.draw_sheets(picture_rows), cases=cases
+            means,
+            means.get(self._baseline_metric),
+            baseline_method="predicting no motion",
+            pictures=pictures.draw_sheets(picture_rows),
+            cases=cases,
         )

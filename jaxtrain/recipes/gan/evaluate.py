@@ -46,7 +46,13 @@ class Evaluator:
         features = self._extract_features(images)
         scores = {metrics.metric_name(self._config.test): metrics.frechet_distance(features, real_features)}
         details = {"real_images": len(real_features), "generated_images": len(features)}
-        return Evaluation(scores, baseline, on_training_data=_splits_overlap(self._config.data), details=details)
+        return Evaluation(
+            scores,
+            baseline,
+            baseline_method="always generating the mean image",
+            on_training_data=_splits_overlap(self._config.data),
+            details=details,
+        )
 
     @cached_property
     def _real_features(self) -> np.ndarray:

@@ -14,7 +14,6 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.recipes.gan import augment
 from jaxtrain.recipes.gan.discriminator import DiscriminatorOutput
 from jaxtrain.recipes.gan.model import Gan, ModelSettings, make_model
@@ -33,7 +32,6 @@ class LossSettings:
     augment_kinds: tuple[str, ...]
     augment_chance: float
     epochs_per_step: float
-    frozen: tuple[str, ...]
     model: ModelSettings
 
     @classmethod
@@ -47,7 +45,6 @@ class LossSettings:
             augment_kinds=tuple(config.augment.kinds),
             augment_chance=augment_chance,
             epochs_per_step=config.batch_size / max(config.data.images, 1),
-            frozen=tuple(config.optimizer.frozen),
             model=ModelSettings.from_config(config),
         )
 
@@ -129,8 +126,7 @@ def _generate(settings: LossSettings, variables: Variables, context: Context) ->
     """Returns an image (B, S, S, C) from a new latent for each example, and the updated BatchNorm statistics."""
     latents = jax.vmap(lambda key: jax.random.normal(key, (settings.model.latent_size,)))(context.keys)
     model = make_model(settings.model, context.axis)
-    with evaluation_mode(settings.frozen):
-        return model.apply(variables, latents, method=Gan.generate, mutable=["batch_stats"])
+    return model.apply(variables, latents, method=Gan.generate, mutable=["batch_stats"])
 
 
 def _discriminate(settings: LossSettings, variables: Variables, images: Array) -> DiscriminatorOutput:

@@ -51,7 +51,12 @@ class InversionEvaluator:
         }
         drawn = imagenet_denormalise(images[:_MAX_DRAWN_IMAGES])
         tiles = caption_with_classes(drawn, self._labels, predicted["judge"], self._classes)
-        return Evaluation(scores, baseline=1 / len(self._classes), pictures={"images": tile_grid(tiles, _COLUMNS)})
+        return Evaluation(
+            scores,
+            baseline=1 / len(self._classes),
+            baseline_method="chance",
+            pictures={"images": tile_grid(tiles, _COLUMNS)},
+        )
 
 
 def _reconstruct_and_classify(
@@ -87,7 +92,12 @@ class ReconstructionEvaluator:
                 tiles = self._draw_rows(batch, versions)
         scores = {name: float(np.mean(values)) for name, values in per_image.items()}
         picture = tile_grid(tiles, columns=len(tiles) // 3)
-        return Evaluation(scores, scores["input_judge_accuracy"], pictures={"true_distorted_corrected": picture})
+        return Evaluation(
+            scores,
+            scores["input_judge_accuracy"],
+            baseline_method="returning the distorted input",
+            pictures={"true_distorted_corrected": picture},
+        )
 
     def _draw_rows(self, batch: dict[str, np.ndarray], versions: dict[str, tuple]) -> list[np.ndarray]:
         """Returns the tiles of three equally long rows: the true, the distorted and the corrected images."""

@@ -104,7 +104,13 @@ class Evaluator:
     def _summarise(self, cases: list[Case]) -> Evaluation:
         log.info("Scored %d questions, with the normalisation %r.", len(cases), self._normalisation)
         details = {"questions": len(cases), "normalisation": self._normalisation}
-        return Evaluation(_mean_answer_scores(cases), self._baseline, details=details, cases=cases)
+        return Evaluation(
+            _mean_answer_scores(cases),
+            self._baseline,
+            baseline_method="answering with a passage's first three words",
+            details=details,
+            cases=cases,
+        )
 
 
 def _mean_answer_scores(cases: Sequence[Case]) -> dict[str, float]:

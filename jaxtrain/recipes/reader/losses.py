@@ -16,7 +16,6 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.attention import EXCLUDED
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.extremes import select_max_along
 from jaxtrain.recipes.reader.model import ModelSettings, Reader, Scores
 from jaxtrain.trees import Variables
@@ -36,7 +35,6 @@ class LossSettings:
     hard_em_chance: float
     passages: int
     accumulate: int
-    frozen: tuple[str, ...]
     model: ModelSettings
 
     @classmethod
@@ -46,7 +44,6 @@ class LossSettings:
             config.loss,
             passages=config.data.passages,
             accumulate=config.accumulate,
-            frozen=tuple(config.optimizer.frozen),
             model=ModelSettings.from_config(config),
         )
 
@@ -129,8 +126,7 @@ def reader_loss(settings: LossSettings, variables: Variables, batch: Batch, cont
             f"accumulate={settings.accumulate} would split a question's data.passages={settings.passages} between two "
             "losses. To save memory, set model.rematerialise=True or use more devices."
         )
-    with evaluation_mode(settings.frozen):
-        scores: Scores = Reader(settings.model).apply(variables, batch, context.keys)  # type: ignore[assignment]
+    scores: Scores = Reader(settings.model).apply(variables, batch, context.keys)  # type: ignore[assignment]
     summary = summarise_passages(scores, batch["spans"], batch["span_count"])
     is_gold = batch["gold"] * batch["passage_length"] > 0  # An empty passage cannot be selected, even if it is gold.
     if context.axis:

@@ -110,7 +110,9 @@ class Evaluator:
         means = mean_scores([scores for process_scores in multihost.gather(local_scores) for scores in process_scores])
         pictures = {"images": tile_rows(picture_rows)} if picture_rows else {}
         if not self._settings.weights.segmentation:
-            return Evaluation(means, means.get("constant_abs_rel"), pictures=pictures)
+            return Evaluation(
+                means, means.get("constant_abs_rel"), baseline_method="predicting a constant depth", pictures=pictures
+            )
         confusion = np.sum(multihost.gather(local_confusion.tolist()), 0)
         return self._segmentation_evaluation(confusion, means, pictures)
 
@@ -123,6 +125,7 @@ class Evaluator:
         return Evaluation(
             scores=metrics.segmentation_scores(confusion) | other_scores,
             baseline=metrics.segmentation_scores(metrics.majority_class_confusion(confusion))["miou"],
+            baseline_method="always predicting the most common class",
             details={"confusion": confusion.tolist()},
             pictures=pictures,
             cases=cases,

@@ -1,6 +1,7 @@
 """Builds the task of semi-supervised segmentation and self-supervised depth from a config."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,7 @@ def make_task(config: ConfigDict) -> Task:
     if needs_stored_disparity(config):
         from_data["disparity.digest"] = lambda: DisparityCache(config).digest
     pictures = BatchPictures(settings, max_rows=config.test.pictures)
+    loss = partial(training_loss, settings)
     return Task(
         from_data=from_data,
         init=partial(init_variables, settings.model),
@@ -50,7 +52,8 @@ def make_task(config: ConfigDict) -> Task:
         adapt_tensors=partial(adapt_tensors, config),
         replaceable_tensors=("depth.*", "segmentation.*", "pose.*"),
         weights_depend_on=("model.dilated", "model.decoder.rates"),
-        objectives={"segdepth": make_objective(config, partial(training_loss, settings))},
+        # The bare loss is put back, because the original's frozen layers go on updating their BatchNorm statistics.
+        objectives={"segdepth": replace(make_objective(config, loss), loss=loss)},
         source=partial(TrainingStreams, config),
         evaluator=partial(Evaluator, config),
         metric=main_metric(config),

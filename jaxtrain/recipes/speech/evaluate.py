@@ -127,4 +127,10 @@ class Evaluator:
             for utterance, hypothesis in zip(self._utterances, hypotheses, strict=True)
         ]
         scores = self._error_rates(hypotheses)
-        return Evaluation(scores, self._baseline, cases=cases, badness=lambda case: case["edits"])
+        return Evaluation(
+            scores,
+            self._baseline,
+            baseline_method="always predicting the most common text",
+            cases=cases,
+            badness=lambda case: case["edits"],
+        )

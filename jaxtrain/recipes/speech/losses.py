@@ -9,7 +9,6 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.recipes.speech.model import ModelSettings, Recogniser
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 from jaxtrain.trees import Variables
@@ -22,7 +21,6 @@ class LossSettings:
     reduction: str
     batch_size: int
     blank: int
-    frozen: tuple[str, ...]
     model: ModelSettings
 
     @classmethod
@@ -31,7 +29,6 @@ class LossSettings:
             reduction=config.loss.reduction,
             batch_size=config.batch_size,
             blank=Vocabulary(config).blank,
-            frozen=tuple(config.optimizer.frozen),
             model=ModelSettings.from_config(config),
         )
 
@@ -60,8 +57,7 @@ def ctc_losses(logits: Array, lengths: Array, labels: Array, label_counts: Array
 
 def speech_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
     model = Recogniser(settings.model, context.axis if settings.model.shared_bn else None)
-    with evaluation_mode(settings.frozen):
-        (logits, lengths, _), mutable = model.apply(variables, batch, keys=context.keys, mutable=["batch_stats"])
+    (logits, lengths, _), mutable = model.apply(variables, batch, keys=context.keys, mutable=["batch_stats"])
     loss = ctc_losses(logits, lengths, batch["labels"], batch["label_count"], settings.blank).mean()
     if settings.reduction == "sum":
         loss *= settings.batch_size  # The engine averages over devices and micro-batches, so this is the global sum.

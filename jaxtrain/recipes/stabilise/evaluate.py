@@ -69,7 +69,9 @@ class Evaluator:
             name: mean for name, mean in _mean_of_known(video_scores).items() if np.isfinite(mean) or "jitter" in name
         }
         cases = [{"video": video.name, **scores} for video, scores in zip(self._videos, video_scores, strict=True)]
-        return Evaluation(means, means.get(f"input_{self._metric}"), cases=cases)
+        return Evaluation(
+            means, means.get(f"input_{self._metric}"), baseline_method="returning the shaky input", cases=cases
+        )
 
     def _run_closed_loop(self, variables: Variables, video: HeldOutVideo) -> tuple[Scores, LongExposure]:
         def stabilise(frames: Iterable[ShakyFrame]) -> Iterator[StabilisedFrame]:

@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.liteflownet import FlowNetSettings, LiteFlowNet
 from jaxtrain.recipes.stabilise import losses, spline
 from jaxtrain.recipes.stabilise.data import STABLE_AGES
@@ -33,7 +32,6 @@ class LossSettings:
     model: ModelSettings
     weights: Mapping[str, float]  # Only the terms whose weight is not 0, in alphabetical order.
     flow_shape: FlowNetSettings | None  # None if there is no frozen flow network.
-    frozen: tuple[str, ...]  # Patterns of the modules that stay in evaluation mode.
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
@@ -41,7 +39,6 @@ class LossSettings:
             model=ModelSettings.from_config(config),
             weights={name: weight for name, weight in config.loss.weights.items() if weight},
             flow_shape=FlowNetSettings(**config.flow.model) if config.flow.weights else None,
-            frozen=tuple(config.optimizer.frozen),
         )
 
 
@@ -56,8 +53,7 @@ class WarpedBatch(NamedTuple):
 
 def training_loss(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Loss:
     network = StabNet(settings.model, context.axis)
-    with evaluation_mode(settings.frozen):
-        offsets, mutable = network.apply(stabnet_variables(variables), network_input(batch), mutable=["batch_stats"])
+    offsets, mutable = network.apply(stabnet_variables(variables), network_input(batch), mutable=["batch_stats"])
     return loss_from_offsets(settings, variables, batch, offsets)._replace(mutable=mutable)
 
 

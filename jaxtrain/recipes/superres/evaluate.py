@@ -53,7 +53,7 @@ def _summarise(comparisons: Sequence[_Comparison], metric: str) -> Evaluation:
     input_scores = average([comparison.input for comparison in comparisons])
     scores = average([comparison.output for comparison in comparisons])
     scores |= {"input_psnr": input_scores["psnr"], "input_ssim": input_scores["ssim"]}
-    return Evaluation(scores, baseline=input_scores.get(metric))
+    return Evaluation(scores, baseline=input_scores.get(metric), baseline_method="returning the input")
 
 
 def _outputs_and_terms(

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.code import load_function
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.image_quality import ssim
 from jaxtrain.recipes.superres.model import ModelOutput, ModelSettings, Networks, make_networks
 from jaxtrain.trees import Variables
@@ -41,12 +40,11 @@ class LossSettings:
     """The settings that both losses depend on."""
 
     name: str  # The config's `loss.name`.
-    frozen: tuple[str, ...]
     model: ModelSettings
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
-        return cls(config.loss.name, tuple(config.optimizer.frozen), ModelSettings.from_config(config))
+        return cls(config.loss.name, ModelSettings.from_config(config))
 
 
 def load_criterion(name: str) -> Criterion:
@@ -107,8 +105,7 @@ def model_loss(settings: LossSettings, variables: Variables, batch: Batch, conte
 def _restore(settings: LossSettings, variables: Variables, batch: Batch, context: Context) -> Any:
     """Returns the model's output in training mode, and the updated BatchNorm statistics."""
     networks = make_networks(settings.model, context.axis)
-    with evaluation_mode(settings.frozen):
-        return networks.apply(variables, batch["input"], context.keys, method=Networks.restore, mutable=["batch_stats"])
+    return networks.apply(variables, batch["input"], context.keys, method=Networks.restore, mutable=["batch_stats"])
 
 
 def _discriminate(settings: LossSettings, variables: Variables, images: Array, keys: Array | None) -> Any:

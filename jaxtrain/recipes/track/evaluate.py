@@ -85,7 +85,12 @@ class Evaluator:
             scores |= self._validation_loss(variables)
         pictures = draw_contact_sheets(self._config, self._dataset, results)
         return Evaluation(
-            scores, self._baseline, on_training_data=self._on_training_data, cases=cases, pictures=pictures
+            scores,
+            self._baseline,
+            baseline_method="reporting no objects, or for depth the median",
+            on_training_data=self._on_training_data,
+            cases=cases,
+            pictures=pictures,
         )
 
     def score_files(self, path: Path) -> Evaluation:

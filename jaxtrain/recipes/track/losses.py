@@ -11,7 +11,6 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss, Terms
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.extremes import select_maximum, select_minimum
 from jaxtrain.recipes.track.heads import Outputs, decode_depth, gather_cells, head_weights
 from jaxtrain.recipes.track.model import CenterTrack, ModelSettings
@@ -31,7 +30,6 @@ class LossSettings:
         tuple[str, float], ...
     ]  # Each stage's suffix in metric names and its weight, last stage first.
     rot_over_all_slots: bool
-    frozen: tuple[str, ...]
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
@@ -42,7 +40,6 @@ class LossSettings:
             head_weights=tuple(head_weights(config).items()),
             stage_weights=tuple(stage_weights.items()),
             rot_over_all_slots=config.loss.rot_over_all_slots,
-            frozen=tuple(config.optimizer.frozen),
         )
 
 
@@ -56,8 +53,7 @@ def tracking_loss(
 ) -> Loss:
     """Runs the network in training mode, and returns its loss with the new BatchNorm statistics."""
     network = CenterTrack(model, context.axis if model.shared_bn else None)
-    with evaluation_mode(settings.frozen):
-        stages, mutable = network.apply(variables, batch, mutable=["batch_stats"])
+    stages, mutable = network.apply(variables, batch, mutable=["batch_stats"])
     return weighted_loss(settings, stages, batch, context.axis)._replace(mutable=mutable)
 
 

@@ -26,7 +26,7 @@ from jaxtrain.trees import Variables
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
 Predictions = Iterable[tuple[int, np.ndarray]]  # Frames by their position, with their labels (H, W).
-FrameScores = dict[str, list[list[float]]]  # Each object's J and F in each frame.
+FrameScores = dict[str, list[list[float]]]  # For each object, rows of a frame's position, J and F.
 
 
 class Evaluator:
@@ -67,7 +67,13 @@ class Evaluator:
         result = self._score_together(tracked, "Evaluating")
         seconds = [time for part in multihost.gather(seconds) for time in part]
         details = result.details | {"fps": 1 / float(np.median(seconds))}  # The median leaves out compilation.
-        return replace(result, baseline=self._baseline, details=details, pictures=pictures)
+        return replace(
+            result,
+            baseline=self._baseline,
+            baseline_method="copying the given masks to every frame",
+            details=details,
+            pictures=pictures,
+        )
 
     def score_files(self, folder: Path) -> Evaluation:
         """Scores `<folder>/<video>/<frame>.png`, also below the `Annotations/` that `predict` writes."""
@@ -109,8 +115,17 @@ class Evaluator:
         return self._summary({name: scores for part in parts for name, scores in part.items()})
 
     def _summary(self, objects: FrameScores) -> Evaluation:
-        result = summarise({name: np.array(objects[name]) for name in sorted(objects)})
-        return replace(result, on_training_data=self._trained_on, details=result.details | {"unscored": self._unscored})
+        result = summarise({name: np.array(objects[name])[:, 1:] for name in sorted(objects)})
+        timelines: dict[str, dict] = {}
+        for case in sorted(result.cases, key=lambda case: case["J&F"]):
+            video, _, label = case["object"].rpartition("_")
+            times, j, f = np.array(objects[case["object"]]).T
+            timelines.setdefault(video, {})[f"object {label}"] = (
+                times.astype(int).tolist(),
+                ((j + f) / 2).round(3).tolist(),
+            )
+        details = result.details | {"unscored": self._unscored, "per_frame": timelines}
+        return replace(result, on_training_data=self._trained_on, details=details, timelines=timelines)
 
     def _score(self, videos: Sequence[Video], predict: Callable[[Video], Predictions], title: str) -> FrameScores:
         """Each object is scored in the frames after the one that it is given in."""
@@ -122,5 +137,5 @@ class Evaluator:
                 if time in scored:
                     known = sorted(label for label, start in starts.items() if start < time)
                     for label, scores in zip(known, frame_scores(self._truth(video, time), labels, known), strict=True):
-                        objects.setdefault(f"{video.name}_{label}", []).append(scores.tolist())
+                        objects.setdefault(f"{video.name}_{label}", []).append([time, *scores.tolist()])
         return objects

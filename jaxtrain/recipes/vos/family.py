@@ -17,6 +17,8 @@ MAX_OBJECTS = 100
 
 
 class VideoSetup(NamedTuple):
+    """What a `VideoTracker` is told about its video. Sizes are a height and a width."""
+
     frame_size: Size
     output_size: Size  # Of the labels.
     benchmark: bool  # Whether to follow the published protocol where that differs from what serves a user best.
@@ -62,10 +64,12 @@ class Family:
 
     init: Callable[[Array], Variables]
     objectives: Mapping[str, Objective]
-    # Samples clips of the videos. A batch has `frames` (B, T, H, W, 3), `labels` (B, T, H, W) and `object_count` (B,).
-    clips: Callable[[Sequence[DataSet]], Source]
     start_video: Callable[[Variables, VideoSetup], VideoTracker]
     _: KW_ONLY
+    # Samples clips of the videos, by default as AOT does. A batch has uint8 `frames` (B, T, H, W, 3), uint8 `labels`
+    # (B, T, H, W) and `object_count` (B,).
+    clips: Callable[[Sequence[DataSet]], Source] | None = None
+    ramps: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # As `Run.ramps`.
     takes_points: bool = False  # Otherwise the config's `prompter` turns boxes and clicks into masks.
     # Returns the regions of an RGB frame, which may overlap. With None, the config's `prompter` finds them.
     propose_objects: Callable[[Variables, np.ndarray], list[Proposal]] | None = None

@@ -17,9 +17,8 @@ def comparison(
     frames: Sequence[np.ndarray], truth: Sequence[np.ndarray], predicted: Sequence[np.ndarray]
 ) -> np.ndarray:
     """Draws the truth above the prediction."""
-    return tile_rows(
-        [[overlay_masks(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)]
-    )
+    rows = [[overlay_masks(*pair) for pair in zip(frames, labels, strict=True)] for labels in (truth, predicted)]
+    return tile_rows(rows, titles=("truth", "prediction"))
 
 
 def training_clip(make_tracker: Callable[..., Tracker], variables: Variables, batch: Batch) -> Pictures:

@@ -5,11 +5,14 @@ from functools import partial
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.generated_data import generated_by_default
+from jaxtrain.engine.hooks.page import MarkRamps
 from jaxtrain.engine.task import ScoringKey, Task, Teacher
 from jaxtrain.errors import require_choice
 from jaxtrain.recipes.vos.data.catalogue import pack
 from jaxtrain.recipes.vos.data.checks import check_data
+from jaxtrain.recipes.vos.data.clips import ClipSettings
 from jaxtrain.recipes.vos.data.datasets import training_sets
+from jaxtrain.recipes.vos.data.source import ClipSource
 from jaxtrain.recipes.vos.evaluate import Evaluator
 from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.labelling.command import label
@@ -33,12 +36,16 @@ def make_task(config: ConfigDict) -> Task:
     for name in config.predict.formats or [""]:
         require_choice("entry of predict.formats", name, FORMATS)
     family = load_family(config)
-    make_tracker, clips = partial(Tracker, config, family=family), family.clips
+    make_tracker = partial(Tracker, config, family=family)
+    clips = family.clips or partial(
+        ClipSource, settings=ClipSettings.from_config(config.data), max_objects=config.model.max_objects
+    )
     return Task(
         init=family.init,
         objectives=family.objectives,
         source=lambda: clips(training_sets(config.data)),
         phase=family.phase,
+        hooks=lambda: [MarkRamps(family.ramps)],
         pretrained=family.pretrained,
         optional_tensors=family.optional_tensors,
         adapt_tensors=family.adapt_tensors,

@@ -10,21 +10,16 @@ import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.loading import load_config, with_overrides
 from jaxtrain.data.images import require_max_area
 from jaxtrain.data.masks import VOID
-from jaxtrain.engine.initialize import build_for_weights, load_for_inference
+from jaxtrain.engine.initialize import build_for_weights, choose_model, load_for_inference
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import as_path
 from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.family import MAX_OBJECTS, Family, FramePrompts, Proposal, VideoSetup, VideoTracker
 from jaxtrain.recipes.vos.points import Box, Point, checked_points
 from jaxtrain.recipes.vos.sizes import output_size
 from jaxtrain.runtime import releasing_compiler_memory
-from jaxtrain.storage import trust
-from jaxtrain.storage.run_folder import RunFolder
 from jaxtrain.trees import Variables
-from jaxtrain.weights.selection import Weights
 
 
 class Tracker:
@@ -82,17 +77,7 @@ class Tracker:
           overrides: settings by dotted key, such as `{"test.flip": True}`.
           allow_code: whether to run code that the run's config names and that you have not used before.
         """
-        source, overrides = Weights(as_path(weights)) if weights else None, overrides or {}
-        if config:
-            settings = load_config(config, overrides)
-        elif source is None:
-            raise UsageError(
-                'Name trained weights, or a config that has published ones, such as config="vos:sam2_tiny".'
-            )
-        else:
-            run = RunFolder.of_weights(source.path)
-            settings = with_overrides(run.read_config(), overrides)
-            trust.check_code(settings, run.path, named_by_user=overrides, agreed=allow_code)
+        settings, source = choose_model(weights, config, overrides or {}, allow_code)
         task, settings = build_for_weights(settings, source)
         return cls(settings, load_for_inference(task, source)[0])
 

@@ -27,7 +27,7 @@ np.save("labels.npy", found)
 assert "jaxtrain" not in sys.modules
 """
 RING = ["test.memory_gap=2", "test.memory_frames=3", "test.short_term_skip=2", "test.flip=true"]
-ZOOM = ["test.max_zoom=2"]
+ZOOM = ["test.max_zoom=2", "test.background_bias=-0.2"]
 
 
 @pytest.mark.parametrize("settings", [["export.platforms=cpu,cuda,tpu"], RING, ZOOM], ids=["plain", "ring", "zoom"])

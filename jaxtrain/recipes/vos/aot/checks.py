@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config.validation import require_bounds, require_ranges
 from jaxtrain.engine.step.precision import cuda_compute_capability, resolve_precision
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.aot.encoders import ENCODERS
+from jaxtrain.recipes.vos.aot.encoders import find_encoder
 from jaxtrain.recipes.vos.aot.model import STRIDE
 
 _AMPERE = 8  # The major compute capability of NVIDIA's Ampere GPUs.
@@ -51,14 +51,16 @@ def _supports_fused_attention(precision: str) -> bool:
 def check_config(config: ConfigDict) -> None:
     """Raises `UsageError` if a key is out of bounds or conflicts with another."""
     model = config.model
-    require_choice("model.encoder", model.encoder, ENCODERS)
+    encoder = find_encoder(config)
     require_choice("data.augmentation", config.data.augmentation, ("v1", "v2"))
     require_bounds(config, _BOUNDS)
+    if model.block and (model.wired or model.fused_attention):
+        raise UsageError("model.block needs model.wired=false and model.fused_attention=false.")
     if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
     if model.fused_attention and (model.family != "aot" or not _supports_fused_attention(config.precision)):
         raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
-    if ENCODERS[model.encoder].needs_whole_cells and model.aligned:
+    if encoder.needs_whole_cells and model.aligned:
         raise UsageError(f"model.encoder={model.encoder} needs model.aligned=false.")
     if model.matching and (model.aligned or model.wired):
         raise UsageError("model.matching needs model.aligned=false and model.wired=false.")

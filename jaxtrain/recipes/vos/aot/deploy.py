@@ -59,7 +59,7 @@ def programs(
                 for long, short in zip(long_term, short_term, strict=True)
             ]
             features = inference.encode(model, variables, _network_input(frame, view))
-            logits, kept = inference.propagate(model, variables, features, memories)
+            logits, kept = inference.propagate(model, variables, features, memories, test.background_bias)
             logits_by_view.append([logits])
             labels = inference.predict_labels(model, (view,), size, [[logits]], object_count)
             memory_labels = labels

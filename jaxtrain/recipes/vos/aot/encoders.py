@@ -5,7 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+from ml_collections import ConfigDict
 
+from jaxtrain.config.code import load_function
+from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.nn.backbones import mobilenet_v2, swin
 from jaxtrain.nn.backbones.dinov2 import DINOv2Pyramid
 from jaxtrain.nn.backbones.mobilenet_v3 import MobileNetV3
@@ -48,14 +51,37 @@ ENCODERS = {
 _DEFAULT_TENSORS = {"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX}
 
 
-def pretrained_variables(template: Any, encoder: str, source: str) -> dict[str, Any]:
+def find_encoder(config: ConfigDict) -> Encoder:
+    """Returns the encoder that `model.encoder` names. A user's is a function from the config to a backbone."""
+    name = config.model.encoder
+    if ":" not in name:
+        require_choice("model.encoder", name, ENCODERS)
+        return ENCODERS[name]
+    build = own_module("model.encoder", config)
+    return Encoder(lambda norm, name: build(name))
+
+
+def own_module(key: str, config: ConfigDict) -> Callable[[str], nn.Module]:
+    """Returns a function that builds the user's module under a given name, inside the module that is being set up."""
+    function = load_function(key, config[key])
+
+    def build(name: str) -> nn.Module:
+        module = function(config)
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"{key}={config[key]} must return a flax.linen.Module, not {module!r:.80}.")
+        return module.clone(parent=module.parent, name=name)
+
+    return build
+
+
+def pretrained_variables(template: Any, encoder: Encoder, source: str) -> dict[str, Any]:
     """Returns the encoder's pretrained variables, by their dotted names in the segmenter's."""
-    prefix = ".".join(filter(None, ("encoder", ENCODERS[encoder].pretrained_part)))
+    prefix = ".".join(filter(None, ("encoder", encoder.pretrained_part)))
     shapes: dict[str, Any] = {}
     for collection in template:
         shapes |= leaves_under(template, f"{collection}.{prefix}")
     full_names = {name.replace(f".{prefix}", "", 1): name for name in shapes}
-    tensors = ENCODERS[encoder].rename(read_pretrained(source))
+    tensors = encoder.rename(read_pretrained(source))
     part = {name: shapes[full_name] for name, full_name in full_names.items()}
     loaded = from_torch(part, tensors, f"model.pretrained={source}", _DEFAULT_TENSORS)
     return {full_names[name]: value for name, value in loaded.items()}

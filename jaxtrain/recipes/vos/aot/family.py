@@ -16,8 +16,6 @@ from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS
 from jaxtrain.recipes.vos.aot.objective import Phase, TrainingSettings, clip_loss
 from jaxtrain.recipes.vos.aot.tracking import TrackingSettings, start_video
 from jaxtrain.recipes.vos.aot.wiring import add_label_path
-from jaxtrain.recipes.vos.data.clips import ClipSettings
-from jaxtrain.recipes.vos.data.source import ClipSource
 from jaxtrain.recipes.vos.family import Family
 from jaxtrain.trees import Variables
 
@@ -40,9 +38,9 @@ def make_family(config: ConfigDict) -> Family:
     return Family(
         init=init,
         objectives={"segment": make_objective(config, partial(clip_loss, model, training), paused=paused)},
-        clips=partial(ClipSource, settings=ClipSettings.from_config(config.data), max_objects=model.max_objects),
         start_video=partial(start_video, model, tracking),
         phase=training.phase_at,
+        ramps=training.ramps,
         pretrained=pretrained,
         programs=partial(programs, model, tracking, tuple(config.export.size)),
         optional_tensors=OPTIONAL_TENSORS,

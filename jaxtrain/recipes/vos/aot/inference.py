@@ -87,12 +87,12 @@ def make_reference_entries(
 
 @partial(jax.jit, static_argnums=0)
 def propagate(
-    model: Segmenter, variables: Variables, features: Features, memories: list[Memory]
+    model: Segmenter, variables: Variables, features: Features, memories: list[Memory], background_bias: float = 0.0
 ) -> tuple[Array, list[PendingEntry]]:
     """Returns one group's logits (1, max_objects + 1, H / 4, W / 4), and the features for its memory entries."""
     network = model.bind(variables)
     decoder_input, kept = network.propagate(features.top, memories)
-    return network.decode(decoder_input, features), kept
+    return network.decode(decoder_input, features).at[:, 0].add(background_bias), kept
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxtrain.nn.activations import relu
-from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import Conv, Linear
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
@@ -182,7 +181,7 @@ class MatchingSegmenter(Segmenter):
         self.guided_decoder = _GuidedDecoder(self.width)
 
     def encode(self, images: Array, keys: Array | None = None) -> Features:
-        maps = self.backbone(imagenet_normalise(images).astype(self.dtype), keys)
+        maps = self._feature_maps(images, keys)
         top: Any = _WithMatching(self.encoder_projector(maps[-1]), self.matching_keys(maps[-1]))
         return Features(maps[0], maps[1], maps[2], top)
 

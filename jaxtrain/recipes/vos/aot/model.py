@@ -1,5 +1,6 @@
 """The AOT and DeAOT network: an encoder, an identity bank, a stack of propagation blocks, and an FPN decoder."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
+from jaxtrain.errors import UsageError
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
 from jaxtrain.nn.conv import conv2d, matmul
@@ -20,7 +22,7 @@ from jaxtrain.nn.layers import Conv, Dropout, fan_in_bias
 from jaxtrain.nn.norms import BatchNorm, GroupNorm, LayerNorm
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.aot.blocks import DropoutRates, GPMBlock, LSTTBlock, PendingEntry
-from jaxtrain.recipes.vos.aot.encoders import ENCODERS
+from jaxtrain.recipes.vos.aot.encoders import Encoder, find_encoder, own_module
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.trees import Variables
 
@@ -107,7 +109,7 @@ class Segmenter(nn.Module):
     """
 
     family: str
-    encoder: str
+    encoder: Encoder
     blocks: int
     width: int
     heads: int
@@ -116,14 +118,21 @@ class Segmenter(nn.Module):
     frozen_bn: bool
     dropout: DropoutRates
     fused_attention: bool
+    block: Callable[[str], Any] | None = None  # It builds a user's own block under a given name.
     dtype: DTypeLike = jnp.float32
     axis: str | None = None  # The device axis over which BatchNorm is synchronised, unless it is frozen.
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
         fields = {key: value for key, value in config.model.items() if key in Segmenter.__annotations__}
-        fields["dropout"] = DropoutRates(**config.model.dropout)
-        return cls(**fields, dtype=compute_dtype(config.precision))
+        fields |= {
+            "encoder": find_encoder(config),
+            "block": own_module("model.block", config) if config.model.block else None,
+            "dropout": DropoutRates(**config.model.dropout),
+            "dtype": compute_dtype(config.precision),
+            "axis": None,
+        }
+        return cls(**fields)
 
     @nn.nowrap
     def random_variables(self, key: Array) -> Variables:
@@ -134,28 +143,41 @@ class Segmenter(nn.Module):
 
     def setup(self) -> None:
         channels = self.max_objects + 1
-        self.backbone = ENCODERS[self.encoder].build(norm=partial(BatchNorm, self.frozen_bn, self.axis), name="encoder")
+        self.backbone = self.encoder.build(norm=partial(BatchNorm, self.frozen_bn, self.axis), name="encoder")
         self.encoder_projector = Conv(self.width)
         self.patch_wise_id_bank = _IdentityBank(self.width, channels, self.aligned, self.dtype)
         self.decoder = _Decoder(self.width, channels, self.aligned)
         self.drop_input = Dropout(self.dropout.input)
         self.drop_identity = Dropout(self.dropout.identity)
         block_rates = _dropout_rates_by_block(self.dropout, self.blocks)
-        self.stack: list[Any]
+        self.stack = [self._make_block(index, rates) for index, rates in enumerate(block_rates)]
         if self.family == "aot":
-            self.stack = [
-                LSTTBlock(self.width, self.heads, rates, self.fused_attention, name=f"LSTT.layers.{index}")
-                for index, rates in enumerate(block_rates)
-            ]
             self.output_norms = [LayerNorm(name=f"LSTT.decoder_norms.{index}") for index in range(self.blocks)]
             self.variable("constants", UNUSED_TENSOR, jnp.zeros, (1, 1, self.width))
         else:
-            self.stack = [
-                GPMBlock(self.width, first=index == 0, rates=rates, name=f"LSTT.layers.{index}")
-                for index, rates in enumerate(block_rates)
-            ]
             self.output_norm = GroupNorm(2, name="LSTT.decoder_norms.0.gn")
             self.id_norm = LayerNorm()
+
+    @nn.nowrap
+    def _make_block(self, index: int, rates: DropoutRates) -> Any:
+        name = f"LSTT.layers.{index}"
+        if self.block:
+            return self.block(name)
+        if self.family == "aot":
+            return LSTTBlock(self.width, self.heads, rates, self.fused_attention, name=name)
+        return GPMBlock(self.width, first=index == 0, rates=rates, name=name)
+
+    @nn.nowrap
+    def _feature_maps(self, images: Array, keys: Array | None) -> list[Array]:
+        maps = self.backbone(imagenet_normalise(images).astype(self.dtype), keys)
+        expected = [(-(-images.shape[1] // stride), -(-images.shape[2] // stride)) for stride in (4, 8, STRIDE, STRIDE)]
+        sizes = [x.shape[1:3] for x in maps]
+        if [*sizes[:3], *sizes[-1:]] != expected:
+            raise UsageError(
+                f"model.encoder must return maps (B, h, w, C) at strides 4, 8 and 16, and last one at stride 16. For "
+                f"images of {images.shape[1:3]} those have the sizes {expected[:3]}, and it gave {sizes}."
+            )
+        return maps
 
     def __call__(self, images: Array, labels: Array) -> Array:
         """Returns the logits of a reference frame. This uses every variable, so `init` can call it."""
@@ -165,7 +187,7 @@ class Segmenter(nn.Module):
 
     def encode(self, images: Array, keys: Array | None = None) -> Features:
         """Returns the features of RGB images (B, H, W, 3) in 0..255."""
-        maps = self.backbone(imagenet_normalise(images).astype(self.dtype), keys)
+        maps = self._feature_maps(images, keys)
         return Features(maps[0], maps[1], maps[2], top=self.encoder_projector(maps[-1]))
 
     def embed(self, labels: Array, keys: Array | None = None) -> Array:

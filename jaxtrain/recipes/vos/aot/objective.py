@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.fusion import remat_elementwise
 from jaxtrain.recipes.vos.aot import losses
@@ -40,7 +39,6 @@ class TrainingSettings:
     steps: int
     reference_frames: int  # The number of frames at the start of a clip whose labels the network is given.
     rematerialise: bool
-    frozen: tuple[str, ...]
     memory_gap: int
     seq_start_ratio: float
     use_prev_prob: bool
@@ -57,8 +55,17 @@ class TrainingSettings:
             steps=config.steps,
             reference_frames=ClipSettings.from_config(config.data).reference_frames,
             rematerialise=config.model.rematerialise,
-            frozen=tuple(config.optimizer.frozen),
         )
+
+    @property
+    def ramps(self) -> dict[str, tuple[int, int]]:
+        ramps = {}
+        if self.hard_pixels < 1:
+            text = f"The loss narrows to the hardest {self.hard_pixels:.0%} of the pixels, which raises it by design"
+            ramps[text] = 0, int(self.hard_ramp * self.steps)
+        if self.aux_weight and self.aux_ratio:
+            ramps["The loss on the reference frame fades out"] = 0, int(self.aux_ratio * self.steps)
+        return ramps
 
     def phase_at(self, step: int) -> Phase:
         return Phase(
@@ -73,6 +80,8 @@ class FrameResults(NamedTuple):
     losses: Array  # (T, B)
     ious: Array  # (T, B)
     predicted: Array  # (T, B, H, W)
+    logits: Array  # (T, B, C, H, W)
+    features: Array  # (T, B, h, w, D): the encoder's third map, at stride 16.
 
 
 def shuffled_identities(keys: Array, max_objects: int) -> Array:
@@ -174,8 +183,7 @@ class ClipPass:
         identities = self._network.embed(shuffled, keys)
         return lax.stop_gradient(identities) if self._phase.predicted_labels else identities
 
-    def _frame_loss(self, decoder_input: Array, features: Features, labels: Array) -> tuple[FrameResults, Array]:
-        """Returns one frame's results and its logits (B, C, H, W)."""
+    def _frame_loss(self, decoder_input: Array, features: Features, labels: Array) -> FrameResults:
         settings = self.settings
         object_counts = self.batch["object_count"]
         logits = _permute_channels(self._network.decode(decoder_input, features), self.channels)
@@ -186,12 +194,12 @@ class ClipPass:
         cross_entropy, jaccard = losses.cross_entropy_and_jaccard(logits, labels, hard_fraction)
         loss = (cross_entropy + jaccard) / 2
         iou = losses.mean_iou(predicted, labels, object_counts, self.model.max_objects)
-        return FrameResults(loss, iou, predicted), logits
+        return FrameResults(loss, iou, predicted, logits, features.stride16)
 
     def _reference_step(self, time: int, features: Features, labels: Array) -> tuple[list[Entry], FrameResults]:
         keys = self._dropout_keys(time)
         decoder_input, entries = self._network.refer(features.top, self._embed(labels, keys), keys)
-        results, _ = self._frame_loss(decoder_input, features, labels)
+        results = self._frame_loss(decoder_input, features, labels)
         if not self._phase.auxiliary_loss:
             results = lax.stop_gradient(results)  # Their weight is 0, so the backward pass can skip this decoder.
         return entries, results
@@ -212,11 +220,11 @@ class ClipPass:
             return self._network.entries(kept, self._embed(memory_labels, keys))
 
         decoder_input, kept = propagate(features.top, memories, keys)
-        results, logits = self._frame_loss(decoder_input, features, labels)
+        results = self._frame_loss(decoder_input, features, labels)
         if not self._phase.predicted_labels:
             memory_labels = labels
         elif self.settings.use_prev_prob:
-            memory_labels = jax.nn.softmax(logits, 1)
+            memory_labels = jax.nn.softmax(results.logits, 1)
         else:
             memory_labels = results.predicted
         return self._update_memories(memories, make_entries(kept, memory_labels), time), results
@@ -245,12 +253,12 @@ def clip_loss(
 ) -> Loss:
     """Returns the loss of a batch of clips, with the loss and the IoU of each frame as metrics."""
     channels = shuffled_identities(context.keys, model.max_objects)
-    with evaluation_mode(settings.frozen):
-        results, mutable = ClipPass(model, settings, variables, batch, context, channels).run()
+    results, mutable = ClipPass(model, settings, variables, batch, context, channels).run()
     has_objects = batch["object_count"] > 0
     metrics = {"objects": batch["object_count"].mean()}
     metrics["iou"] = Average.from_model_output(results.ious[settings.reference_frames :].mean(0), mask=has_objects)
     for time, (loss, iou) in enumerate(zip(results.losses, results.ious, strict=True)):
         metrics[f"loss_frame{time}"] = loss.mean()
         metrics[f"iou_frame{time}"] = Average.from_model_output(iou, mask=has_objects)
-    return Loss(total_loss(settings, results, context.step), metrics, mutable)
+    outputs = {"logits": results.logits.swapaxes(0, 1), "features": results.features.swapaxes(0, 1)}
+    return Loss(total_loss(settings, results, context.step), metrics, mutable, outputs=outputs)

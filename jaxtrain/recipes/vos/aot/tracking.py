@@ -32,6 +32,7 @@ class TrackingSettings:
     min_size: int
     max_size: int
     max_zoom: float
+    background_bias: float
     memory_gap: int
     memory_frames: int
     short_term_skip: int
@@ -92,10 +93,12 @@ class AotTracker:
 
     def _predict(self) -> Array:
         """Returns the labels of the views' mean probabilities."""
-        model, count = self._model, self._object_count
+        model, count, bias = self._model, self._object_count, self._settings.background_bias
         self._predicted_object_count = count
         for state in self._states:
-            passes = [inference.propagate(model, self._variables, state.features, x.memories()) for x in state.banks]
+            passes = [
+                inference.propagate(model, self._variables, state.features, x.memories(), bias) for x in state.banks
+            ]
             state.logits = [logits for logits, _ in passes]
             state.kept = [kept for _, kept in passes]
             state.labels = inference.predict_labels(model, (state.view,), self._size, [state.logits], count)

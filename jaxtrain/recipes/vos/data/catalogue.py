@@ -107,6 +107,8 @@ def _listing_settings(data: ConfigDict, training: bool) -> dict[str, Any]:
 
 def pack(data: ConfigDict, folder: Path) -> None:
     """Packs the files that this config trains and evaluates on. Each video is one group: its frames, then its masks."""
+    if data.videos:
+        raise UsageError(f"--mode=pack takes the files in data.root, and cannot pack data.videos={data.videos}.")
     catalogues = {f"train_{index}": catalogue for index, catalogue in enumerate(training_catalogues(data))}
     with suppress(NothingToScore):
         catalogues[_HELD_OUT] = held_out_catalogue(data)

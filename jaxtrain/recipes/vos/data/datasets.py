@@ -25,6 +25,7 @@ from jaxtrain.recipes.vos.data.catalogue import (
     training_catalogues,
 )
 from jaxtrain.recipes.vos.data.layouts.folders import LABEL_RECORDS
+from jaxtrain.recipes.vos.data.own_videos import own_held_out_set, own_training_set
 from jaxtrain.recipes.vos.data.videos import Catalogue, DataSet, GeneratedVideos, Listing, SceneSettings, Video
 from jaxtrain.recipes.vos.identities import first_appearances
 
@@ -39,6 +40,8 @@ ReadMask = Callable[[File, tuple[int, int]], np.ndarray]  # It takes the frames'
 
 def training_sets(data: ConfigDict) -> list[DataSet]:
     """Opens the data sets to train on, or generated videos if `data.root` is empty."""
+    if data.videos:
+        return [own_training_set(data)]
     if not data.root:
         scenes = settings_from(SceneSettings, data.generated)
         return [DataSet("generated", GeneratedVideos(scenes, "train", _GENERATED_TRAINING_VIDEOS))]
@@ -53,6 +56,8 @@ def training_sets(data: ConfigDict) -> list[DataSet]:
 
 def held_out_set(data: ConfigDict, whole: bool = False) -> DataSet:
     """Opens `data.split`. Data without splits is taken `whole` on request, or if the weights were not trained on it."""
+    if data.videos:
+        return own_held_out_set(data)
     if not data.root:
         videos = GeneratedVideos(settings_from(SceneSettings, data.generated), data.split, data.generated.test)
         return DataSet("generated", videos, trained_on=data.split == "train")

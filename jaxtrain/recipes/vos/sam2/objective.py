@@ -18,7 +18,6 @@ from ml_collections import ConfigDict
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.task import Batch, Context, Loss
-from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.sam2.losses import Candidates, LossTerms, round_loss
 from jaxtrain.recipes.vos.sam2.model import (
@@ -54,14 +53,11 @@ class TrainingSettings:
     weights: LossWeights
     max_objects: int
     rematerialise: bool
-    frozen: tuple[str, ...]
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> Self:
         prompts, weights = settings_from(PromptSettings, config.train), settings_from(LossWeights, config.loss.weights)
-        return cls(
-            prompts, weights, config.data.max_objects, config.model.rematerialise, tuple(config.optimizer.frozen)
-        )
+        return cls(prompts, weights, config.data.max_objects, config.model.rematerialise)
 
 
 class Round(NamedTuple):
@@ -78,6 +74,8 @@ class FrameResult(NamedTuple):
     terms: LossTerms
     iou: Array  # (O,): of the last round's mask with the truth.
     score: Array
+    logits: Array  # (O, S, S)
+    features: Array  # (O, h, w, D): the encoder's map at stride 16, which a clip's objects share.
 
 
 class _Frame(NamedTuple):
@@ -118,7 +116,8 @@ class ClipPass:
                 jnp.where(is_slot[:, None, None], entry[:, None], stored[0]),
                 jnp.where(is_slot[:, None], last.pointer[:, None], stored[1]),
             )
-            return stored, FrameResult(last.terms, _iou(last.full_size > 0, frame), last.score)
+            iou = _iou(last.full_size > 0, frame)
+            return stored, FrameResult(last.terms, iou, last.score, last.full_size, frame.features.top)
 
         inputs = jnp.arange(len(order)), _Frame(order, features, truth[order], labelled[order])
         _, results = lax.scan(self._maybe_remat(step), (entries, pointers), inputs)
@@ -255,10 +254,9 @@ def clip_loss(model: Sam2, settings: TrainingSettings, variables: Variables, bat
         settings.prompts, jax.vmap(lambda key: jax.random.split(key, len(numbers)))(prompt_keys).ravel()
     )
     plan = draw_plan(settings.prompts, context.shared_key, frames)
-    with evaluation_mode(settings.frozen):
-        results = ClipPass(model, settings, variables, plan, sampler, context.keys).run(
-            batch["frames"], truth, labels != VOID
-        )
+    results = ClipPass(model, settings, variables, plan, sampler, context.keys).run(
+        batch["frames"], truth, labels != VOID
+    )
 
     is_object = numbers <= batch["object_count"][:, None]
 
@@ -274,4 +272,8 @@ def clip_loss(model: Sam2, settings: TrainingSettings, variables: Variables, bat
         "objects": batch["object_count"].mean(),
     }
     weighted = [getattr(settings.weights, name) * term for name, term in terms.items()]
-    return Loss(jnp.stack(weighted).sum(), metrics)
+    outputs = {
+        "logits": results.logits.reshape(frames, clips, -1, *truth.shape[2:]).swapaxes(0, 1),
+        "features": results.features[:, :: settings.max_objects].swapaxes(0, 1),
+    }
+    return Loss(jnp.stack(weighted).sum(), metrics, outputs=outputs)

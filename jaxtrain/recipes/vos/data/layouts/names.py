@@ -11,7 +11,7 @@ def missing_split_error(root: Path, split: str, available: list[str]) -> UsageEr
     return NothingToScore(*error.args) if split == "val" else error
 
 
-def require_plain_name(name: str, origin: Path) -> None:
+def require_plain_name(name: str, origin: object) -> None:
     """Rejects a video's name that is a path, because it also names an output folder and could lead outside it."""
     if PurePath(name).name != name or name == "..":
         raise UsageError(f"{origin} lists {name!r}, which is not the name of a video's folder.")
