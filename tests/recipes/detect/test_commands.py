@@ -110,7 +110,7 @@ def test_fine_tuning_to_one_class_at_two_sizes_and_predicting(tmp_path, caplog, 
     ]
     flags = ["--config=detect:smoke", f"--weights={tmp_path}/shapes.safetensors", *(f"--config.{x}" for x in settings)]
     assert main([*flags, f"--workdir={run}"]) == 0
-    sizes = [row["train/size"] for row in read_rows(run)]
+    sizes = [row["train/size"] for row in read_rows(run)[1:]]
     assert sorted(traced) == [32, 64] and np.count_nonzero(np.diff(sizes)) > 1
     assert "they start anew: cls_preds.0.bias, cls_preds.0.weight, cls_preds.1.bias" in caplog.text
     assert read_rows(run)[-1]["data/dropped_boxes"] == 16 and "past data.max_objects=1" in caplog.text
