@@ -95,15 +95,15 @@ class _Sound:
     def __init__(self, source: av.container.InputContainer, target: av.container.OutputContainer, start: Fraction):
         self._target, self._start = target, start
         # FFmpeg has no codec context for a track that it cannot decode, such as an iPhone's spatial audio.
-        tracks = [track for track in source.streams.audio if track.codec_context and track.sample_rate]
+        tracks = [track for track in source.streams.audio if track.codec_context and track.codec_context.sample_rate]
         self._packets: Iterator[av.Packet] = source.demux(tracks) if tracks else iter(())
         self._copies: dict[int, av.AudioStream] = {}
         self._encoders: dict[int, av.AudioStream] = {}
         for track in tracks:
-            if track.codec.canonical_name in _COPIED_AUDIO:
+            if track.codec_context.codec.canonical_name in _COPIED_AUDIO:
                 self._copies[track.index] = target.add_stream_from_template(track)
             else:
-                layout = "mono" if track.channels == 1 else "stereo"
+                layout = "mono" if track.codec_context.channels == 1 else "stereo"
                 self._encoders[track.index] = target.add_stream("aac", _AAC_RATE, layout=layout)
         self._time: float | Fraction = -math.inf
 
