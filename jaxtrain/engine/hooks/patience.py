@@ -12,7 +12,7 @@ import optax
 
 from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.means import RunningMeans
-from jaxtrain.engine.optim.transforms import rate_factor
+from jaxtrain.engine.optim.transforms import has_rate_factor, rate_factor
 from jaxtrain.engine.task import Task
 from jaxtrain.errors import UsageError, require_choice
 
@@ -80,7 +80,7 @@ class ReduceOnPlateau(Hook):
         self._cooldown_left = 0
 
     def start(self, run: Run) -> None:
-        if not any(isinstance(rate_factor(state.optimizer), jax.Array) for state in run.state.objectives.values()):
+        if not any(has_rate_factor(state.optimizer) for state in run.state.objectives.values()):
             raise UsageError(
                 "plateau.metric cannot act on a task's own optax chain. Name your optimiser in optimizer.name instead."
             )
@@ -127,9 +127,9 @@ class ReduceOnPlateau(Hook):
         lowest_factor = self._settings.min_lr / self._settings.peak_lr
         objectives = dict(run.state.objectives)
         for name, objective_state in objectives.items():
-            old_factor = rate_factor(objective_state.optimizer)
-            if not isinstance(old_factor, jax.Array):
-                continue  # An optimiser that `make_objective` did not build has no such factor.
+            if not has_rate_factor(objective_state.optimizer):
+                continue
+            old_factor: Any = rate_factor(objective_state.optimizer)
             new_factor = np.asarray(max(float(old_factor) * self._settings.factor, lowest_factor), np.float32)
             replicated = jax.make_array_from_process_local_data(old_factor.sharding, new_factor)
             optimizer_state = optax.tree.set(objective_state.optimizer, rate_factor=replicated)

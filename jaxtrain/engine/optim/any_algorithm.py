@@ -10,13 +10,11 @@ import optax
 
 from jaxtrain.config.code import load_function
 from jaxtrain.engine.optim.algorithms import ALGORITHMS, Hyperparameters
-from jaxtrain.errors import UsageError, unknown_name_error
+from jaxtrain.errors import UsageError, require_choice
 
 MakeRule = Callable[[Hyperparameters], optax.GradientTransformation]
-_DECAY_ARGUMENTS = (
-    "weight_decay",
-    "adam_weight_decay",
-)  # Muon has the second for the parameters that it leaves to Adam.
+# Muon has the second for the parameters that it leaves to Adam.
+_DECAY_ARGUMENTS = ("weight_decay", "adam_weight_decay")
 
 
 def _optax_algorithms() -> dict[str, Callable]:
@@ -30,14 +28,19 @@ def _optax_algorithms() -> dict[str, Callable]:
     }
 
 
+def _load_algorithm(name: str) -> Callable:
+    if ":" in name:
+        return load_function("optimizer.name", name)
+    from_optax = _optax_algorithms()
+    require_choice("optimizer.name", name, [*ALGORITHMS, *sorted(from_optax.keys() - ALGORITHMS.keys())])
+    return from_optax[name]
+
+
 def find_algorithm(name: str, arguments: dict[str, Any]) -> MakeRule:
     """Returns what `optimizer.name` names. A function from outside gets those `arguments` that it takes."""
     if name in ALGORITHMS:
         return ALGORITHMS[name]
-    if ":" in name:
-        function = load_function("optimizer.name", name)
-    elif not (function := _optax_algorithms().get(name)):  # type: ignore[assignment]
-        raise unknown_name_error("optimizer.name", name, {**ALGORITHMS, **_optax_algorithms()})
+    function = _load_algorithm(name)
     parameters = inspect.signature(function).parameters
 
     def make_rule(hyper: Hyperparameters) -> optax.GradientTransformation:

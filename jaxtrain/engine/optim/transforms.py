@@ -41,6 +41,11 @@ def rate_factor(state: optax.OptState) -> Array | float:
     return optax.tree.get(state, "rate_factor", default=1.0)
 
 
+def has_rate_factor(state: optax.OptState) -> bool:
+    """An optimiser that `make_objective` did not build has none."""
+    return isinstance(rate_factor(state), Array)
+
+
 class _LookaheadState(NamedTuple):
     slow: optax.Params
     inner: optax.LookaheadState
