@@ -5,17 +5,23 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 # JAX's CUDA build where there is an NVIDIA GPU. Override with EXTRA=cuda13, EXTRA=tpu or EXTRA= for the CPU.
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 
-.PHONY: demo test test-all lint install
+.PHONY: demo test test-all test-cluster lint install
 
 demo: install
 	$(BIN)/python main.py --config=configs/vos.py
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not cluster"
 
 test-all: test
 	$(PYTEST) -m slow
 	XLA_FLAGS= $(PYTEST) -m optimised
+
+# As root. One worker, because each test fills both cores with its own processes.
+test-cluster: install
+	$(BIN)/uv sync --locked --inexact --python $(BIN)/python --group cluster $(if $(EXTRA),--extra $(EXTRA))
+	tests/cluster/install.sh
+	$(BIN)/pytest -m cluster tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,16 +5,22 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.typing import DTypeLike
+
+from jaxtrain import Plan, compute_dtype, init_state, load_config, train_step
+from jaxtrain.engine.build import build, make_loader
+from jaxtrain.engine.initialize import variable_shapes
 
 MAIN = Path(__file__).parent.parent / "main.py"
 UNWATCHED = ["--config.eval_every=-1", "--config.picture_every=-1", "--config.model.pretrained="]
@@ -49,10 +55,49 @@ def reports(workdir: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
+def train(spec: str, overrides: dict[str, Any], workdir: Path) -> list[dict[str, Any]]:
+    """Trains through the command line, without evaluations or pictures, and returns the rows of the log."""
+    settings = {"eval_every": -1, "picture_every": -1} | overrides
+    flags = [f"--config={spec}", f"--workdir={workdir}", *(f"--config.{x}={y}" for x, y in settings.items())]
+    command(flags, workdir / "metrics.jsonl")
+    return reports(workdir)
+
+
+class StepTiming(NamedTuple):
+    times: list[float]  # The mean seconds of a step, in each report but the first.
+    data_wait: float  # The share of that time.
+    peak_gb: float
+    work: float  # The FLOPs of one device's step.
+    rate: float  # The FLOP/s of a large matrix product.
+
+    def __str__(self) -> str:
+        return (
+            f"{spread(self.times)} s a step, {self.data_wait:.1%} of it waiting for data, peak {self.peak_gb:.2f} GB; "
+            f"{self.work / 1e9:.1f} GFLOP, {self.work / np.median(self.times) / self.rate:.0%} of a matrix product's "
+            f"{self.rate / 1e9:.0f} GFLOP/s"
+        )
+
+
+def time_step(spec: str, overrides: dict[str, Any]) -> StepTiming:
+    """Times a config's training step in the command line's own loop."""
+    with tempfile.TemporaryDirectory() as workdir:
+        rows = train(spec, overrides, Path(workdir))[1:]
+    task, config = build(load_config(spec, overrides))
+    plan, batch = Plan.from_config(task, config), next(make_loader(task, config).batches()).arrays
+    state = jax.eval_shape(partial(init_state, plan), variable_shapes(task))
+    work = flops(partial(train_step, plan, phase=task.phase(0)), state, batch) / jax.device_count()
+    times, waits = ([row[f"time/{name}_s"] for row in rows] for name in ("step", "data_wait"))
+    rate = matmul_rate(compute_dtype(config.precision))
+    return StepTiming(times, sum(waits) / sum(times), rows[-1]["memory/peak_gb"], work, rate)
+
+
 def matmul_rate(dtype: DTypeLike) -> float:
     """The best FLOP/s of a large matrix product."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = jax.random.normal(jax.random.key(0), (side, side), dtype), jax.jit(jnp.matmul)
+    x, product = (
+        jax.random.normal(jax.random.key(0), (side, side), dtype),
+        jax.jit(partial(jnp.matmul, precision="highest")),
+    )
     return 2 * side**3 / min(seconds(lambda: product(x, x)) for _ in range(20))
 
 

@@ -158,6 +158,7 @@ def sam2() -> ConfigDict:
         pretrained="",  # The weights of the whole model: a file, or a hub name with an optional @revision.
         image_size=1024,  # Frames are squeezed to a square of this side, a multiple of 32. Smaller is faster.
         rematerialise=True,  # Whether the backward pass computes each frame again (gradient checkpointing).
+        fused_attention=False,  # Whether to use cuDNN's attention, which needs 16 bits and an Ampere GPU or later.
         dropout=0.1,  # The dropout in the memory attention.
         drop_path=0.1,  # The stochastic depth of the encoder's last block. It rises from 0 in the first.
     )

@@ -325,6 +325,7 @@ def _log_to_stderr() -> None:
 def run() -> NoReturn:
     """Runs the command in `sys.argv` and exits. This is the entry point of `main.py` and of the `jaxtrain` script."""
     runtime.configure()
+    runtime.is_command_line = True
     _log_to_stderr()
     all_processes_are_exiting = False
     try:

@@ -42,6 +42,10 @@ class Diverged(Failure):
     """
 
 
+class LeaseLost(Failure):
+    """Another trainer has taken over the run folder or its mirror, so this one must write nothing more."""
+
+
 class Interrupted(Exception):
     """Ctrl-C or SIGTERM stopped training, after the current step was saved. The same call resumes the run.
 

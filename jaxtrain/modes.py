@@ -19,6 +19,7 @@ from jaxtrain.engine.hooks.evaluate import describe_evaluation
 from jaxtrain.engine.initialize import build_for_weights, load_for_inference, load_variables
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.step.precision import use_matmul_precision
 from jaxtrain.engine.task import Evaluation, Pictures, Program, PromptFlags, Request, Teacher
 from jaxtrain.errors import UsageError, join_first_few
 from jaxtrain.patterns import matches
@@ -50,7 +51,7 @@ def score_weights(config: ConfigDict, weights: Weights | None) -> tuple[Evaluati
     task, config = build_for_weights(seen_data.for_evaluating(config, trained_with), weights)
     open_evaluator = _require_mode(task.evaluator, "eval")
     evaluator = open_evaluator()
-    with explain_oom(task, config):
+    with explain_oom(task, config), use_matmul_precision(config.precision):
         variables, origin = load_for_inference(task, weights)
         evaluation = _mark_training_data(evaluator(variables), config, trained_with)
     return evaluation, {"weights": origin, "config": config.to_dict()}
@@ -68,7 +69,7 @@ def predict(
     with output.staged() as folder:
         config = config if source else seen_data.for_evaluating(config, _settings_of(weights))
         task, config = build_for_weights(config, weights)
-        with explain_oom(task, config):
+        with explain_oom(task, config), use_matmul_precision(config.precision):
             request = Request(source, mask, folder, output, prompts)
             run_inference = _require_mode(task.predict, "predict")
             variables, _ = load_for_inference(task, weights)
@@ -83,7 +84,7 @@ def label(
     task, config = build_for_weights(config, weights)
     write_labels = _require_mode(task.predict.label if isinstance(task.predict, Teacher) else None, "label")
     require_writable("--output", output.path)
-    with explain_oom(task, config):
+    with explain_oom(task, config), use_matmul_precision(config.precision):
         variables, origin = load_for_inference(task, weights)
         write_labels(variables, Request(source, mask, output.path, output, prompts), origin)
 
@@ -117,8 +118,9 @@ def export(config: ConfigDict, weights: Weights | None, output: Output) -> None:
             )
         file.write_bytes(to_safetensors(chosen, _export_metadata(config, weights, origin)))
         if len(chosen) == len(tensors):  # A program would contain the weights that were left out.
-            for name, program in task.programs(variables).items():
-                _export_program(program, file.with_suffix(f".{name}.stablehlo"), config.export.platforms)
+            with use_matmul_precision(config.precision):
+                for name, program in task.programs(variables).items():
+                    _export_program(program, file.with_suffix(f".{name}.stablehlo"), config.export.platforms)
     _announce(output)
 
 

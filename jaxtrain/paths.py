@@ -4,12 +4,13 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from etils import epath
 
-from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.errors import Failure, UsageError, require_choice
 
 HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # Operating systems leave such entries among a user's files.
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
@@ -31,6 +32,8 @@ def as_path(text: str | Path) -> Path:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         raise UsageError(f"Opening {text} needs a client. Run: pip install {_CLIENTS[scheme]}") from error
+    # Where TensorFlow is installed, etils would use its file systems, which lack S3 and fail in other ways.
+    os.environ["EPATH_USE_TF"] = "0"
     return cast(Path, epath.Path(text))
 
 
@@ -38,9 +41,28 @@ def is_remote(path: Path) -> bool:
     return "://" in str(path)
 
 
+@contextmanager
+def explain_bucket_errors(path: Path) -> Iterator[None]:
+    """Re-raises an outage, a missing bucket or a refused key as a `Failure`. Each client has its own types for them."""
+    try:
+        yield
+    except (UsageError, Failure):
+        raise
+    except Exception as error:
+        if not is_remote(path):
+            raise
+        raise Failure(
+            f"Cannot use {path} ({type(error).__name__}: {str(error)[:300]}). "
+            "Check the bucket's name, the credentials and the connection."
+        ) from error
+
+
 def children(folder: Path) -> list[Path]:
-    """Returns a folder's entries in order, or none if it does not exist."""
-    return sorted(folder.iterdir()) if folder.is_dir() else []
+    """Returns a folder's entries in order, or none if it does not exist. An outage raises, and never looks empty."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        # Some tools mark a bucket's folder with an empty object named `FOLDER/`, which is listed as the folder itself.
+        return sorted(path for path in folder.iterdir() if path != folder)
+    return []
 
 
 def files_below(folder: Path) -> Iterator[str]:

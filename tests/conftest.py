@@ -9,14 +9,13 @@ import jaxtrain
 from jaxtrain import runtime
 
 # Before JAX is imported. Subprocesses inherit all of it.
-runtime.configure()
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+runtime.configure()
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU's default, TF32, is too coarse.
 if version("jaxlib").startswith("0.10."):  # An unknown flag is fatal, and these come and go.
     # The tests run each program only a few times, and this more than halves its compile time.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
-os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true"}
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ["XDG_DATA_HOME"] = (_data_home := tempfile.TemporaryDirectory()).name  # The list of allowed code.
 
 from hypothesis import settings  # noqa: E402

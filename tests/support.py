@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 import zlib
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,7 +17,9 @@ import numpy as np
 import portpicker
 import pytest
 
+from jaxtrain import Plan, init_state, train_step
 from jaxtrain.engine.build import build, make_loader
+from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.trees import named_leaves
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 
@@ -122,6 +126,18 @@ def assert_workers_agree(config):
     loader = make_loader(task, config)
     batches = [[batch.arrays for batch in islice(replace(loader, workers=count).batches(1), 2)] for count in (0, 2)]
     np.testing.assert_equal(*batches)
+
+
+def traced_step(config):
+    """The first training step, ready to be lowered for any platform."""
+    task, config = build(config)
+    plan, batch = Plan.from_config(task, config), next(make_loader(task, config).batches()).arrays
+    state = jax.eval_shape(partial(init_state, plan), variable_shapes(task))
+    return jax.jit(partial(train_step, plan, phase=task.phase(0))).trace(state, batch)
+
+
+def products(stablehlo):
+    return [line for line in stablehlo.splitlines() if re.search(r"stablehlo\.(dot_general|convolution)", line)]
 
 
 def snapshot(folder):

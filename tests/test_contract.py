@@ -13,10 +13,10 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.config.loading import shipped_configs
 from jaxtrain.engine.build import unresolved_task
-from jaxtrain.engine.parallel import data_parallel
+from jaxtrain.engine.parallel import data_parallel, spread
 from jaxtrain.storage.checkpoint import read_checkpoint
 from jaxtrain.storage.outputs import LEDGER
-from tests.support import assert_workers_agree, learned, read_rows
+from tests.support import assert_workers_agree, learned, products, read_rows, traced_step
 
 
 def declared(recipe):
@@ -118,6 +118,21 @@ def test_an_export_predicts_like_its_run(recipe, run, tmp_path):
         files = (path for path in (tmp_path / name).rglob("*.*") if path.suffix != ".zip" and path.name != LEDGER)
         written.append({path.relative_to(tmp_path / name): path.read_bytes() for path in files})
     assert written[0] == written[1] != {}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_step_lowers_for_accelerators_and_its_float32_products_stay_float32(recipe, precision):
+    step = traced_step(jaxtrain.load_config(recipe, {"precision": precision}))
+    for platform in ("cuda", "tpu"):
+        lines = products(step.lower(lowering_platforms=(platform,)).as_text())
+        assert any(f"x{precision.replace('fp', 'f')}>" in line for line in lines)
+        assert [line for line in lines if "xf32>, " in line and "HIGHEST" not in line] == []
+
+
+def test_evaluating_on_two_devices_gives_the_scores_of_one(recipe, run, monkeypatch):
+    alone = jaxtrain.evaluate(run[0]).scores
+    monkeypatch.setattr(spread, "evaluation_devices", jax.local_devices)
+    assert jaxtrain.evaluate(run[0]).scores == pytest.approx(alone, rel=1e-5, nan_ok=True)
 
 
 def test_worker_processes_load_the_same_batches(recipe):

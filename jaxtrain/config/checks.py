@@ -93,7 +93,7 @@ _BOUNDS = {
     "profile.steps": (0, inf),
     "data.split_version": (1, 2),
     "data.threads": (1, inf),
-    "data.workers": (0, inf),
+    "data.workers": (-1, inf),
     "data.max_unreadable": (0, 1),
 }
 
@@ -160,7 +160,7 @@ def _check_schedule_combinations(config: ConfigDict) -> None:
 
 def _check_loss_scale_combinations(config: ConfigDict) -> None:
     scale = config.loss_scale
-    if scale.replays and config.precision in ("fp32", "bf16"):
+    if scale.replays and config.precision in ("fp32", "tf32", "bf16"):
         refuse_together(config, "loss_scale.replays", "precision", "Only fp16 has a loss scale to lower.")
     if scale.floor > scale.initial:
         refuse_together(config, "loss_scale.floor", "loss_scale.initial", "Start above the floor.")

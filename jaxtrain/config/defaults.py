@@ -44,8 +44,8 @@ def base_config() -> ConfigDict:
             stop_at=0,  # Pause at this step, with all schedules still spanning `steps`. 0 trains to the end.
             batch_size=8,  # The global batch size: examples per step, over all devices and micro-batches.
             accumulate=1,  # Gradient accumulation: the number of micro-batches that each batch is split into.
-            # The compute precision: fp32, or mixed precision with bf16 or fp16. auto picks bf16 on TPUs and on GPUs
-            # since Ampere, fp16 on Volta and Turing, and fp32 elsewhere.
+            # The compute precision: fp32, tf32 (with TensorFloat-32 products), or mixed precision with bf16 or fp16.
+            # auto picks bf16 on TPUs and on GPUs since Ampere, fp16 on Volta and Turing, and fp32 elsewhere.
             precision="auto",
             parallel="shard_map",  # The JAX transformation used for data parallelism: shard_map or pmap.
             log_every=20,  # Log the training metrics every this many steps.
@@ -287,7 +287,9 @@ def _data() -> dict:
         more_splits=[],  # Further splits to evaluate. Their scores are logged as SPLIT/METRIC.
         drop_last=False,  # Whether to drop an epoch's last partial batch instead of filling it from the following one.
         threads=2,  # The number of data-loading threads.
-        workers=0,  # The number of data-loading processes, for hosts with many cores. 0 loads in threads instead.
+        # The number of data-loading processes. 0 loads in threads instead. With -1, the command line chooses from the
+        # cores on a GPU or TPU host, and everything else takes threads.
+        workers=-1,
         # The largest fraction of examples that may be unreadable, and replaced by others, before training stops.
         max_unreadable=0.05,
     )

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
@@ -18,6 +18,17 @@ def prefetch(items: Iterable[Item]) -> Iterator[Item]:
         while fetched := next_item.result():
             next_item = executor.submit(list, islice(remaining, 1))
             yield fetched[0]
+
+
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    """Yields `map(function, items)`, which threads compute while the next few items are taken."""
+    pending = deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as executor:
+        for item in items:
+            pending.append(executor.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def zip_with_inputs(

@@ -10,6 +10,7 @@ from PIL import Image
 
 Value = TypeVar("Value")
 GIB = 2**30
+sharing_processes = 1  # Each of the loader's workers has its own caches, and sets this to their number.
 
 
 def _size_in_bytes(value: Any) -> int:
@@ -58,6 +59,6 @@ class ByteCache(Generic[Value]):
         return self.bytes_held > self._max_bytes and len(self._entries) > 1
 
 
-def cache_budget(gigabytes: float, workers: int) -> float:
-    """Returns the bytes for one cache. Each worker process has a cache, so the workers divide the total."""
-    return gigabytes * GIB / max(workers, 1)
+def cache_budget(gigabytes: float) -> float:
+    """Returns this process's share of a cache's size, in bytes."""
+    return gigabytes * GIB / sharing_processes

@@ -22,6 +22,7 @@ import grain
 import jax
 import numpy as np
 
+from jaxtrain.data import cache
 from jaxtrain.data.sequences import SequenceSource
 from jaxtrain.errors import UsageError
 
@@ -151,8 +152,14 @@ def _init_worker(worker_index: int, worker_count: int) -> None:
         signal.signal(signal_number, signal.SIG_IGN)
     logging.disable()
     cv2.setNumThreads(0)
+    cache.sharing_processes = worker_count
     jax.config.update("jax_platforms", "cpu")
     threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def _rows_per_worker(shard_size: int, workers: int) -> int:
+    """Returns how far each worker loads ahead, so that together they hold two batches."""
+    return math.ceil(2 * shard_size / workers)
 
 
 @dataclass(frozen=True)
@@ -183,6 +190,13 @@ class Loader:
         """The number of rows of a batch that one entry fills."""
         return self._batching.rows or 1
 
+    def bytes_in_flight(self, workers: int, parts: int) -> int:
+        """Returns the most shared memory that this many workers fill with one of `parts` shards of the batches."""
+        shard_size = self.batch_size // parts
+        # Beside its queue, each worker holds a row, and so does each end of the trainer's own queue.
+        rows = workers * (_rows_per_worker(shard_size, workers) + 3) + shard_size
+        return rows * sum(array.nbytes for array in jax.tree.leaves(self._load_row(0).arrays))
+
     def batches(self, first: int = 0, part: int = 0, parts: int = 1) -> Generator[HostBatch]:
         """Yields the batches from position `first` on. Each is cut into `parts` equal shards, and `part` is loaded."""
         if not self._batching.steps:
@@ -204,7 +218,7 @@ class Loader:
         loader = replace(self) if self.workers else self  # A fresh copy holds no open source, so it can be pickled.
         rows = grain.MapDataset.range(sys.maxsize - 1).map(partial(loader._load_shard_row, first, part, shard_size))
         if self.workers:
-            buffer_size = math.ceil(2 * shard_size / self.workers)
+            buffer_size = _rows_per_worker(shard_size, self.workers)
             options = grain.MultiprocessingOptions(self.workers, per_worker_buffer_size=buffer_size)
             prefetched = rows.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _init_worker)
         else:

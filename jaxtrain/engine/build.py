@@ -165,5 +165,5 @@ def frozen_network(config: ConfigDict, name: str, overrides: Mapping[str, Any]) 
 
 
 def make_loader(task: Task, config: ConfigDict) -> Loader:
-    data = config.data
-    return Loader(task.source, config.seed, config.batch_size, data.threads, data.workers, data.drop_last)
+    """Returns a loader that works in threads. Training adds worker processes to it."""
+    return Loader(task.source, config.seed, config.batch_size, config.data.threads, drop_last=config.data.drop_last)

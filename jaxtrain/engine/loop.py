@@ -11,11 +11,12 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.data.loader import HostBatch
+from jaxtrain.engine.feeding import FedBatch
 from jaxtrain.engine.parallel.data_parallel import Step
 from jaxtrain.engine.step.state import TrainState
 from jaxtrain.engine.step.train_step import Metrics
 from jaxtrain.engine.task import Batch, Pictures, Task
+from jaxtrain.errors import LeaseLost
 from jaxtrain.storage.run_folder import RunFolder
 
 
@@ -199,7 +200,7 @@ class Hook:
         """Takes back what `state` returned, when a run resumes or rolls back."""
 
 
-def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[HostBatch], hooks: Sequence[Hook]) -> None:
+def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[FedBatch], hooks: Sequence[Hook]) -> None:
     """Trains until `run.stop_at`. `steps` returns the compiled step to run after a given number of steps."""
     with ExitStack() as stack:
         for hook in hooks:
@@ -207,9 +208,9 @@ def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[HostBatch
             stack.callback(hook.close)
         upcoming = _next_batch(run, batches)
         while not run.finished:
-            run.batch = upcoming.arrays
-            run.unreadable = upcoming.unreadable
-            run.state, run.metrics = steps(run.step)(run.state, run.batch)
+            run.batch = upcoming.on_host.arrays
+            run.unreadable = upcoming.on_host.unreadable
+            run.state, run.metrics = steps(run.step)(run.state, upcoming.on_devices)
             run.step += 1
             run.scalars = {}
             run.pictures = {}
@@ -225,7 +226,7 @@ def run_loop(run: Run, steps: Callable[[int], Step], batches: Iterator[HostBatch
                 raise run.failure
 
 
-def _next_batch(run: Run, batches: Iterator[HostBatch]) -> HostBatch:
+def _next_batch(run: Run, batches: Iterator[FedBatch]) -> FedBatch:
     """Fetches a batch. The time counts as waiting for data only if the device has run out of work by then."""
     started = time.perf_counter()
     loaded = next(batches)
@@ -239,5 +240,7 @@ def _defer_failure(run: Run) -> Iterator[None]:
     """Stores an exception in `run.failure`, so that the remaining hooks run and the finished step is saved."""
     try:
         yield
+    except LeaseLost:
+        raise
     except Exception as error:
         run.failure = run.failure or error

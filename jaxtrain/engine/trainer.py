@@ -19,17 +19,18 @@ from jaxtrain.data.loader import Loader
 from jaxtrain.engine import resume
 from jaxtrain.engine.build import given_task, make_loader, unresolved_task
 from jaxtrain.engine.diagnosis import describe_diagnosis, diagnose, plot_gradient_flow
+from jaxtrain.engine.feeding import feed, with_workers
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.hooks.page import WritePage
 from jaxtrain.engine.hooks.report import PassOnReports
-from jaxtrain.engine.hooks.save import Save, SaveSettings, restore_progress
+from jaxtrain.engine.hooks.save import RequireOwnership, Save, SaveSettings, restore_progress
 from jaxtrain.engine.hooks.standard import standard_hooks
 from jaxtrain.engine.initialize import check_patterns, frozen_variables, initial_variables, variable_shapes
 from jaxtrain.engine.loop import Hook, Run, run_loop
 from jaxtrain.engine.out_of_memory import explain_oom
 from jaxtrain.engine.parallel import data_parallel, multihost
 from jaxtrain.engine.start import Start, plan_start
-from jaxtrain.engine.step.precision import resolve_precision
+from jaxtrain.engine.step.precision import resolve_precision, use_matmul_precision
 from jaxtrain.engine.step.state import Plan, TrainState, init_state
 from jaxtrain.engine.task import PublishedWeights, Task
 from jaxtrain.errors import Diverged, UsageError
@@ -93,7 +94,8 @@ def _train(
     config: ConfigDict, workdir: Path, weights: Weights | None, hooks: Sequence[Hook], overwrite: bool
 ) -> TrainState:
     unresolved_task(config)  # A mistake in the settings shows before any file is read.
-    with Workspace(workdir, config) as workspace:
+    multihost.avoid_divergent_caches()
+    with Workspace(workdir, config) as workspace, use_matmul_precision(config.precision):
         start = plan_start(workspace, config, weights, take_over_mirror=overwrite)
         allow_code(start.config, workdir)
         trainer = _Trainer(workspace, workdir, start)
@@ -148,7 +150,7 @@ class _Trainer:
         if checkpoint:
             log.info("Resuming from %s.", checkpoint.path)
 
-        loader = make_loader(self._task, self._config)
+        loader = with_workers(make_loader(self._task, self._config), self._config.data.workers)
         steps_per_epoch = loader.steps_per_epoch  # Opens the data, so that a mistake shows before anything compiles.
         starts_trained = bool(self._record.weights) or isinstance(self._task.pretrained, PublishedWeights)
         hooks = [*users_hooks, *self._task.hooks(), *standard_hooks(self._task, self._config, starts_trained)]
@@ -158,6 +160,8 @@ class _Trainer:
         run = self._run_from(checkpoint)
         del checkpoint  # It holds a second copy of the state.
         multihost.on_first(partial(self._announce, run))
+        if loader.workers:
+            log.info("Loading data in %d worker processes.", loader.workers)
 
         micro_batch_size = self._config.batch_size // (self._mesh.size * self._config.accumulate)
         while True:
@@ -168,8 +172,8 @@ class _Trainer:
             run.part_size = math.lcm(micro_batch_size, loader.entry_rows)
             batches = loader.batches(run.position(run.step), jax.process_index(), jax.process_count())
             try:
-                with closing(batches):
-                    run_loop(run, self._steps, batches, [*hooks, *writing_hooks])
+                with closing(feed(batches, self._steps.place)) as fed:
+                    run_loop(run, self._steps, fed, [RequireOwnership(self._workspace), *hooks, *writing_hooks])
                 return run.state
             except Diverging as diverging:
                 if len(run.rollbacks) >= self._config.divergence.rollbacks:

@@ -64,19 +64,6 @@ def global_attention(
     return _attend_in_chunks(attend, query, key_count=math.prod(key.shape[1:-1]))
 
 
-def cudnn_attention(query: Array, key: Array, value: Array, heads: int, filled: Array | None = None) -> Array:
-    """Returns global attention from cuDNN's fused kernel, which needs 16-bit floats and values as wide as the keys.
-
-    With `filled`, key and value are (B, slots, ..., D), and only the first `filled` slots are attended to.
-    """
-    key_lengths = None
-    if filled is not None:
-        key_lengths = jnp.full(len(query), filled * math.prod(key.shape[2:-1]), jnp.int32)
-    inputs = [x.reshape(len(x), -1, heads, x.shape[-1] // heads) for x in (query, key, value)]
-    output = jax.nn.dot_product_attention(*inputs, key_value_seq_lengths=key_lengths, implementation="cudnn")
-    return output.reshape(query.shape)
-
-
 def masked_slot_attention(
     query: Array, key: Array, value: Array, heads: int, filled: Array, drop: DropoutFunction | None
 ) -> Array:

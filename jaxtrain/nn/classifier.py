@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxtrain.config.code import load_function
 from jaxtrain.nn.backbones.resnet import ResNet
-from jaxtrain.nn.layers import Dropout, Linear, uniform
+from jaxtrain.nn.layers import Dropout, Linear, exact_products, uniform
 from jaxtrain.nn.norms import BatchNorm
 
 BACKBONES: dict[str, Callable[..., nn.Module]] = {
@@ -43,5 +43,6 @@ class Classifier(nn.Module):
         feature_maps = backbone(images.astype(self.dtype), keys)
         features = feature_maps[-1].mean((1, 2), jnp.float32)
         head = Linear(self.outputs, uniform(features.shape[-1] ** -0.5), name=HEAD)
-        logits = head(Dropout(self.dropout, name="dropout")(features, keys))
+        with exact_products():
+            logits = head(Dropout(self.dropout, name="dropout")(features, keys))
         return logits, features

@@ -5,6 +5,7 @@ Parameters are float32, and are cast to the dtype of the input for mixed precisi
 
 import math
 import zlib
+from contextlib import AbstractContextManager
 from functools import partial
 
 import flax.linen as nn
@@ -16,6 +17,11 @@ from jax.nn.initializers import Initializer
 from jaxtrain.nn.conv import conv2d, matmul
 
 TORCH_DEFAULT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def exact_products() -> AbstractContextManager:
+    """Keeps the enclosed products of float32 arrays in float32 under `precision=tf32` too."""
+    return jax.default_matmul_precision("highest")
 
 
 def uniform(bound: float) -> Initializer:

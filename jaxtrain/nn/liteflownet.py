@@ -17,7 +17,7 @@ from jaxtrain.config.validation import require_bounds
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.cost_volume import cost_volume
-from jaxtrain.nn.layers import TORCH_DEFAULT, ChannelUpsampling, Conv, fan_in_bias
+from jaxtrain.nn.layers import TORCH_DEFAULT, ChannelUpsampling, Conv, exact_products, fan_in_bias
 from jaxtrain.nn.resize import bilinear, pad_to_multiple
 from jaxtrain.nn.warp import neighbourhoods, shifted_copies, warp
 
@@ -183,10 +183,11 @@ class _Regularisation(_Stage):
         logits = -(distances.astype(jnp.float32) ** 2)
         weights = jnp.exp(logits - logits.max(-1, keepdims=True))
         learned_sum = partial(Conv, 1, kernel_init=nn.initializers.ones, bias_init=nn.initializers.zeros)
-        components = [
-            learned_sum(name=name)(weights * neighbourhoods(flow[..., axis], size))
-            for axis, name in enumerate(("moduleScaleX", "moduleScaleY"))
-        ]
+        with exact_products():  # These products hold the flow itself, which rounding would shift.
+            components = [
+                learned_sum(name=name)(weights * neighbourhoods(flow[..., axis], size))
+                for axis, name in enumerate(("moduleScaleX", "moduleScaleY"))
+            ]
         return jnp.concatenate(components, -1) / weights.sum(-1, keepdims=True)
 
 

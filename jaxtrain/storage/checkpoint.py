@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxtrain.errors import UsageError, join_first_few
-from jaxtrain.paths import files_below, is_remote, write_atomically
+from jaxtrain.paths import explain_bucket_errors, files_below, is_remote, write_atomically
 from jaxtrain.storage.run_folder import FORMAT_VERSION, require_known_format
 from jaxtrain.trees import Tree, named_leaves, with_leaves
 
@@ -98,9 +99,10 @@ def write_checkpoint(path: Path, arrays: Arrays, progress: dict[str, Any]) -> No
     _flush_to_disk(path / MANIFEST)
 
 
-def copy_checkpoint(source: Path, target: Path) -> None:
+def copy_checkpoint(source: Path, target: Path, before_write: Callable[[], None] = lambda: None) -> None:
     """Copies a checkpoint with its manifest last, so that a copy that has a manifest is complete."""
     for name in sorted(files_below(source), key=lambda name: name == MANIFEST):
+        before_write()
         write_atomically(target / name, source / name)
 
 
@@ -124,7 +126,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     with tempfile.TemporaryDirectory() as scratch, _checkpointer() as reader:
         if is_remote(path):
             local = Path(scratch)
-            copy_checkpoint(path, local)
+            with explain_bucket_errors(path):
+                copy_checkpoint(path, local)
         else:
             local = path.resolve()
         _verify(local, path)

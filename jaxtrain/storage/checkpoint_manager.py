@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from jaxtrain.storage.checkpoint import (
     read_ranking,
     write_checkpoint,
 )
+from jaxtrain.storage.lease import Lease
 from jaxtrain.storage.mirror import Mirror
 from jaxtrain.storage.run_folder import RunFolder
 
@@ -33,24 +35,6 @@ def saved_steps(folder: Path) -> list[int]:
     if is_remote(folder):  # A bucket cannot rename, so there only the manifest says that a checkpoint is complete.
         paths = [path for path in paths if (path / MANIFEST).exists()]
     return sorted(int(path.name) for path in paths)
-
-
-def _set_aside(path: Path, reason: str) -> Path:
-    """Renames a checkpoint to `STEP.REASON`, with a number if that name is taken, and returns its new path."""
-    target = path.with_name(f"{path.name}.{reason}")
-    numbers = count(1)
-    while target.exists():
-        target = path.with_name(f"{path.name}.{reason}-{next(numbers)}")
-    return path.rename(target)
-
-
-def _delete(path: Path) -> None:
-    """Deletes a checkpoint. Its first action makes it stop counting as one, in case the process is killed midway."""
-    if is_remote(path):
-        (path / MANIFEST).unlink(missing_ok=True)
-        remove_tree(path)
-    else:
-        remove_tree(path.rename(path.with_name(_SCRATCH)))
 
 
 def _ranked_steps(progress: dict[str, Any]) -> set[int]:
@@ -68,6 +52,8 @@ class CheckpointManager:
       keep_every: the multiples of this step are never deleted, unless it is 0.
       best_steps: the steps that are kept for as long as they have the best scores.
       kept_steps: further steps that are never deleted.
+      lease: the local folder's lease, on a file system without `flock`.
+      is_ahead_of_mirror: whether a checkpoint was added since the last complete upload.
     """
 
     folder: RunFolder
@@ -76,6 +62,8 @@ class CheckpointManager:
     keep_every: int = 0
     best_steps: Collection[int] = ()
     kept_steps: Collection[int] = ()
+    lease: Lease | None = None
+    is_ahead_of_mirror: bool = False
 
     def paths(self) -> list[Path]:
         """Lists all checkpoints, newest first. A local one comes before the mirror's copy of it."""
@@ -88,13 +76,16 @@ class CheckpointManager:
     def add(self, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
         """Writes a local checkpoint, and deletes older ones only once it is complete."""
         scratch = self.folder.checkpoints / _SCRATCH
+        self._require_lease(scratch)
         remove_tree(scratch)
         try:
             scratch.mkdir(parents=True)
             write_checkpoint(scratch / str(step), arrays, progress)
+            self._require_lease(scratch)
             (scratch / str(step)).rename(self.folder.checkpoints / str(step))
         finally:
             remove_tree(scratch)
+        self.is_ahead_of_mirror = True
         best_steps = _ranked_steps(progress)
         if not best_steps.issubset(saved_steps(self.folder.checkpoints)):
             best_steps.update(self.best_steps)  # A best step whose save failed must not displace the earlier best.
@@ -108,19 +99,49 @@ class CheckpointManager:
         self.mirror.push_reports()
         target = self.mirror.folder.checkpoints
         missing_steps = set(saved_steps(self.folder.checkpoints)) - set(saved_steps(target))
-        for step in sorted(missing_steps, reverse=True):
+        # The best ones go first, so that no checkpoint in the mirror ranks a step that the mirror lacks.
+        for step in sorted(missing_steps, key=lambda step: (not self._is_protected(step), -step)):
             draft = target / (str(step) if is_remote(target) else _SCRATCH)
+            self._require_lease(draft)
             remove_tree(draft)
-            copy_checkpoint(self.folder.checkpoints / str(step), draft)
+            copy_checkpoint(self.folder.checkpoints / str(step), draft, partial(self._require_lease, draft))
             if not is_remote(target):
                 draft.rename(target / str(step))
+        self.is_ahead_of_mirror = False
         self._rotate(target)
 
     def _rotate(self, folder: Path) -> None:
         for step in saved_steps(folder)[: -self.keep]:
             if not self._is_protected(step):
-                remove_tree(folder / _SCRATCH)
-                _delete(folder / str(step))
+                self._delete(folder / str(step))
+
+    def _require_lease(self, checkpoint: Path) -> None:
+        is_local = checkpoint.parent == self.folder.checkpoints
+        if lease := self.mirror.lease if self.mirror and not is_local else self.lease:
+            lease.require_held()
+
+    def _delete(self, path: Path) -> None:
+        """Deletes a checkpoint. Its first action makes it stop counting as one, in case the process is killed."""
+        self._require_lease(path)
+        if is_remote(path):
+            (path / MANIFEST).unlink(missing_ok=True)
+            remove_tree(path)
+        else:
+            remove_tree(path.with_name(_SCRATCH))
+            remove_tree(path.rename(path.with_name(_SCRATCH)))
+
+    def _set_aside(self, path: Path, reason: str) -> Path:
+        """Renames a checkpoint to `STEP.REASON`, with a number if that name is taken, and returns its new path."""
+        target = path.with_name(f"{path.name}.{reason}")
+        numbers = count(1)
+        while target.exists():
+            target = path.with_name(f"{path.name}.{reason}-{next(numbers)}")
+        self._require_lease(path)
+        if not is_remote(path):
+            return path.rename(target)
+        copy_checkpoint(path, target)
+        self._delete(path)
+        return target
 
     def _is_protected(self, step: int) -> bool:
         is_milestone = self.keep_every > 0 and step % self.keep_every == 0
@@ -143,10 +164,10 @@ class CheckpointManager:
                 continue
             for other in paths:
                 if other in damaged:
-                    new_path = _set_aside(other, "damaged")
+                    new_path = self._set_aside(other, "damaged")
                     log.warning("%s It is now %s.", damaged[other], new_path)
                 elif int(other.name) > checkpoint.step:
-                    _set_aside(other, "diverged")
+                    self._set_aside(other, "diverged")
             self.best_steps = _ranked_steps(checkpoint.progress)
             return checkpoint
         if damaged:  # They stay in place, so that running the command again does not start over either.

@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from jaxtrain.paths import children, files_below, write_atomically
-from jaxtrain.storage.locks import LEASE, LOCK, Lease
+from jaxtrain.storage.lease import LEASES, Lease
+from jaxtrain.storage.locks import LOCK
 from jaxtrain.storage.run_folder import RunFolder
 
 
@@ -19,12 +20,15 @@ class Mirror:
 
     def push_config(self) -> None:
         """Copies `config.json`, which says whose mirror this is."""
-        write_atomically(self.folder.config_file, self._local.config_file)
+        self._push(self._local.config_file)
+
+    def _push(self, file: Path) -> None:
+        if self.lease:
+            self.lease.require_held()
+        write_atomically(self.folder.path / file.relative_to(self._local.path), file)
 
     def push_reports(self) -> None:
         """Copies the files that changed since the last call."""
-        if self.lease:
-            self.lease.require_held()
         if not self.folder.config_file.exists():
             self.push_config()
         for file in self._report_files():
@@ -33,14 +37,14 @@ class Mirror:
                 status = file.stat()
                 version = (status.st_size, status.st_mtime_ns)
                 if file.is_file() and file.suffix != ".tmp" and self._pushed_versions.get(name) != version:
-                    write_atomically(self.folder.path / name, file)
+                    self._push(file)
                     self._pushed_versions[name] = version
 
     def _report_files(self) -> list[Path]:
         """Lists the run folder's files, without its checkpoints and its locks."""
         files = []
         for path in children(self._local.path):
-            if path == self._local.checkpoints or path.name in (LOCK, LEASE):
+            if path == self._local.checkpoints or path.name in (LOCK, LEASES):
                 continue
             if path.is_dir():
                 files += [path / name for name in files_below(path)]

@@ -14,7 +14,7 @@ from jaxtrain.config.code import CODE_REFERENCE
 from jaxtrain.config.loading import flatten, with_overrides
 from jaxtrain.config.migrations import migrate_config
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import absolute, write_atomically
+from jaxtrain.paths import absolute, explain_bucket_errors, write_atomically
 from jaxtrain.storage.run_record import RunRecord
 
 FORMAT_VERSION = 2
@@ -109,10 +109,14 @@ class RunFolder:
         return self._read()[1]
 
     def _read(self) -> tuple[ConfigDict, RunRecord]:
-        if not self.config_file.is_file():
-            raise UsageError(f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config.")
+        with explain_bucket_errors(self.path):
+            if not self.config_file.is_file():
+                raise UsageError(
+                    f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config."
+                )
+            content = self.config_file.read_bytes()
         try:
-            saved = json.loads(self.config_file.read_bytes())
+            saved = json.loads(content)
             require_known_format(self.path, saved["format_version"])
             return migrate_config(saved["config"]), RunRecord(**saved.get("run", {}))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

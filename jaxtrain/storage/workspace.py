@@ -1,5 +1,6 @@
 """A trainer's exclusive access to its run folder and its mirror. Only the first process opens them."""
 
+import logging
 import socket
 import tempfile
 import uuid
@@ -9,14 +10,17 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from jaxtrain.errors import UsageError, join_first_few, require_writable
-from jaxtrain.paths import absolute, as_path, children, is_remote
+from jaxtrain.errors import Failure, LeaseLost, UsageError, join_first_few, require_writable
+from jaxtrain.paths import absolute, as_path, children, explain_bucket_errors, is_remote, remove_tree
 from jaxtrain.storage.checkpoint import Checkpoint
 from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
-from jaxtrain.storage.locks import Lease, lock_folder
+from jaxtrain.storage.lease import Lease
+from jaxtrain.storage.locks import lock_folder
 from jaxtrain.storage.mirror import Mirror
 from jaxtrain.storage.run_folder import RUN_FILES, RunFolder
 from jaxtrain.storage.run_record import RunRecord, SavedRun
+
+log = logging.getLogger(__name__)
 
 
 def _choose_mirror(workdir: Path, setting: str) -> Path | None:
@@ -58,11 +62,29 @@ class Workspace(ExitStack):
 
         mirror_path = _choose_mirror(workdir, config.checkpoint.mirror)
         if self._in_bucket:
-            workdir = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="jaxtrain-")))
+            workdir = Path(tempfile.mkdtemp(prefix="jaxtrain-"))
+            self.push(self._remove_temporary_folder)
         self.folder = RunFolder(workdir)
         mirror = Mirror(self.folder, RunFolder(mirror_path)) if mirror_path else None
         self.checkpoints = CheckpointManager(self.folder, mirror, config.checkpoint.keep, config.checkpoint.keep_every)
         self._places = [self.folder, mirror.folder] if mirror else [self.folder]
+
+    def _remove_temporary_folder(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        """Keeps the folder if it has the only copy of the last checkpoint."""
+        if isinstance(error, LeaseLost) or not (isinstance(error, Failure) and self.checkpoints.is_ahead_of_mirror):
+            remove_tree(self.folder.path)
+            return
+        log.warning(
+            "Steps that %s lacks are kept. Upload them with: --workdir=%s --config.checkpoint.mirror=%s --overwrite",
+            *(self.name, self.folder.path, self.name),
+        )
+
+    def require_ownership(self) -> None:
+        """Raises `LeaseLost` if another trainer has taken over. An outage of the mirror does not stop training."""
+        if self.checkpoints.lease:
+            self.checkpoints.lease.require_held()
+        if self.checkpoints.mirror and self.checkpoints.mirror.lease:
+            self.checkpoints.mirror.lease.raise_if_lost()
 
     def open(self, take_over_mirror: bool = False) -> SavedRun | None:
         """Locks and returns the run that is here or in the mirror, whichever has got further.
@@ -72,7 +94,8 @@ class Workspace(ExitStack):
         for place, setting in zip(self._places, ("--workdir", "checkpoint.mirror"), strict=False):
             if not is_remote(place.path):
                 require_writable(setting, place.path)
-            self._refuse_foreign_files(place, is_mirror=place is not self.folder and not self._in_bucket)
+            with explain_bucket_errors(place.path):
+                self._refuse_foreign_files(place, is_mirror=place is not self.folder and not self._in_bucket)
         started = [place for place in self._places if place.config_file.exists()]
         for place in started:
             self._lock(place)
@@ -162,4 +185,6 @@ class Workspace(ExitStack):
         lease = self.enter_context(Lease(place.path) if is_remote(place.path) else lock_folder(place.path))
         if self.checkpoints.mirror and place is self.checkpoints.mirror.folder:
             self.checkpoints.mirror.lease = lease
+        else:
+            self.checkpoints.lease = lease
         self._locked_paths.add(place.path)

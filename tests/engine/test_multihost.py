@@ -2,11 +2,12 @@
 
 import signal
 
+import jax
 import portpicker
 import pytest
 
 from jaxtrain.cli import main
-from jaxtrain.engine.parallel import launch
+from jaxtrain.engine.parallel import launch, multihost
 from jaxtrain.errors import UsageError
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
@@ -72,6 +73,43 @@ def test_which_environments_are_a_cluster(monkeypatch):
     arguments = launch.distributed_arguments("first:1234", None, None)
     assert (arguments["num_processes"], arguments["process_id"], arguments["local_device_ids"]) == (8, 5, [1])
     assert launch.distributed_arguments(None, 1, None) is None
+
+
+def test_open_mpi_5_needs_process_0_on_the_host_of_mpirun(monkeypatch):
+    for name, value in {"SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(f"OMPI_COMM_WORLD_{name}", value)
+    monkeypatch.setenv("PMIX_NAMESPACE", "prterun-gpu-node-1-4100@1")
+    monkeypatch.setenv("PMIX_HOSTNAME", "gpu-node-1.cluster")
+    assert launch.distributed_arguments(None, None, None)["coordinator_address"] == "gpu-node-1:61444"
+    monkeypatch.setenv("PMIX_HOSTNAME", "gpu-node-2")
+    with pytest.raises(UsageError, match="--coordinator=HOST:PORT"):
+        launch.distributed_arguments(None, None, None)
+
+
+def test_gpu_processes_share_no_compilation_cache(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    multihost.avoid_divergent_caches()
+    assert jax.config.jax_enable_compilation_cache
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    multihost.avoid_divergent_caches()
+    is_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", True)
+    assert not is_enabled
+
+
+def test_a_damaged_cache_entry_is_replaced(tmp_path):
+    def errors(name):
+        cache = {"JAX_COMPILATION_CACHE_DIR": f"{tmp_path}/cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        process = start(TOY, f"--workdir={tmp_path / name}", "--config.stop_at=1", **cache)
+        message = process.communicate()[1]
+        assert process.returncode == 0, message
+        return message.count("Error reading persistent compilation cache")
+
+    assert errors("first") == 0
+    largest = max((tmp_path / "cache").glob("*-cache"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+    assert (errors("second"), errors("third")) == (1, 0)
+    assert largest.stat().st_size > 100
 
 
 @pytest.mark.parametrize("flags", [("first", 2, 0), ("first:1", 2, 2), ("first:1", None, None), (None, 2, 0)])

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxtrain.engine.step.precision import cuda_compute_capability
-from jaxtrain.nn import attention, local_attention
+from jaxtrain.nn import attention, fused_attention, local_attention
+from jaxtrain.nn.fused_attention import cuda_compute_capability
 from tests.nn.functions import assert_same_function, normal
 
 
@@ -51,14 +51,22 @@ def test_fused_attention(monkeypatch, kernel):
     monkeypatch.setattr(
         jax.nn, "dot_product_attention", lambda *x, **rest: fused(*x, **rest | {"implementation": kernel})
     )
-    arguments = [jnp.asarray(x, jnp.bfloat16) for x in (normal(2, 3, 5, 64), *normal(2, 2, 3, 3, 5, 64))]
+    shapes = (2, 3, 5, 24), (2, 45, 24), (2, 45, 12)  # Odd lengths, heads of 12 channels, and narrower values.
+    arguments = [jnp.asarray(normal(*shape), jnp.bfloat16) for shape in shapes]
+    first, scattered = np.arange(45) < np.array([[30], [45]]), normal(2, 45) > 0
 
     def value_and_gradients(attend):
-        result, pull_back = jax.vjp(partial(attend, heads=2, filled=2), *arguments)
-        return np.concatenate([np.float32(x).ravel() for x in (result, *pull_back(arguments[0]))])
+        result, pull_back = jax.vjp(partial(attend, heads=2), *arguments)
+        return np.concatenate([np.float32(x).ravel() for x in (result, *pull_back(arguments[0][..., :12]))])
 
-    plain = value_and_gradients(partial(attention.masked_slot_attention, drop=None))
-    np.testing.assert_allclose(value_and_gradients(attention.cudnn_attention), plain, atol=0.06, rtol=0.03)
+    for valid, attend in (
+        (np.ones((2, 45), bool), fused_attention.cudnn_attention),
+        (first, partial(fused_attention.cudnn_attention, key_counts=first.sum(1))),
+        (scattered, partial(fused_attention.cudnn_attention_to_valid, valid=jnp.asarray(scattered))),
+    ):
+        bias = np.where(valid, 0, attention.EXCLUDED)[:, None, None]
+        plain = value_and_gradients(partial(attention.global_attention, bias=bias))
+        np.testing.assert_allclose(value_and_gradients(attend), plain, atol=0.06, rtol=0.03)
 
 
 def test_the_memory_of_attention_grows_with_the_frame_and_not_with_its_square():

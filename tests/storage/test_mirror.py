@@ -1,7 +1,9 @@
 """Runs in a bucket and mirrors. The bucket is a stand-in that lives in memory."""
 
 import errno
+import os
 import shutil
+import time
 
 import fsspec
 import pytest
@@ -10,8 +12,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import jaxtrain
 from jaxtrain.cli import main
-from jaxtrain.errors import Failure
-from jaxtrain.storage import locks
+from jaxtrain.errors import Failure, LeaseLost
+from jaxtrain.paths import as_path
+from jaxtrain.storage import lease, locks
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
@@ -30,7 +33,7 @@ fsspec.register_implementation("s3", Bucket, clobber=True)
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
-    monkeypatch.setattr(locks, "RENEW_S", 0.2)
+    monkeypatch.setattr(lease, "RENEW_S", 0.2)
     return epath.Path(f"s3://stand-in/{tmp_path.name}")
 
 
@@ -87,29 +90,51 @@ def test_a_failed_upload_is_an_error_and_is_made_up_for(bucket, tmp_path, monkey
 
 
 def test_a_live_lease_is_respected_and_a_dead_one_is_not(bucket):
-    with locks.Lease(bucket), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
+    with lease.Lease(bucket), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
         jaxtrain.train(toy.config(), str(bucket))
-    (bucket / locks.LEASE).write_text("a trainer that was killed")
+    (bucket / lease.LEASES / "7-dead").write_text("a trainer that was killed")
     assert jaxtrain.train(toy.config(stop_at=1), str(bucket)).step == 1
-    assert not (bucket / locks.LEASE).exists()
+    assert [(path.name[:2], path.read_text()) for path in (bucket / lease.LEASES).iterdir()] == [("8-", "released\n")]
 
 
-def test_a_trainer_that_has_lost_its_lease_uploads_nothing(bucket):
+def test_a_trainer_that_has_lost_its_lease_stops_and_uploads_nothing(bucket):
+    steps = []
+
     class Rival(jaxtrain.Hook):
         def after_step(self, run):
-            (bucket / locks.LEASE).write_text("another trainer")
+            steps.append(run.step)
+            (bucket / lease.LEASES / "2-rival").write_text("another trainer")
+            time.sleep(3 * lease.RENEW_S)
 
-    with pytest.raises(Failure, match="Another trainer"):
-        jaxtrain.train(toy.config(stop_at=3), str(bucket), hooks=[Rival()])
-    assert saved_steps(bucket / "checkpoints") == []
-    assert (bucket / locks.LEASE).read_text() == "another trainer"
+    with pytest.raises(LeaseLost, match="Another trainer"):
+        jaxtrain.train(toy.config(), str(bucket), hooks=[Rival()])
+    assert steps == [1]
+    assert {path.name for path in bucket.iterdir()} == {lease.LEASES, "config.json"}
+
+
+def test_of_two_contenders_that_write_at_the_same_time_at_most_one_wins(bucket, monkeypatch):
+    first, second = lease.Lease(bucket), lease.Lease(bucket)
+    write = second._write_claim
+    monkeypatch.setattr(second, "_write_claim", lambda: (first.__enter__(), write()))
+    with pytest.raises(jaxtrain.UsageError, match="Another trainer"):
+        second.__enter__()
+    first.require_held()
+    first.__exit__()
+
+
+def test_etils_stays_off_tensorflow(monkeypatch):
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "tensorflow")
+    assert as_path("s3://stand-in/run")._backend is epath.backend.fsspec_backend
+    del os.environ["EPATH_USE_TF"]
+    assert epath.Path("s3://stand-in/run")._backend is epath.backend.tf_backend
 
 
 def test_a_file_system_without_flock_is_leased(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(locks, "RENEW_S", 0.2)
+    monkeypatch.setattr(lease, "RENEW_S", 0.2)
     monkeypatch.setattr(locks.fcntl, "flock", unsupported)
     with locks.lock_folder(tmp_path), pytest.raises(jaxtrain.UsageError, match="Another trainer"):
         jaxtrain.train(toy.config(), tmp_path)

@@ -70,7 +70,7 @@ class LabelledImages:
         if CACHE in transforms:
             marker = transforms.index(CACHE)
             cached, uncached = transforms[:marker], transforms[marker + 1 :]
-            cache_bytes = cache_budget(data.cached_gb, data.workers)
+            cache_bytes = cache_budget(data.cached_gb)
         else:
             cached, uncached = [], transforms
             cache_bytes = 0

@@ -1,5 +1,6 @@
 """Turning the steps' metrics, their timing and their memory use into scalars to log."""
 
+import logging
 import math
 import re
 import resource
@@ -16,7 +17,9 @@ from jaxtrain.engine.loop import Hook, Run
 from jaxtrain.engine.means import RunningMeans
 from jaxtrain.engine.task import Batch, PerExample
 
+log = logging.getLogger(__name__)
 _SMOOTHING = 0.985
+_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE = 20.0, 0.1
 
 
 def _host_peak_gb() -> float:
@@ -80,6 +83,29 @@ class Measure(Hook):
 
     def restore(self, state: Any) -> None:
         self._means = RunningMeans(state)
+
+
+class WarnOfDataWait(Hook):
+    """Says once that loading holds the devices up. It counts from the first log, when the loader has started."""
+
+    def start(self, run: Run) -> None:
+        self._since: _Clock | None = None
+        self._has_warned = False
+
+    def after_step(self, run: Run) -> None:
+        if self._has_warned or not run.scalars:
+            return
+        now = _read_clock(run)
+        self._since = self._since or now
+        waited_s = now.data_wait_s - self._since.data_wait_s
+        elapsed_s = now.training_s - self._since.training_s
+        if waited_s > max(_TOLERATED_WAIT_S, _TOLERATED_WAIT_SHARE * elapsed_s):
+            self._has_warned = True
+            log.warning(
+                "The devices wait for data %.0f%% of the time. Give the job more cores and raise data.workers, or put "
+                "the data on a local disk.",
+                100 * waited_s / elapsed_s,
+            )
 
 
 class Smooth(Hook):

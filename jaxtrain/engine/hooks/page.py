@@ -48,6 +48,7 @@ class WritePage(Hook):
     def _write(self, status: str, is_last: bool) -> None:
         checkpoints = self._workspace.checkpoints
         try:
+            self._workspace.require_ownership()
             write_page(checkpoints, self._workspace.name, status, self._run.step, self._run.config.steps, self._marks)
             if is_last and checkpoints.mirror:  # Earlier pages reach the mirror with the next checkpoint.
                 checkpoints.mirror.push_reports()

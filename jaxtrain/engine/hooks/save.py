@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxtrain.engine.hooks.divergence import Diverging
 from jaxtrain.engine.loop import Hook, Run
-from jaxtrain.errors import Failure, Interrupted
+from jaxtrain.errors import Failure, Interrupted, LeaseLost
 from jaxtrain.storage.checkpoint import Arrays, read_ranking
 from jaxtrain.storage.checkpoint_manager import CheckpointManager
+from jaxtrain.storage.workspace import Workspace
 from jaxtrain.trees import named_leaves
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,16 @@ def restore_progress(run: Run, hooks: Sequence[Hook], progress: dict[str, Any]) 
     for name, hook in _hooks_by_name(hooks).items():
         if name in progress["hooks"]:
             hook.restore(progress["hooks"][name])
+
+
+class RequireOwnership(Hook):
+    """Ends the run if another trainer has taken over its folder or its mirror. It comes before all hooks that write."""
+
+    def __init__(self, workspace: Workspace):
+        self._workspace = workspace
+
+    def after_step(self, run: Run) -> None:
+        self._workspace.require_ownership()
 
 
 class Save(Hook):
@@ -108,6 +119,8 @@ class Save(Hook):
             self._checkpoints.add(step, arrays, progress)
             action = f"copy step {step} to the mirror"
             self._checkpoints.upload()
+        except LeaseLost:
+            raise
         except Exception as error:  # tensorstore and the bucket clients each raise their own types.
             problem = f"Could not {action}: {str(error)[:300]}. The earlier checkpoints are intact."
             log.warning(problem)

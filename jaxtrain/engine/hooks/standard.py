@@ -11,7 +11,7 @@ from jaxtrain.engine.hooks.divergence import DivergenceSettings, WatchDivergence
 from jaxtrain.engine.hooks.evaluate import DrawBatch, Evaluate, FinalTest
 from jaxtrain.engine.hooks.history import DrawHistory
 from jaxtrain.engine.hooks.loggers import LOGGERS
-from jaxtrain.engine.hooks.measure import Measure, Smooth, SummariseEpoch
+from jaxtrain.engine.hooks.measure import Measure, Smooth, SummariseEpoch, WarnOfDataWait
 from jaxtrain.engine.hooks.patience import EarlyStopSettings, PlateauSettings, ReduceOnPlateau, StopEarly
 from jaxtrain.engine.hooks.profile import Profile
 from jaxtrain.engine.hooks.release import ReleaseMemory
@@ -93,7 +93,7 @@ def _reporting_hooks(task: Task, config: ConfigDict) -> list[Hook]:
         hooks.append(Debug(config.debug_every))
     if task.pictures:
         hooks.append(DrawBatch(task.pictures, config.picture_every))
-    hooks += [Measure(config.log_every, config.batch_size), Smooth()]
+    hooks += [Measure(config.log_every, config.batch_size), WarnOfDataWait(), Smooth()]
     if config.history:
         hooks.append(DrawHistory(config.picture_every))
     loggers = [LOGGERS[name]() for name in dict.fromkeys(config.log_to)]

@@ -49,12 +49,7 @@ def _compile_with_shard_map(step: Step, mesh: Mesh) -> Step:
     # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
     mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
     options = _CPU_COMPILER_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
-    compiled = jax.jit(mapped, donate_argnums=0, compiler_options=options)
-
-    def parallel_step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        return compiled(state, jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), batch))
-
-    return parallel_step
+    return jax.jit(mapped, donate_argnums=0, compiler_options=options)
 
 
 def _compile_with_pmap(step: Step, mesh: Mesh) -> Step:
@@ -78,10 +73,15 @@ class ParallelSteps:
         self._plan = plan
         self._compile = partial(_COMPILERS[parallel], mesh=mesh)
         self._phase_at = phase_at
+        self._batch_sharding = NamedSharding(mesh, P(AXIS)) if parallel == "shard_map" else None
         self._compiled: dict[Hashable, Step] = {}
 
+    def place(self, batch: Batch) -> Batch:
+        """Starts to move this process's share of a batch to its devices. `pmap` moves its arguments itself."""
+        return jax.make_array_from_process_local_data(self._batch_sharding, batch) if self._batch_sharding else batch
+
     def __call__(self, step: int) -> Step:
-        """Returns the function to run after `step` steps. It takes this process's batch, and donates the state."""
+        """Returns the function to run after `step` steps. It takes a `place`d batch, and donates the state."""
         phase = self._phase_at(step)
         if phase not in self._compiled:
             self._forget_past_phases(step)

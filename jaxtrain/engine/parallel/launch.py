@@ -1,17 +1,21 @@
 """Starting a distributed job: finding the other processes from the flags or the launcher, and joining them."""
 
 import os
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
+from jaxtrain import runtime
 from jaxtrain.engine.parallel import multihost
 from jaxtrain.errors import UsageError
 
 _HEARTBEAT_TIMEOUT_S = 15
 _SHUTDOWN_TIMEOUT_S = 24 * 3600  # The others wait at their exit while the first process saves, uploads or predicts.
+_PORTS = range(61440, 65536)  # Those that JAX chooses from under a launcher.
+_SLURM_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
 
 
 class _LauncherVariables(NamedTuple):
@@ -45,6 +49,33 @@ def _on_a_tpu_pod() -> bool:
     return bool(chips and find_spec("libtpu")) and "TPU_SKIP_MDS_QUERY" not in os.environ
 
 
+def _coordinator_arguments(launcher: str, rank: int) -> dict:
+    """JAX finds the coordinator under SLURM and Open MPI 4. Open MPI 5 only names the host and the pid of `mpirun`."""
+    if launcher == "slurm" or "OMPI_MCA_orte_hnp_uri" in os.environ:
+        return {"cluster_detection_method": launcher}
+    mpirun = re.fullmatch(r"(?:prterun|mpirun|mpiexec)-(.+)-(\d+)@\d+", os.environ.get("PMIX_NAMESPACE", ""))
+    own_host = os.environ.get("PMIX_HOSTNAME", "")
+    if not mpirun or (rank == 0 and own_host.partition(".")[0] != mpirun[1].partition(".")[0]):
+        raise UsageError(
+            "Open MPI does not say where process 0 runs. Start mpirun on that host, or pass --coordinator=HOST:PORT."
+        )
+    port = os.environ.get("JAX_COORDINATOR_PORT") or _PORTS[int(mpirun[2]) % len(_PORTS)]
+    return {"coordinator_address": f"{mpirun[1]}:{port}"}
+
+
+def _local_device_ids(launcher: str, local_rank: int) -> list[int]:
+    """Returns this process's GPUs, counted among those that it can see."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    if not listed:
+        return [local_rank]
+    visible = range(len(listed.split(",")))
+    share = len(visible) // runtime.processes_on_host()
+    is_bound = launcher == "slurm" and any(name in os.environ for name in _SLURM_GPU_BINDINGS)
+    if is_bound or not share:  # Each process sees only its own.
+        return list(visible)
+    return list(visible[local_rank * share : (local_rank + 1) * share])
+
+
 def distributed_arguments(coordinator: str | None, num_processes: int | None, process_id: int | None) -> dict | None:
     """Returns the arguments of `jax.distributed.initialize`, or None for a single process.
 
@@ -69,10 +100,10 @@ def distributed_arguments(coordinator: str | None, num_processes: int | None, pr
         raise UsageError("To join other processes, pass all of --coordinator, --num_processes and --process_id.")
     if launcher:
         world_size, rank, local_rank = (int(os.environ[name]) for name in _LAUNCHERS[launcher])
-        if not coordinator:
-            arguments["cluster_detection_method"] = launcher
+        if not (coordinator or "JAX_COORDINATOR_ADDRESS" in os.environ):
+            arguments |= _coordinator_arguments(launcher, rank)
         if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            arguments["local_device_ids"] = [local_rank]
+            arguments["local_device_ids"] = _local_device_ids(launcher, local_rank)
         return arguments | {"num_processes": world_size, "process_id": rank}
     return {} if _on_a_tpu_pod() else None
 
@@ -90,4 +121,5 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         )
     except ValueError as error:
         raise UsageError(f"Cannot find the other processes ({error}). Pass --coordinator=HOST:PORT.") from error
+    multihost.avoid_divergent_caches()
     multihost.gather(None)  # CPUs connect at their first exchange, which all must reach within 30 seconds.

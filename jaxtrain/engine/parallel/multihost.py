@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 from jaxtrain.errors import UsageError
 from jaxtrain.trees import Tree
@@ -16,6 +17,18 @@ Value = TypeVar("Value")
 
 def is_first_process() -> bool:
     return jax.process_index() == 0
+
+
+def avoid_divergent_caches() -> None:
+    """Switches the compilation cache off in a job of several processes with GPUs.
+
+    There XLA divides a program's autotuning among the processes, and each waits for the others' results. One that finds
+    the program in its cache never delivers its share. Only process 0 writes the cache, so with a home on each node that
+    would hang every restart, and with a shared home any job beside which another has just written the same program.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "gpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
 
 
 def local_share(items: Sequence[Value]) -> Sequence[Value]:

@@ -1,5 +1,7 @@
 """Mixed precision: the dtype that networks compute in, and dynamic loss scaling for fp16."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -10,15 +12,10 @@ from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
-from jaxtrain.errors import require_choice
+from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.nn.fused_attention import cuda_compute_capability
 
-_DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
-
-
-def cuda_compute_capability() -> float:
-    """Returns an NVIDIA GPU's compute capability (7 is Volta and 8 Ampere), or 0 for any other device."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", "")
-    return float(capability) if "." in capability else 0
+_DTYPES = {"fp32": jnp.float32, "tf32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 def resolve_precision(precision: str) -> str:
@@ -37,7 +34,7 @@ def compute_dtype(precision: str) -> DTypeLike:
     A task casts its network's activations to this. The weights, the optimiser state and the loss stay float32.
 
     Args:
-      precision: the config's `precision`: fp32, bf16, fp16, or auto for the best one on this machine's devices.
+      precision: the config's `precision`: fp32, tf32, bf16, fp16, or auto for the best one on this machine's devices.
 
     Example:
       >>> import jax.numpy as jnp, jaxtrain
@@ -45,6 +42,32 @@ def compute_dtype(precision: str) -> DTypeLike:
       'bfloat16'
     """
     return _DTYPES[resolve_precision(precision)]
+
+
+def check_fused_attention(config: ConfigDict) -> None:
+    if config.model.fused_attention and (
+        cuda_compute_capability() < 8 or compute_dtype(config.precision) == jnp.float32
+    ):
+        raise UsageError("model.fused_attention needs bf16 or fp16, and an NVIDIA GPU since Ampere.")
+
+
+def matmul_precision(precision: str) -> str:
+    """Returns JAX's name for how products of float32 arrays are computed. Those of 16-bit arrays do not depend on it.
+
+    JAX's own default rounds the factors to TF32 on a recent GPU, and to bf16 on a TPU.
+    """
+    return "tensorfloat32" if precision == "tf32" else "highest"
+
+
+@contextmanager
+def use_matmul_precision(precision: str) -> Iterator[None]:
+    """Applies `matmul_precision` in all threads, where JAX's own context manager would miss the prefetching ones."""
+    before = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    jax.config.update("jax_default_matmul_precision", matmul_precision(precision))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_default_matmul_precision", before)
 
 
 class LossScale(NamedTuple):

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.optim.ema import EmaSettings, make_ema
-from jaxtrain.engine.step.precision import LossScale, LossScaler
+from jaxtrain.engine.step.precision import LossScale, LossScaler, matmul_precision
 from jaxtrain.engine.step.weighting import Weighting, make_weightings
 from jaxtrain.engine.step.weighting_rules import Balance
 from jaxtrain.engine.task import Objective, Task
@@ -66,6 +66,7 @@ class Plan:
       ema: the transformation that updates the EMA of the variables, or None.
       weightings: the adaptive loss weighting of each objective that has one.
       carry: the `jax.ShapeDtypeStruct`s of `TrainState.carry`, including the axis of the global batch.
+      matmul_precision: how products of float32 arrays are computed, as in `jax.default_matmul_precision`.
 
     Example:
       >>> import jaxtrain
@@ -83,6 +84,7 @@ class Plan:
     ema: optax.GradientTransformation | None = None
     weightings: dict[str, Weighting] = field(default_factory=dict)
     carry: Any = None
+    matmul_precision: str = "highest"
 
     @classmethod
     def from_config(cls, task: Task, config: ConfigDict) -> Self:
@@ -100,6 +102,7 @@ class Plan:
             ema=make_ema(settings_from(EmaSettings, config.ema), config.steps),
             weightings=weightings,
             carry=jax.tree.map(lambda row: row.update(shape=(config.batch_size, *row.shape)), task.carry),
+            matmul_precision=matmul_precision(config.precision),
         )
 
 

@@ -59,7 +59,8 @@ def train_step(
     any_update_applied = jnp.bool_(False)
     for name, objective in plan.objectives.items():
         before = state.objectives[name]
-        state, objective_metrics, scale = _run_objective(plan, name, state, batch, context)
+        with jax.default_matmul_precision(plan.matmul_precision):
+            state, objective_metrics, scale = _run_objective(plan, name, state, batch, context)
         after = state.objectives[name]
         any_update_applied |= after.updates > before.updates
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.nn.activations import gelu
-from jaxtrain.nn.attention import global_attention
 from jaxtrain.nn.bicubic import bicubic
+from jaxtrain.nn.fused_attention import maybe_fused_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear
 from jaxtrain.nn.norms import LayerNorm
 from jaxtrain.nn.resize import max_pool_2x2
@@ -54,6 +54,7 @@ class _Attention(nn.Module):
     heads: int
     window: int  # 0 attends over the whole map.
     halves: bool  # Whether the queries are pooled 2x2.
+    fused: bool
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -76,7 +77,7 @@ class _Attention(nn.Module):
     @nn.nowrap
     def _attend(self, qkv: Array) -> Array:
         query, key, value = jnp.split(qkv, 3, axis=-1)
-        return global_attention(max_pool_2x2(query) if self.halves else query, key, value, self.heads)
+        return maybe_fused_attention(max_pool_2x2(query) if self.halves else query, key, value, self.heads, self.fused)
 
 
 class _Block(nn.Module):
@@ -85,13 +86,14 @@ class _Block(nn.Module):
     window: int
     halves: bool
     drop_path: float
+    fused: bool
 
     @nn.compact
     def __call__(self, x: Array, keys: Array | None) -> Array:
         normalised = LayerNorm(_EPSILON, name="layer_norm1")(x)
         if self.halves:
             x = max_pool_2x2(Linear(self.width, name="proj")(normalised))
-        attended = _Attention(self.width, self.heads, self.window, self.halves, name="attn")(normalised)
+        attended = _Attention(self.width, self.heads, self.window, self.halves, self.fused, name="attn")(normalised)
         x += Dropout(self.drop_path, (1, 2, 3), name="drop_attention")(attended, keys)
         hidden = gelu(Linear(4 * self.width, name="mlp.proj_in")(LayerNorm(_EPSILON, name="layer_norm2")(x)))
         return x + Dropout(self.drop_path, (1, 2, 3), name="drop_mlp")(
@@ -104,6 +106,7 @@ class Hiera(nn.Module):
 
     size: HieraSize
     drop_path: float = 0.0  # Of the last block. It rises linearly from 0 in the first.
+    fused_attention: bool = False
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
@@ -117,10 +120,8 @@ class Hiera(nn.Module):
                 index = sum(size.depths[:stage]) + place
                 halves = stage > 0 and place == 0
                 window = 0 if index in size.global_blocks else size.windows[stage - 1 if halves else stage]
-                block = _Block(
-                    size.width << stage, size.heads << stage, window, halves, drop_rates[index], name=f"blocks.{index}"
-                )
-                x = block(x, keys)
+                shape = size.width << stage, size.heads << stage, window, halves
+                x = _Block(*shape, drop_rates[index], self.fused_attention, name=f"blocks.{index}")(x, keys)
             maps.append(x)
         return maps
 

@@ -1,5 +1,6 @@
 """Scores a classifier, or saved predictions, on the held-out split."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread_shares
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.losses import LossSettings, evaluation_losses
@@ -33,7 +34,7 @@ class Evaluator:
         self._losses = jax.jit(partial(evaluation_losses, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> Evaluation:
-        predicted, targets, loss = self._predict_split(jax.device_put(variables))
+        predicted, targets, loss = self._predict_split(variables)
         evaluation = self._score(predicted, targets)
         evaluation.scores["loss"] = loss
         evaluation.pictures["examples"] = self._draw_examples(predicted, targets)
@@ -45,19 +46,19 @@ class Evaluator:
     def _predict_split(self, variables: Variables) -> tuple[np.ndarray, np.ndarray, float]:
         """Returns the predictions, the targets and the mean loss of the whole split, gathered from all processes."""
         entries = range(len(self._images))
-        # Processes take whole batches, so that batch statistics do not depend on the number of processes.
-        batch_starts = multihost.local_share(entries[:: self._batch_size])
-        local_entries = [entry for start in batch_starts for entry in entries[start : start + self._batch_size]]
-        local_pairs: list[tuple] = []
-        local_loss = 0.0
-        for batch in self._images.batches(self._batch_size, local_entries):
-            outputs = self._predictor(variables, batch["image"])
-            local_loss += float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
-            batch_predicted = metrics.to_predictions(self._config.data.kind, outputs)
-            local_pairs += zip(batch_predicted.tolist(), batch["target"].tolist(), strict=True)
-        pairs = multihost.gather_in_order(list(zip(local_entries, local_pairs, strict=True)))
-        predicted, targets = zip(*pairs, strict=True)
-        return np.array(predicted), np.array(targets), sum(multihost.gather(local_loss))
+        batches = [entries[start : start + self._batch_size] for start in entries[:: self._batch_size]]
+
+        # Devices take whole batches, so that batch statistics do not depend on their number.
+        def predict(variables: Variables, indices: Sequence[int]) -> Iterator[tuple[int, tuple]]:
+            own_entries = [entry for index in indices for entry in batches[index]]
+            for index, batch in zip(indices, self._images.batches(self._batch_size, own_entries), strict=True):
+                outputs = self._predictor(variables, batch["image"])
+                loss = float(np.mean(self._losses(outputs, batch["target"]))) * len(outputs) / len(entries)
+                predicted = metrics.to_predictions(self._config.data.kind, outputs)
+                yield index, (predicted.tolist(), batch["target"].tolist(), loss)
+
+        predicted, targets, losses = zip(*spread_shares(predict, variables, len(batches)), strict=True)
+        return np.concatenate(predicted), np.concatenate(targets), sum(losses)
 
     def _draw_examples(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
         entries = np.random.default_rng(0).permutation(len(self._images))[:_DRAWN_EXAMPLES].tolist()

@@ -1,7 +1,6 @@
 """Scores whole videos by the PSNR and SSIM of their 8-bit frames. The baseline is the blurry input."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from jaxtrain.data.ahead import zip_with_inputs
 from jaxtrain.data.images import list_frames, read_frame
 from jaxtrain.data.motion.clips import Clip
 from jaxtrain.engine.means import mean_scores
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Case, Evaluation, Pictures
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.deblur.data import HeldOutVideo, list_held_out_videos
@@ -31,29 +30,32 @@ class Evaluator:
         self._restorer = restorer
 
     def __call__(self, variables: Variables) -> Evaluation:
-        def restore(pairs: Iterable[Clip]) -> Iterator[np.ndarray]:
-            return self._restorer(variables, (pair.blurry for pair in pairs))
+        def restore(variables: Variables, video: HeldOutVideo) -> _Outputs:
+            return zip_with_inputs(
+                lambda pairs: self._restorer(variables, (pair.blurry for pair in pairs)), video.read_pairs()
+            )
 
-        return self._evaluate(lambda video: zip_with_inputs(restore, video.read_pairs()))
+        return self._evaluate(restore, variables)
 
     def score_folder(self, folder: Path) -> Evaluation:
-        return self._evaluate(partial(_read_saved_outputs, folder))
+        return self._evaluate(lambda _, video: _read_saved_outputs(folder, video), {})
 
-    def _evaluate(self, get_outputs: Callable[[HeldOutVideo], _Outputs]) -> Evaluation:
-        local_scores = []
+    def _evaluate(self, get_outputs: Callable[[Variables, HeldOutVideo], _Outputs], variables: Variables) -> Evaluation:
         pictures: Pictures = {}
-        for position, video in multihost.local_share(list(enumerate(self._videos))):
+
+        def score_video(variables: Variables, position: int) -> list[dict[str, float]]:
             frame_scores = []
-            for output, pair in get_outputs(video):
+            for output, pair in get_outputs(variables, self._videos[position]):
                 frame_scores.append(score_frame(output, pair))
-            local_scores.append((position, frame_scores))
             if len(pictures) < MAX_SHOWN:
                 last_frame = (pair.blurry, output, pair.sharp)
                 pictures[f"video{position}"] = draw_rows([last_frame])
+            return frame_scores
 
+        scores_by_video = spread(score_video, variables, range(len(self._videos)))
         all_frame_scores = []
         cases: list[Case] = []
-        for video, frame_scores in zip(self._videos, multihost.gather_in_order(local_scores), strict=True):
+        for video, frame_scores in zip(self._videos, scores_by_video, strict=True):
             all_frame_scores.extend(frame_scores)
             cases.append({"video": video.name, **mean_scores(frame_scores)})
         means = mean_scores(all_frame_scores)

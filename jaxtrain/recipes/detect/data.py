@@ -68,7 +68,7 @@ class DetectionSource:
                 f"The split {data.train_split!r} of {data.root} has no boxes to train on. Crowds, "
                 "difficult objects and boxes with no area or of one pixel do not count."
             )
-        self._cached_sample = ByteCache(self._read_sample, cache_budget(_CACHE_GIGABYTES, data.workers))
+        self._cached_sample = ByteCache(self._read_sample, cache_budget(_CACHE_GIGABYTES))
         self.batching = Batching(at=self._source_at)
 
     def __len__(self) -> int:

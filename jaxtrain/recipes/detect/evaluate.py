@@ -1,6 +1,6 @@
 """Scoring a detector, or saved detections, on the held-out split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from statistics import mode
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.boxes.listing import list_split, overlaps_training_split, with_class_indices
 from jaxtrain.data.boxes.precision import pycocotools
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread_shares
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import NothingToScore
 from jaxtrain.recipes.detect import metrics
@@ -35,10 +35,11 @@ class Evaluator:
         pycocotools("coco")  # Importing it now reports a missing extra before training starts.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        local_indices = multihost.local_share(range(len(self._records)))
-        local_images = ((index, self._records[index].read()) for index in local_indices)
-        local_rows = [(index, detected.to_rows()) for index, detected in self._detector(variables, local_images)]
-        detections = [Detections.from_rows(rows) for rows in multihost.gather_in_order(local_rows)]
+        def detect(variables: Variables, indices: Sequence[int]) -> Iterator[tuple[int, list]]:
+            images = ((index, self._records[index].read()) for index in indices)
+            return ((index, detected.to_rows()) for index, detected in self._detector(variables, images))
+
+        detections = [Detections.from_rows(rows) for rows in spread_shares(detect, variables, len(self._records))]
 
         evaluation = self._evaluate(detections)
         first_images = [record.read() for record in self._records[:MAX_PICTURES]]

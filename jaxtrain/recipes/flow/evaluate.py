@@ -9,7 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.means import mean_scores
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.flow import pictures
@@ -36,11 +36,12 @@ class Evaluator:
         self._pairs[0].read()  # Unreadable data should fail now, not after training.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables = jax.device_put(variables)
-        return self._evaluate(lambda pair, sample: jax.device_get(self._estimate_flows(variables, sample)))
+        return self._evaluate(
+            lambda variables, pair, sample: jax.device_get(self._estimate_flows(variables, sample)), variables
+        )
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def read_prediction(pair: HeldOutPair, sample: Sample) -> _Flows:
+        def read_prediction(_: Variables, pair: HeldOutPair, sample: Sample) -> _Flows:
             path = folder / f"{pair.name}.flo"
             flow = read_flow_for_frames(path, sample["sharp"])
             if np.isnan(flow).any():
@@ -48,20 +49,22 @@ class Evaluator:
             pairing = "bb" if "blurry" in sample else "ss"
             return {pairing: flow}
 
-        return self._evaluate(read_prediction)
+        return self._evaluate(read_prediction, {})
 
-    def _evaluate(self, get_flows: Callable[[HeldOutPair, Sample], _Flows]) -> Evaluation:
-        local_scores = []
+    def _evaluate(
+        self, get_flows: Callable[[Variables, HeldOutPair, Sample], _Flows], variables: Variables
+    ) -> Evaluation:
         picture_rows: list[list[np.ndarray]] = []
-        for position, pair in multihost.local_share(list(enumerate(self._pairs))):
+
+        def score_pair(variables: Variables, pair: HeldOutPair) -> dict[str, float]:
             sample = pair.read()
-            flows = get_flows(pair, sample)
+            flows = get_flows(variables, pair, sample)
             zero_flow = np.zeros_like(next(iter(flows.values())))
-            local_scores.append((position, score_flows(sample, flows | {"zero": zero_flow})))
             if len(picture_rows) < pictures.MAX_ROWS:
                 picture_rows.append(pictures.draw_row(sample, flows))
+            return score_flows(sample, flows | {"zero": zero_flow})
 
-        pair_scores = multihost.gather_in_order(local_scores)
+        pair_scores = spread(score_pair, variables, self._pairs)
         means = mean_scores(pair_scores)
         cases = [{"pair": pair.name, **scores} for pair, scores in zip(self._pairs, pair_scores, strict=True)]
         return Evaluation(

@@ -48,7 +48,7 @@ class SquareImages:
         self._size = data.size
         self._mode = PIL_MODES[data.colours]
         self._crop_chance = crop_chance
-        self._read_cached = ByteCache(self._read_resized, cache_budget(_CACHED_GB, data.workers))
+        self._read_cached = ByteCache(self._read_resized, cache_budget(_CACHED_GB))
 
     @classmethod
     def for_training(cls, data: ConfigDict) -> Self:

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 
 from jaxtrain.data.splits import WHOLE
 from jaxtrain.data.text import read_json
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread_shares
 from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.reader.data import load_split
@@ -44,13 +44,13 @@ class Evaluator:
         self._baseline = _mean_answer_scores(baseline_cases).get(config.test.metric)
 
     def __call__(self, variables: Variables) -> Evaluation:
-        indices = multihost.local_share(range(len(self._questions)))
-        predictions = self._predictor(variables, self._corpus, [self._questions[index] for index in indices])
-        local_cases = []
-        for index, prediction in zip(indices, predictions, strict=True):
-            answer = prediction.best_spans[0].text if prediction.best_spans else ""
-            local_cases.append((index, self._make_case(prediction.question, answer) | _span_details(prediction)))
-        cases = multihost.gather_in_order(local_cases)
+        def answer(variables: Variables, indices: Sequence[int]) -> Iterator[tuple[int, Case]]:
+            predictions = self._predictor(variables, self._corpus, [self._questions[index] for index in indices])
+            for index, prediction in zip(indices, predictions, strict=True):
+                text = prediction.best_spans[0].text if prediction.best_spans else ""
+                yield index, self._make_case(prediction.question, text) | _span_details(prediction)
+
+        cases = spread_shares(answer, variables, len(self._questions))
 
         evaluation = self._summarise(cases)
         losses = [case["loss"] for case in cases if case["loss"] != ""]

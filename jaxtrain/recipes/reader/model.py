@@ -13,6 +13,7 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.attention import EXCLUDED
 from jaxtrain.nn.backbones.bert import INIT, Bert, Dense
+from jaxtrain.nn.layers import exact_products
 from jaxtrain.recipes.reader.pretrained import parse_architecture
 from jaxtrain.trees import Variables
 
@@ -53,9 +54,10 @@ def score_passages(module: nn.Module, hidden: Array, passage_lengths: Array) -> 
     width = hidden.shape[-1]
     tokens = hidden[:, 1:]
     positions = jnp.arange(tokens.shape[1])
-    start, end = jnp.unstack(tokens @ module.param("startEndProjection.kernel", INIT, (width, 2)), axis=-1)
-    select = (hidden[:, 0] @ module.param("selectedProjection.kernel", INIT, (width, 1)))[:, 0]
-    joint = Dense(width, name="jointStartProjection")(tokens) @ tokens.swapaxes(1, 2)
+    with exact_products():
+        start, end = jnp.unstack(tokens @ module.param("startEndProjection.kernel", INIT, (width, 2)), axis=-1)
+        select = (hidden[:, 0] @ module.param("selectedProjection.kernel", INIT, (width, 1)))[:, 0]
+        joint = Dense(width, name="jointStartProjection")(tokens) @ tokens.swapaxes(1, 2)
 
     in_passage = positions < passage_lengths[:, None]
     is_span = in_passage[:, None] & (positions[:, None] <= positions)

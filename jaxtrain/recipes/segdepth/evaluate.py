@@ -3,9 +3,11 @@
 The baselines are to predict the most frequent class, and a constant depth.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from threading import get_ident
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.engine.means import mean_scores
 from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Batch, Case, Evaluation, Pictures
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.paths import as_path
@@ -31,8 +34,8 @@ from jaxtrain.reports.drawing import tile_rows
 from jaxtrain.trees import Variables
 
 Scores = dict[str, float]
-# From a record and a size (height, width) to the prediction at that size, and the image's losses.
-_Predict = Callable[[ImageRecord, tuple[int, ...]], tuple[Prediction, Scores]]
+# From the variables, a record and a size (height, width) to the prediction at that size, and the image's losses.
+_Predict = Callable[[Variables, ImageRecord, tuple[int, ...]], tuple[Prediction, Scores]]
 
 
 def main_metric(config: ConfigDict) -> str:
@@ -65,20 +68,18 @@ class Evaluator:
         )
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables = jax.device_put(variables)
-
-        def predict(record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
+        def predict(variables: Variables, record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
             maps, terms = self._forward(variables, make_sample(self._sample_settings, record, self._contents))
             losses = {f"loss_{name}": float(term) for name, term in terms.items()}
             return decode_prediction(maps, size, self._settings.mono.depths), losses
 
-        return self._evaluate(predict)
+        return self._evaluate(predict, variables)
 
     def score_folder(self, folder: Path) -> Evaluation:
         if not self._settings.weights.segmentation:
             raise UsageError("--mode=score rates labels, and this config learns only depth.")
 
-        def read_prediction(record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
+        def read_prediction(_: Variables, record: ImageRecord, size: tuple[int, ...]) -> tuple[Prediction, Scores]:
             path = folder / "labels" / f"{record.name}.png"
             labels = read_mask(path, len(self._classes))
             if not same_aspect_ratio(labels.shape, size) or labels.max() >= len(self._classes):
@@ -87,32 +88,33 @@ class Evaluator:
                 )
             return Prediction(resize_labels(labels, size), depth=None), {}
 
-        return self._evaluate(read_prediction)
+        return self._evaluate(read_prediction, {})
 
-    def _evaluate(self, predict: _Predict) -> Evaluation:
+    def _evaluate(self, predict: _Predict, variables: Variables) -> Evaluation:
         class_count = len(self._classes)
-        local_confusion = np.zeros((class_count, class_count), int)
-        local_scores = []
+        confusions: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros((class_count, class_count), int))
         picture_rows: list[list[np.ndarray]] = []
-        for record in multihost.local_share(self._records):
+
+        def score_image(variables: Variables, record: ImageRecord) -> Scores:
             true_labels = record.read_labels() if record.read_labels else None
             size = record.read_frame(0).shape[:2] if true_labels is None else true_labels.shape
-            prediction, scores = predict(record, size)
+            prediction, scores = predict(variables, record, size)
             if true_labels is not None and prediction.labels is not None:
-                local_confusion += metrics.confusion_matrix(true_labels, prediction.labels, class_count)
+                confusions[get_ident()] += metrics.confusion_matrix(true_labels, prediction.labels, class_count)
             if record.read_depth and prediction.depth is not None:
                 scores |= metrics.depth_scores(prediction.depth, record.read_depth())
-            local_scores.append(scores)
             if len(picture_rows) < self._max_pictures:
                 cell_size = self._sample_settings.size
                 picture_rows.append(draw_evaluation_row(record, true_labels, prediction, class_count, cell_size))
+            return scores
 
-        means = mean_scores([scores for process_scores in multihost.gather(local_scores) for scores in process_scores])
+        means = mean_scores(spread(score_image, variables, self._records))
         pictures = {"images": tile_rows(picture_rows)} if picture_rows else {}
         if not self._settings.weights.segmentation:
             return Evaluation(
                 means, means.get("constant_abs_rel"), baseline_method="predicting a constant depth", pictures=pictures
             )
+        local_confusion = sum(confusions.values(), np.zeros((class_count, class_count), int))
         confusion = np.sum(multihost.gather(local_confusion.tolist()), 0)
         return self._segmentation_evaluation(confusion, means, pictures)
 

@@ -1,6 +1,6 @@
 """Computes the error rates of a model, or of saved transcripts, on the held-out split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import mode
 
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import pad_batch, round_up_to_bucket
 from jaxtrain.data.text import read_json_lines
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread_shares
 from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.speech.corpus import detect_unit, list_split, require_unit
@@ -55,13 +55,14 @@ class Evaluator:
 
     def __call__(self, variables: Variables) -> Evaluation:
         rate = self._config.features.rate
-        indices = multihost.local_share(range(len(self._utterances)))
-        recordings = ((index, self._utterances[index].read(rate)) for index in indices)
-        local_results = []
-        for index, log_probabilities in self._transcriber.log_probabilities(variables, recordings):
-            hypothesis, _ = self._transcriber.decode(log_probabilities)
-            local_results.append((index, (hypothesis, self._ctc_loss(self._references[index], log_probabilities))))
-        hypotheses, losses = zip(*multihost.gather_in_order(local_results), strict=True)
+
+        def transcribe(variables: Variables, indices: Sequence[int]) -> Iterator[tuple[int, tuple]]:
+            recordings = ((index, self._utterances[index].read(rate)) for index in indices)
+            for index, log_probabilities in self._transcriber.log_probabilities(variables, recordings):
+                hypothesis, _ = self._transcriber.decode(log_probabilities)
+                yield index, (hypothesis, self._ctc_loss(self._references[index], log_probabilities))
+
+        hypotheses, losses = zip(*spread_shares(transcribe, variables, len(self._utterances)), strict=True)
 
         evaluation = self._score(hypotheses)
         defined_losses = [loss for loss in losses if loss is not None]

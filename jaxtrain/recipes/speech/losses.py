@@ -9,6 +9,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.task import Batch, Context, Loss
+from jaxtrain.nn.layers import exact_products
 from jaxtrain.recipes.speech.model import ModelSettings, Recogniser
 from jaxtrain.recipes.speech.vocabulary import Vocabulary
 from jaxtrain.trees import Variables
@@ -48,9 +49,10 @@ def ctc_losses(logits: Array, lengths: Array, labels: Array, label_counts: Array
     """Returns the losses (B,) of logits (B, T, classes) and labels (B, N). With too few frames, a loss is 0."""
     is_padding_frame = jnp.arange(logits.shape[1]) >= lengths[:, None]
     is_padding_label = jnp.arange(labels.shape[1]) >= label_counts[:, None]
-    losses = optax.ctc_loss(
-        logits, is_padding_frame.astype(jnp.float32), labels, is_padding_label.astype(jnp.float32), blank_id=blank
-    )
+    with exact_products():  # optax picks the labels' log-probabilities by a product with one-hot rows.
+        losses = optax.ctc_loss(
+            logits, is_padding_frame.astype(jnp.float32), labels, is_padding_label.astype(jnp.float32), blank_id=blank
+        )
     # For an impossible alignment optax gives a large finite loss, which would swamp the batch.
     return jnp.where(lengths >= min_ctc_frames(labels, label_counts), losses, 0)
 

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.ahead import zip_with_inputs
 from jaxtrain.data.footage import open_footage
 from jaxtrain.engine.means import mean_scores
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Batch, Evaluation, Pictures
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.stabilise.data import Samples, SampleSettings, open_split
@@ -43,27 +43,25 @@ class Evaluator:
         self._loss_terms = jax.jit(partial(_loss_terms, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables = jax.device_put(variables)
         pictures: Pictures = {}
 
-        def score_video(video: HeldOutVideo) -> Scores:
+        def score_video(variables: Variables, video: HeldOutVideo) -> Scores:
             scores, exposure = self._run_closed_loop(variables, video)
             if len(pictures) < MAX_SHOWN:
                 pictures[f"video{len(pictures)}"] = exposure.draw()
             return scores
 
-        evaluation = self._evaluate(score_video)
+        evaluation = self._evaluate(score_video, variables)
         evaluation.scores.update(self._mean_loss_terms(variables))
         evaluation.scores.setdefault(self._metric, np.nan)  # There is no loss if every video is too short for a sample.
         evaluation.pictures.update(pictures)
         return evaluation
 
     def score_folder(self, folder: Path) -> Evaluation:
-        return self._evaluate(partial(_score_saved_video, folder))
+        return self._evaluate(lambda _, video: _score_saved_video(folder, video), {})
 
-    def _evaluate(self, score_video: Callable[[HeldOutVideo], Scores]) -> Evaluation:
-        local_videos = multihost.local_share(list(enumerate(self._videos)))
-        video_scores = multihost.gather_in_order([(position, score_video(video)) for position, video in local_videos])
+    def _evaluate(self, score_video: Callable[[Variables, HeldOutVideo], Scores], variables: Variables) -> Evaluation:
+        video_scores = spread(score_video, variables, self._videos)
         # Jitter can be the ranking metric, so it is reported even when it is unknown.
         means = {
             name: mean for name, mean in _mean_of_known(video_scores).items() if np.isfinite(mean) or "jitter" in name
@@ -90,13 +88,14 @@ class Evaluator:
 
     def _mean_loss_terms(self, variables: Variables) -> Scores:
         """Returns the loss and its terms on evenly spaced samples, whose history is the true one as in training."""
-        local_terms = []
-        for index in multihost.local_share(range(self._sample_count)):
+
+        def loss_terms(variables: Variables, index: int) -> Scores:
             entry = index * len(self._samples) // self._sample_count
             sample = self._samples.example(entry, np.random.default_rng(index))
             batch = {name: array[None] for name, array in sample.items()}
-            local_terms.append((index, jax.tree.map(float, self._loss_terms(variables, batch))))
-        return _mean_of_known(multihost.gather_in_order(local_terms))
+            return jax.tree.map(float, self._loss_terms(variables, batch))
+
+        return _mean_of_known(spread(loss_terms, variables, range(self._sample_count)))
 
 
 def _loss_terms(settings: LossSettings, variables: Variables, batch: Batch) -> dict[str, Array]:

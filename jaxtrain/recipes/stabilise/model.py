@@ -15,7 +15,7 @@ from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import leaky_relu
 from jaxtrain.nn.classifier import BACKBONES
 from jaxtrain.nn.imagenet import imagenet_normalise
-from jaxtrain.nn.layers import TORCH_DEFAULT, Linear
+from jaxtrain.nn.layers import TORCH_DEFAULT, Linear, exact_products
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.recipes.stabilise.spline import GRID_SIDE
 from jaxtrain.trees import Variables
@@ -69,7 +69,8 @@ class StabNet(nn.Module):
             x = leaky_relu(Linear(width, name=f"hidden.{index}")(x), 0.2)
 
         kernel_init = nn.initializers.zeros if settings.start_neutral else TORCH_DEFAULT
-        offsets = Linear(2 * GRID_SIDE**2, kernel_init, nn.initializers.zeros, name="offsets")(x)
+        with exact_products():
+            offsets = Linear(2 * GRID_SIDE**2, kernel_init, nn.initializers.zeros, name="offsets")(x)
         return settings.gain * offsets.reshape(len(offsets), -1, 2)
 
 

@@ -49,7 +49,7 @@ class Patches:
         self._pairs = list_pairs(config.data, split)
         self._cache: dict[int, np.ndarray] = {}
 
-        budget = cache_budget(config.data.cached_gb, config.data.workers)
+        budget = cache_budget(config.data.cached_gb)
         total_bytes = 0
         entry_counts = []
         for index in range(len(self._pairs)):

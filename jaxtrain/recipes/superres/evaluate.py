@@ -11,7 +11,7 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.data.ragged import pad_batch
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Evaluation
 from jaxtrain.recipes.superres.data import Patches
 from jaxtrain.recipes.superres.losses import LossSettings, critic_terms, model_terms
@@ -42,11 +42,6 @@ class _RestoredBatch(NamedTuple):
 
 def make_evaluator(config: ConfigDict) -> Callable[[Variables], Evaluation]:
     return PatchEvaluator(config) if config.data.split == "val" else ScanEvaluator(config, config.data.split)
-
-
-def _gather(local_comparisons: Sequence[tuple[int, _Comparison]]) -> list[_Comparison]:
-    """Returns the comparisons of all processes, in the order of their indices."""
-    return [_Comparison(*fields) for fields in multihost.gather_in_order(local_comparisons)]
 
 
 def _summarise(comparisons: Sequence[_Comparison], metric: str) -> Evaluation:
@@ -80,12 +75,13 @@ class PatchEvaluator:
     def __call__(self, variables: Variables) -> Evaluation:
         variables = jax.device_put(variables)
         entries = range(len(self._patches))
-        local_comparisons = []
-        for start in multihost.local_share(entries[:: self._batch_size]):
+
+        def compare_batch(variables: Variables, start: int) -> list[_Comparison]:
             batch = self._restore_batch(variables, entries[start : start + self._batch_size])
-            for row in range(len(batch.inputs)):
-                local_comparisons.append((start + row, _compare_patch(batch, row)))
-        evaluation = _summarise(_gather(local_comparisons), self._metric)
+            return [_compare_patch(batch, row) for row in range(len(batch.inputs))]
+
+        batches = spread(compare_batch, variables, entries[:: self._batch_size])
+        evaluation = _summarise([_Comparison(*fields) for batch in batches for fields in batch], self._metric)
 
         spacing = max(len(entries) // MAX_DRAWN, 1)
         drawn = self._restore_batch(variables, entries[::spacing][: self._batch_size])
@@ -123,29 +119,29 @@ class ScanEvaluator:
             pair.read(self._settings)  # A bad file is reported now, rather than after training.
 
     def __call__(self, variables: Variables) -> Evaluation:
-        variables = jax.device_put(variables)
-        return self._score(lambda pair, scan: self._restorer.restore_scan(variables, scan.slices))
+        return self._score(lambda variables, pair, scan: self._restorer.restore_scan(variables, scan.slices), variables)
 
     def score_folder(self, folder: Path) -> Evaluation:
-        def read_prediction(pair: Pair, scan: Scan) -> np.ndarray:
+        def read_prediction(_: Variables, pair: Pair, scan: Scan) -> np.ndarray:
             path = folder / pair.name
             output = read_scan(path, self._settings.scan, scan.window).slices
             require_same_shape(path, output, pair.target, scan.slices)
             return output
 
-        return self._score(read_prediction)
+        return self._score(read_prediction, {})
 
-    def _score(self, get_output: Callable[[Pair, Scan], np.ndarray]) -> Evaluation:
-        local_comparisons = []
+    def _score(self, get_output: Callable[[Variables, Pair, Scan], np.ndarray], variables: Variables) -> Evaluation:
         pictures: dict[str, np.ndarray] = {}
-        for index, pair in multihost.local_share(list(enumerate(self._pairs))):
-            scan, target = pair.read(self._settings)
-            output = get_output(pair, scan)
-            local_comparisons.append((index, _Comparison(measure(output, target), measure(scan.slices, target))))
+
+        def compare_scan(variables: Variables, index: int) -> _Comparison:
+            scan, target = self._pairs[index].read(self._settings)
+            output = get_output(variables, self._pairs[index], scan)
             if len(pictures) < MAX_DRAWN:
                 middle = [len(target) // 2]
                 pictures[f"scan{index}"] = draw_comparison(scan.slices[middle], output[middle], target[middle])
-        comparisons = _gather(local_comparisons)
+            return _Comparison(measure(output, target), measure(scan.slices, target))
+
+        comparisons = [_Comparison(*fields) for fields in spread(compare_scan, variables, range(len(self._pairs)))]
 
         evaluation = _summarise(comparisons, self._metric)
         evaluation.pictures.update(pictures)

@@ -1,6 +1,6 @@
 """Scoring a model, or saved results, on the held-out split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread, spread_shares
 from jaxtrain.engine.task import Case, Evaluation
 from jaxtrain.errors import NothingToScore, UsageError
 from jaxtrain.recipes.track.data import TrackingSource
@@ -79,7 +79,7 @@ class Evaluator:
         self._validation_loss = _ValidationLoss(config, self._dataset) if config.test.metric == "loss" else None
 
     def __call__(self, variables: Variables) -> Evaluation:
-        results = self._predict_in_all_processes(variables)
+        results = self._predict_on_all_devices(variables)
         scores, cases = self._scores(results)
         if self._validation_loss:
             scores |= self._validation_loss(variables)
@@ -100,14 +100,12 @@ class Evaluator:
         scores, cases = self._scores(results)
         return Evaluation(scores, self._baseline, on_training_data=self._on_training_data, cases=cases)
 
-    def _predict_in_all_processes(self, variables: Variables) -> Results:
-        """Divides the videos among the processes, and returns the results for all of them."""
-        indices = multihost.local_share(range(len(self._dataset.videos)))
-        results = predict_videos(self._config, self._predictor, variables, self._dataset, indices)
-        if jax.process_count() == 1:
-            return results
-        serialised = [[objects.to_json() for objects in video] for video in results]
-        gathered = multihost.gather_in_order(list(zip(indices, serialised, strict=True)))
+    def _predict_on_all_devices(self, variables: Variables) -> Results:
+        def predict(variables: Variables, indices: Sequence[int]) -> Iterator[tuple[int, list]]:
+            results = predict_videos(self._config, self._predictor, variables, self._dataset, indices)
+            return zip(indices, ([objects.to_json() for objects in video] for video in results), strict=True)
+
+        gathered = spread_shares(predict, variables, len(self._dataset.videos))
         return [[Objects.from_json(objects) for objects in video] for video in gathered]
 
     def _require_available_metric(self) -> None:
@@ -165,14 +163,15 @@ class _ValidationLoss:
 
     def __init__(self, config: ConfigDict, dataset: Dataset):
         self._source = TrackingSource(config, dataset, training=False)
-        self._rng = np.random.default_rng(0)
         network = CenterTrack(ModelSettings.from_config(config))
         self._example_losses = jax.jit(partial(_example_losses, network, LossSettings.from_config(config)))
 
     def __call__(self, variables: Variables) -> dict[str, float]:
-        entries = multihost.local_share(range(len(self._source)))
-        local_rows = [self._example_losses(variables, self._source.example(entry, self._rng)) for entry in entries]
-        rows = [row for part in multihost.gather(jax.tree.map(float, local_rows)) for row in part]
+        def losses(variables: Variables, entry: int) -> dict[str, float]:
+            example = self._source.example(entry, np.random.default_rng(entry))
+            return jax.tree.map(float, self._example_losses(variables, example))
+
+        rows = spread(losses, variables, range(len(self._source)))
         return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
 
 

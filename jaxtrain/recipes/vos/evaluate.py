@@ -1,7 +1,7 @@
 """Scoring a model, or saved masks, on held-out videos."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +10,10 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from jaxtrain.data.ahead import map_ahead
 from jaxtrain.data.masks import MaskReader, object_ids
 from jaxtrain.engine.parallel import multihost
+from jaxtrain.engine.parallel.spread import spread
 from jaxtrain.engine.task import Evaluation, Pictures
 from jaxtrain.errors import NothingToScore, UsageError, join_first_few
 from jaxtrain.recipes.vos.benchmark import track_video
@@ -25,6 +27,7 @@ from jaxtrain.trees import Variables
 
 log = logging.getLogger(__name__)
 _PICTURED_VIDEOS, _PICTURED_FRAMES = 8, 5
+_SCORING_THREADS = 4  # For each device. A GPU tracks a frame in less time than one core takes to score it.
 Predictions = Iterable[tuple[int, np.ndarray]]  # Frames by their position, with their labels (H, W).
 FrameScores = dict[str, list[list[float]]]  # For each object, rows of a frame's position, J and F.
 
@@ -52,9 +55,9 @@ class Evaluator:
     def __call__(self, variables: Variables) -> Evaluation:
         pictures: Pictures = {}
         seconds: list[float] = []
-        tracker = self._make_tracker(variables, benchmark=True, output_height=self._height)
 
-        def tracked(video: Video) -> Predictions:
+        def tracked(variables: Variables, video: Video) -> Predictions:
+            tracker = self._make_tracker(variables, benchmark=True, output_height=self._height)
             shown = {video.labelled[round(x)] for x in np.linspace(0, len(video.labelled) - 1, _PICTURED_FRAMES)}
             columns = []
             for time, labels in enumerate(track_video(tracker, video, seconds)):
@@ -64,7 +67,7 @@ class Evaluator:
             if columns:
                 pictures[video.name.replace("/", "-")] = comparison(*zip(*columns, strict=True))
 
-        result = self._score_together(tracked, "Evaluating")
+        result = self._score(tracked, variables, "Evaluating")
         seconds = [time for part in multihost.gather(seconds) for time in part]
         details = result.details | {"fps": 1 / float(np.median(seconds))}  # The median leaves out compilation.
         return replace(
@@ -86,32 +89,41 @@ class Evaluator:
         def files(video: Video) -> dict[int, Path]:
             return {time: folder / video.name / f"{video.frame_names[time]}.png" for time in video.scored_times}
 
-        def saved(video: Video) -> Predictions:
+        def saved(_: Variables, video: Video) -> Predictions:
             first, one_mask = self._truth(video, video.given[0]), len(video.given) == 1
             reader = MaskReader(**self._data.masks, own_colours=one_mask and object_ids(first) == [1])
             return ((time, reader(path, first.shape)) for time, path in files(video).items())
 
         if missing := [str(path) for video in self._videos for path in files(video).values() if not path.is_file()]:
             raise UsageError(f"Predictions are missing: {join_first_few(missing, 3)}.")
-        return self._summary(self._score(self._videos, saved, "Scoring"))
+        return self._score(saved, {}, "Scoring")
 
     @cached_property
     def _baseline(self) -> float:
-        def copied(video: Video) -> Iterator[tuple[int, np.ndarray]]:
+        def copied(_: Variables, video: Video) -> Iterator[tuple[int, np.ndarray]]:
             labels = np.zeros_like(self._truth(video, video.given[0]))
             for time in video.labelled:
                 if time in video.given:
                     labels = np.where((mask := self._truth(video, time)) > 0, mask, labels)
                 yield time, labels
 
-        return self._score_together(copied, "Baseline").scores["J&F"]
+        return self._score(copied, {}, "Baseline").scores["J&F"]
 
     def _truth(self, video: Video, time: int) -> np.ndarray:
         return at_height(video.mask(time), self._height)
 
-    def _score_together(self, predict: Callable[[Video], Predictions], title: str) -> Evaluation:
-        """Each process takes its share of the videos."""
-        parts = multihost.gather(self._score(multihost.local_share(self._videos), predict, title))
+    def _score(
+        self, predict: Callable[[Variables, Video], Predictions], variables: Variables, title: str
+    ) -> Evaluation:
+        local_count = len(multihost.local_share(self._videos))
+        with tqdm(desc=title, total=local_count, unit="video", leave=False, disable=None) as bar:
+
+            def score_video(variables: Variables, video: Video) -> FrameScores:
+                objects = self._score_video(video, predict(variables, video))
+                bar.update()
+                return objects
+
+            parts = spread(score_video, variables, self._videos)
         return self._summary({name: scores for part in parts for name, scores in part.items()})
 
     def _summary(self, objects: FrameScores) -> Evaluation:
@@ -127,15 +139,19 @@ class Evaluator:
         details = result.details | {"unscored": self._unscored, "per_frame": timelines}
         return replace(result, on_training_data=self._trained_on, details=details, timelines=timelines)
 
-    def _score(self, videos: Sequence[Video], predict: Callable[[Video], Predictions], title: str) -> FrameScores:
-        """Each object is scored in the frames after the one that it is given in."""
+    def _score_video(self, video: Video, predictions: Predictions) -> FrameScores:
+        """Each object is scored in the frames after the one that it is given in, while later frames are predicted."""
+        starts = {label: time for time in video.given[::-1] for label in object_ids(video.mask(time))}
+        scored = set(video.scored_times)
+
+        def score_frame(prediction: tuple[int, np.ndarray]) -> dict[int, list[float]]:
+            time, labels = prediction
+            known = sorted(label for label, start in starts.items() if start < time)
+            scores = frame_scores(self._truth(video, time), labels, known).tolist()
+            return {label: [time, *pair] for label, pair in zip(known, scores, strict=True)}
+
         objects: FrameScores = {}
-        for video in tqdm(videos, title, unit="video", leave=False, disable=None):
-            starts = {label: time for time in video.given[::-1] for label in object_ids(video.mask(time))}
-            scored = set(video.scored_times)
-            for time, labels in predict(video):
-                if time in scored:
-                    known = sorted(label for label, start in starts.items() if start < time)
-                    for label, scores in zip(known, frame_scores(self._truth(video, time), labels, known), strict=True):
-                        objects.setdefault(f"{video.name}_{label}", []).append([time, *scores.tolist()])
+        for rows in map_ahead(score_frame, (x for x in predictions if x[0] in scored), _SCORING_THREADS):
+            for label, row in rows.items():
+                objects.setdefault(f"{video.name}_{label}", []).append(row)
         return objects

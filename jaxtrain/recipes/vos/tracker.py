@@ -1,6 +1,7 @@
 """The public tracker: a user's object ids, prompts and checks, in front of any model family."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ from ml_collections import ConfigDict
 from jaxtrain.data.images import require_max_area
 from jaxtrain.data.masks import VOID
 from jaxtrain.engine.initialize import build_for_weights, choose_model, load_for_inference
+from jaxtrain.engine.step.precision import matmul_precision
 from jaxtrain.errors import UsageError
 from jaxtrain.recipes.vos.families import load_family
 from jaxtrain.recipes.vos.family import MAX_OBJECTS, Family, FramePrompts, Proposal, VideoSetup, VideoTracker
@@ -136,11 +138,11 @@ class Tracker:
         size = output_size(frame.shape, self._output_height)
         if not self.ids:
             return np.zeros(size, np.uint8)
-        if self._video is None:
-            setup = VideoSetup((frame.shape[0], frame.shape[1]), size, self._benchmark, self._frame_count)
-            self._video = self._family.start_video(self._variables, setup)
         id_of_number = np.array([0, *self.ids], np.min_scalar_type(max(self.ids)))
-        with releasing_compiler_memory():
+        with releasing_compiler_memory(), self._precision():
+            if self._video is None:
+                setup = VideoSetup((frame.shape[0], frame.shape[1]), size, self._benchmark, self._frame_count)
+                self._video = self._family.start_video(self._variables, setup)
             return id_of_number[np.asarray(self._video.track(frame, prompts))]
 
     def propose_objects(self, frame: np.ndarray) -> list[Proposal]:
@@ -148,7 +150,11 @@ class Tracker:
         finder = self if self._family.propose_objects else self._prompter
         if finder._family.propose_objects is None:
             raise UsageError(f"prompter.config={self._config.prompter.config} finds no objects. Use vos:sam2_tiny.")
-        return finder._family.propose_objects(finder._variables, frame)
+        with finder._precision():
+            return finder._family.propose_objects(finder._variables, frame)
+
+    def _precision(self) -> AbstractContextManager:
+        return jax.default_matmul_precision(matmul_precision(self._config.precision))
 
     def _check_frame(self, frame: np.ndarray) -> None:
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
@@ -206,8 +212,9 @@ class Tracker:
     def _segment(self, frame: np.ndarray, points: Mapping[int, np.ndarray]) -> np.ndarray:
         """Returns the objects' numbers (H, W) in a single frame, from their points."""
         size = frame.shape[0], frame.shape[1]
-        video = self._family.start_video(self._variables, VideoSetup(size, size, benchmark=False))
-        return np.array(video.track(frame, FramePrompts(max(points), np.zeros(size, np.uint8), (), (), points)))
+        with self._precision():
+            video = self._family.start_video(self._variables, VideoSetup(size, size, benchmark=False))
+            return np.array(video.track(frame, FramePrompts(max(points), np.zeros(size, np.uint8), (), (), points)))
 
     def _ids_in(self, mask: np.ndarray, size: tuple[int, ...]) -> list[int]:
         if mask.shape != size or mask.dtype.kind not in "biu" or mask.min() < 0:

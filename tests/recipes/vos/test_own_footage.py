@@ -7,6 +7,7 @@ import signal
 import zipfile
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -194,7 +195,7 @@ def test_a_correction_is_the_whole_truth_for_its_objects_and_is_remembered_so(mo
     correction[:5, :5] = 10
     expected = np.where(correction, 10, 20 * (stripes == 2))
     np.testing.assert_array_equal(tracker.track(frame, correction, absent=[30]), expected)
-    np.testing.assert_array_equal(remembered, [expected // 10] * (1 + flip))
+    np.testing.assert_array_equal(remembered, [expected // 10, expected[:, ::-1] // 10][: 1 + flip])
     for absent, message in (([10], "in this frame's mask"), ([7], "not been given")):
         with pytest.raises(jaxtrain.UsageError, match=message):
             tracker.track(frame, correction, absent)
@@ -217,3 +218,22 @@ def test_labels_are_decided_in_bands_of_bounded_size(monkeypatch):
     monkeypatch.setattr(inference, "_VALUES_PER_BAND", 50_000)
     whole = np.argmax(inference.probabilities(model, views[0], (67, 90), logits, 47), 0)
     assert (inference.predict_labels(model, views, (67, 90), [logits], 47) == whole).mean() > 0.999
+
+
+def test_a_new_frame_size_on_a_known_grid_compiles_one_program():
+    tracker, compiled = jaxtrain.Tracker.load(RELEASED / "run"), []
+
+    def record(event, duration, **details):
+        if event.endswith("/jaxpr_to_mlir_module_duration"):
+            compiled.append(details["fun_name"])
+
+    def track(size):
+        tracker.reset()
+        for mask in (np.ones(size, np.uint8), None, None):
+            tracker.track(np.zeros((*size, 3), np.uint8), mask)
+
+    track(SIZE)
+    jax.monitoring.register_event_duration_secs_listener(record)
+    track((35, 47))
+    jax.monitoring.unregister_event_duration_listener(record)
+    assert compiled == ["jit(predict_labels)"]

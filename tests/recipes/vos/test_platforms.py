@@ -1,16 +1,12 @@
 """What GPUs and TPUs are given to run. Lowering needs neither."""
 
-from functools import partial
-
-import jax
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import jaxtrain
-from jaxtrain.data.loader import Loader
-from jaxtrain.engine.initialize import variable_shapes
-from jaxtrain.engine.step.state import Plan, init_state
-from jaxtrain.engine.step.train_step import train_step
-from jaxtrain.recipes.vos.task import make_task
+from jaxtrain.engine.step import precision
+from jaxtrain.nn import fused_attention
+from tests import support
 
 pytestmark = pytest.mark.xdist_group("platforms")
 # The depthwise convolution, the sums per class, and the barriers of kernel gradients and of `computed_once`.
@@ -19,11 +15,9 @@ CPU_WORKAROUNDS = ["_cpu_depthwise_conv", "scatter_add_row", "optimization_barri
 
 @pytest.fixture(scope="module")
 def traced_step():
-    config = jaxtrain.load_config("vos:aott", {"batch_size": 1, "data.crop": 65, "precision": "bf16"})
-    task = make_task(config)
-    plan, batch = Plan.from_config(task, config), next(Loader(task.source, 0, 1).batches()).arrays
-    state = jax.eval_shape(partial(init_state, plan), variable_shapes(task))
-    return jax.jit(partial(train_step, plan, phase=task.phase(0))).trace(state, batch)
+    return support.traced_step(
+        jaxtrain.load_config("vos:aott", {"batch_size": 1, "data.crop": 65, "precision": "bf16"})
+    )
 
 
 def lowered(traced_step, platform):
@@ -44,3 +38,22 @@ def test_an_accelerators_step_holds_no_cpu_workaround(traced_step, platform):
     products = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert products
     assert all("xbf16>" in line and "xf32>" not in line for line in products)
+
+
+@pytest.mark.parametrize(
+    ("spec", "settings", "capability"),
+    [
+        ("vos:smoke", {"model.family": "aot", "model.wired": False, "model.heads": 8, "data.crop": 33}, 8.0),
+        ("vos:sam2_smoke", {"model.dropout": 0.0}, 9.0),
+    ],
+)
+def test_fused_attention_meets_the_rules_of_cudnn(monkeypatch, spec, settings, capability):
+    """JAX's own checks of the shapes run, for a pretended GPU. The AOT model has 9 cells and heads of 4 channels."""
+    for module in (precision, fused_attention):
+        monkeypatch.setattr(module, "cuda_compute_capability", lambda: capability)
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda least: capability >= float(least))
+    config = jaxtrain.load_config(spec, settings | {"precision": "bf16", "model.fused_attention": True})
+    text = str(support.traced_step(config).jaxpr)
+    assert "dot_product_attention_fwd" in text
+    assert "dot_product_attention_bwd" in text

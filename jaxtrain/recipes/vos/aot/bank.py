@@ -18,7 +18,7 @@ class MemoryBank:
     def __init__(self, entries: list[Entry], slots: int, limit: int, short_term_skip: int):
         """Starts from a reference frame's entries. The long-term memory has `slots` at first, and doubles as needed."""
         self._limit = limit
-        self._long_term = [Memory.of(entry, slots).long for entry in entries]
+        self._long_term = inference.long_term_memory(entries, slots)
         self._recent_entries = deque([entries], maxlen=short_term_skip)  # The oldest is the short-term memory.
         self._filled_slots = 1
         self._evictable_slots: deque[int] = deque()  # These hold predicted frames, oldest first.

@@ -18,7 +18,8 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.nn.activations import gelu, silu
-from jaxtrain.nn.attention import cudnn_attention, global_attention, masked_slot_attention, online_slot_attention
+from jaxtrain.nn.attention import global_attention, masked_slot_attention, online_slot_attention
+from jaxtrain.nn.fused_attention import cudnn_attention, fits_cudnn, maybe_fused_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear, fan_in_bias, uniform
 from jaxtrain.nn.local_attention import local_attention
 from jaxtrain.nn.norms import GroupNorm, LayerNorm
@@ -115,8 +116,9 @@ class _MemoryAttention(nn.Module):
         offset_values = self._relative_position_values(query) if self.offset_values else None
 
         long_inputs = query, memory.long.key, memory.long.value, self.heads, memory.filled
-        if self.fused and not long_dropout:
-            long_term = cudnn_attention(*long_inputs)
+        if self.fused and not long_dropout and fits_cudnn(query.shape[-1] // self.heads):
+            cells = query.shape[1] * query.shape[2]
+            long_term = cudnn_attention(query, *memory.long, self.heads, key_counts=memory.filled * cells)
         elif keys is None:
             long_term = online_slot_attention(*long_inputs)
         else:
@@ -170,7 +172,7 @@ class LSTTBlock(nn.Module):
         """Applies self-attention, and returns the first two arguments of `__call__`."""
         y = self.norm1(x)
         with_position = y + jnp.asarray(position_embedding(*y.shape[1:]), y.dtype)[None]
-        attend = cudnn_attention if self.fused else global_attention
+        attend = partial(maybe_fused_attention, fused=self.fused)
         attended = attend(self.self_query(with_position), self.self_key(with_position), self.self_value(y), self.heads)
         x = x + self.drop_self(self.self_out(attended), keys)
         y = self.norm2(x)

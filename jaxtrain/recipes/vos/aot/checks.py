@@ -5,12 +5,11 @@ from math import inf
 from ml_collections import ConfigDict
 
 from jaxtrain.config.validation import require_bounds, require_ranges
-from jaxtrain.engine.step.precision import cuda_compute_capability, resolve_precision
+from jaxtrain.engine.step.precision import check_fused_attention
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.aot.encoders import find_encoder
 from jaxtrain.recipes.vos.aot.model import STRIDE
 
-_AMPERE = 8  # The major compute capability of NVIDIA's Ampere GPUs.
 _BOUNDS = {
     "model.blocks": (1, inf),
     "model.width": (16, inf),
@@ -44,10 +43,6 @@ _BOUNDS = {
 }
 
 
-def _supports_fused_attention(precision: str) -> bool:
-    return cuda_compute_capability() >= _AMPERE and resolve_precision(precision) != "fp32"
-
-
 def check_config(config: ConfigDict) -> None:
     """Raises `UsageError` if a key is out of bounds or conflicts with another."""
     model = config.model
@@ -58,8 +53,9 @@ def check_config(config: ConfigDict) -> None:
         raise UsageError("model.block needs model.wired=false and model.fused_attention=false.")
     if model.wired and (model.family != "deaot" or model.max_objects >= model.width // 2):
         raise UsageError("model.wired needs model.family=deaot, with model.width over twice model.max_objects.")
-    if model.fused_attention and (model.family != "aot" or not _supports_fused_attention(config.precision)):
-        raise UsageError("model.fused_attention needs model.family=aot, bf16 or fp16, and an NVIDIA GPU since Ampere.")
+    if model.fused_attention and model.family != "aot":
+        raise UsageError("model.fused_attention needs model.family=aot or sam2. DeAOT's values are too wide for it.")
+    check_fused_attention(config)
     if encoder.needs_whole_cells and model.aligned:
         raise UsageError(f"model.encoder={model.encoder} needs model.aligned=false.")
     if model.matching and (model.aligned or model.wired):

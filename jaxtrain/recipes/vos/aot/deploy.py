@@ -40,11 +40,12 @@ def programs(
         entries = []
         for view in views:
             features = inference.encode(model, variables, _network_input(frame, view))
-            entries.append(inference.make_reference_entries(model, view, variables, features.top, mask, _ONLY_GROUP))
+            labels = inference.in_view(mask, view)
+            entries.append(inference.make_reference_entries(model, variables, features.top, labels, _ONLY_GROUP))
         return {
             "objects": mask.max().astype(jnp.int32),
             "time": jnp.int32(0),
-            "long": _as_tuples([[Memory.of(entry, slots).long for entry in view_entries] for view_entries in entries]),
+            "long": _as_tuples([inference.long_term_memory(view_entries, slots) for view_entries in entries]),
             "short": [_as_tuples(entries)] * test.short_term_skip,
         }
 
@@ -62,11 +63,11 @@ def programs(
             logits, kept = inference.propagate(model, variables, features, memories, test.background_bias)
             logits_by_view.append([logits])
             labels = inference.predict_labels(model, (view,), size, [[logits]], object_count)
-            memory_labels = labels
+            memory_labels = inference.in_view(labels, view)
             if test.use_prev_prob:
                 memory_labels = inference.memory_probabilities(model, view, size, [logits], object_count)
             entries.append(
-                _as_tuples(inference.make_propagated_entries(model, view, variables, kept, memory_labels, _ONLY_GROUP))
+                _as_tuples(inference.make_propagated_entries(model, variables, kept, memory_labels, _ONLY_GROUP))
             )
 
         state = state | {"time": time, "short": [*state["short"][1:], entries]}

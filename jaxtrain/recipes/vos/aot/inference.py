@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxtrain.nn.channels import argmax
-from jaxtrain.nn.resize import interpolation_matrix, nearest, nearest_indices
+from jaxtrain.nn.resize import interpolation_matrix, nearest_indices
 from jaxtrain.recipes.vos.aot.blocks import PendingEntry
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.recipes.vos.aot.model import MASKED_LOGIT, STRIDE, Features, Segmenter
@@ -51,20 +51,30 @@ def input_size(
     return round_to_grid(height), round_to_grid(width)
 
 
-def _embed_group(network: Segmenter, view: View, labels: Array, group: int) -> Array:
-    """Returns the identity embedding of one group's objects, from labels (H, W) or probabilities (C, H, W).
+def _sampled_pixels(size: tuple[int, ...], view: View) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows and the columns of a frame of `size` that a view samples."""
+    rows, columns = map(nearest_indices, size, view.size)
+    return rows, size[1] - 1 - columns if view.mirrored else columns
+
+
+def in_view(labels: Any, view: View) -> Any:
+    """Mirrors and resizes labels (H, W). The network's programs take these, and so serve all frames of one view."""
+    rows, columns = _sampled_pixels(labels.shape, view)
+    return labels[rows][:, columns]
+
+
+def _embed_group(network: Segmenter, labels: Array, group: int) -> Array:
+    """Returns the identity embedding of one group's objects, from labels or probabilities (C, ...) `in_view`.
 
     The objects of other groups count as background.
     """
-    if view.mirrored:
-        labels = labels[..., ::-1]
     group_size = network.max_objects
     objects_before = group * group_size
     if labels.ndim == 3:
-        objects = nearest(jax.lax.dynamic_slice_in_dim(labels, objects_before + 1, group_size), view.size)
+        objects = jax.lax.dynamic_slice_in_dim(labels, objects_before + 1, group_size)
         background = 1 - objects.sum(0, keepdims=True)
         return network.embed(jnp.concatenate([background, objects])[None])
-    group_labels = nearest(labels[None], view.size).astype(jnp.int32) - objects_before
+    group_labels = labels[None].astype(jnp.int32) - objects_before
     in_group = (group_labels > 0) & (group_labels <= group_size)
     return network.embed(jnp.where(in_group, group_labels, 0))
 
@@ -75,13 +85,13 @@ def encode(model: Segmenter, variables: Variables, image: Array) -> Features:
     return model.bind(variables).encode(image[None])
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=0)
 def make_reference_entries(
-    model: Segmenter, view: View, variables: Variables, top: Array, labels: Array, group: int
+    model: Segmenter, variables: Variables, top: Array, labels: Array, group: int
 ) -> list[Entry]:
-    """Returns each block's memory entry for a reference frame, from its `Features.top` and its labels."""
+    """Returns each block's memory entry for a reference frame, from its `Features.top` and its labels `in_view`."""
     network = model.bind(variables)
-    _, entries = network.refer(top, _embed_group(network, view, labels, group))
+    _, entries = network.refer(top, _embed_group(network, labels, group))
     return entries
 
 
@@ -95,13 +105,19 @@ def propagate(
     return network.decode(decoder_input, features).at[:, 0].add(background_bias), kept
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=0)
 def make_propagated_entries(
-    model: Segmenter, view: View, variables: Variables, kept: list[PendingEntry], labels: Array, group: int
+    model: Segmenter, variables: Variables, kept: list[PendingEntry], labels: Array, group: int
 ) -> list[Entry]:
     """Returns each block's memory entry for a propagated frame, from its predicted labels or probabilities."""
     network = model.bind(variables)
-    return network.entries(kept, _embed_group(network, view, labels, group))
+    return network.entries(kept, _embed_group(network, labels, group))
+
+
+@partial(jax.jit, static_argnums=1)
+def long_term_memory(entries: list[Entry], slots: int) -> list[Entry]:
+    """Returns each block's long-term memory, with its entry in the first slot."""
+    return [Memory.of(entry, slots).long for entry in entries]
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -176,10 +192,7 @@ def probabilities(model: Segmenter, view: View, size: Size, logits: Logits, obje
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def memory_probabilities(model: Segmenter, view: View, size: Size, logits: Logits, objects: int) -> Array:
-    """Returns (C, *view.size): only those pixels of `probabilities` that the identity embedding would sample."""
+    """Returns (C, *view.size): `probabilities` as the view sees them, without computing the other pixels."""
     rows, columns = _resize_matrices(model, view, size, logits)
-    row_indices = nearest_indices(size[0], view.size[0])
-    column_indices = nearest_indices(size[1], view.size[1])
-    if view.mirrored:  # The embedding mirrors its input before it samples.
-        column_indices = size[1] - 1 - column_indices[::-1]
+    row_indices, column_indices = _sampled_pixels(size, view)
     return jax.nn.softmax(_merge_groups(model, logits, objects, rows[row_indices], columns[column_indices]), axis=0)

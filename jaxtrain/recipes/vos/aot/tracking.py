@@ -122,7 +122,7 @@ class AotTracker:
             labels = prompts.mask if is_first else self._corrected(state.labels, prompts)
             for group in range(math.ceil(self._object_count / self._model.max_objects)):
                 entries = inference.make_reference_entries(
-                    self._model, state.view, self._variables, state.features.top, labels, group
+                    self._model, self._variables, state.features.top, inference.in_view(labels, state.view), group
                 )
                 if group < len(state.banks):
                     state.banks[group].add(entries, given=True, long_term=True)
@@ -135,11 +135,12 @@ class AotTracker:
         self._frames_since_reference += 1
         long_term = gap < NEVER and self._frames_since_reference % gap == 0
         for state in self._states:
-            labels = state.labels
             if self._settings.use_prev_prob:
                 labels = inference.memory_probabilities(model, state.view, self._size, state.logits, self._object_count)
+            else:
+                labels = inference.in_view(np.asarray(state.labels), state.view)
             for group, (bank, kept) in enumerate(zip(state.banks, state.kept, strict=True)):
-                entries = inference.make_propagated_entries(model, state.view, self._variables, kept, labels, group)
+                entries = inference.make_propagated_entries(model, self._variables, kept, labels, group)
                 bank.add(entries, given=False, long_term=long_term)
 
 

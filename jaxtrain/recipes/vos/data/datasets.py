@@ -93,7 +93,7 @@ def _open_catalogue(catalogue: Catalogue, data: ConfigDict, title: str) -> DataS
     of a user's own data show up before training. The others are trusted.
     """
     validate = not all(listing.given for listing in catalogue.listings)
-    cached_call = ByteCache(operator.call, cache_budget(data.cached_gb, data.workers), data.cached_frames)
+    cached_call = ByteCache(operator.call, cache_budget(data.cached_gb), data.cached_frames)
     videos = []
     errors = {}
     object_count = 0

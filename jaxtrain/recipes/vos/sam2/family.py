@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config.settings import settings_from
 from jaxtrain.config.validation import require_bounds, require_ranges
 from jaxtrain.engine.optim.optimizer import make_objective
-from jaxtrain.engine.step.precision import compute_dtype
+from jaxtrain.engine.step.precision import check_fused_attention, compute_dtype
 from jaxtrain.engine.task import FirstWeightsKey, PublishedWeights
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.recipes.vos.family import Family
@@ -43,7 +43,13 @@ _BOUNDS = {
 def make_family(config: ConfigDict) -> Family:
     _check(config)
     settings = config.model
-    model = Sam2(ARCHITECTURES[settings.size], compute_dtype(config.precision), settings.dropout, settings.drop_path)
+    model = Sam2(
+        ARCHITECTURES[settings.size],
+        compute_dtype(config.precision),
+        settings.dropout,
+        settings.drop_path,
+        settings.fused_attention,
+    )
     tracking = settings_from(TrackingSettings, config.test, image_size=settings.image_size)
     family = Family(
         init=model.random_variables,
@@ -53,7 +59,12 @@ def make_family(config: ConfigDict) -> Family:
         takes_points=True,
         propose_objects=partial(propose_objects, model, settings.image_size),
         adapt_tensors=with_hub_names,
-        may_change_on_resume=(FirstWeightsKey("model.pretrained"), "model.rematerialise", "test.object_batch"),
+        may_change_on_resume=(
+            FirstWeightsKey("model.pretrained"),
+            "model.rematerialise",
+            "model.fused_attention",
+            "test.object_batch",
+        ),
         memory_settings=("model.rematerialise", "model.image_size", "data.clip_length", "data.max_objects"),
     )
     published = PublishedWeights(settings.pretrained, partial(published_variables, settings.pretrained))
@@ -63,6 +74,7 @@ def make_family(config: ConfigDict) -> Family:
 def _check(config: ConfigDict) -> None:
     require_choice("model.size", config.model.size, ARCHITECTURES)
     require_bounds(config, _BOUNDS)
+    check_fused_attention(config)
     require_ranges(config, {"augment.zoom": (0.1, 10)})
     if (side := config.model.image_size) % 32:
         lower = side // 32 * 32

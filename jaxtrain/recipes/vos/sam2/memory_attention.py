@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.attention import EXCLUDED, global_attention
 from jaxtrain.nn.conv import matmul
+from jaxtrain.nn.fused_attention import cudnn_attention, cudnn_attention_to_valid, fits_cudnn
 from jaxtrain.nn.layers import Dropout, Linear
 from jaxtrain.nn.norms import LayerNorm
 from jaxtrain.recipes.vos.sam2.positions import pairs_apart, rotate, sine_code
@@ -43,6 +44,7 @@ class _RotaryAttention(nn.Module):
     width: int
     source_width: int
     dropout: float
+    fused: bool
 
     def setup(self) -> None:
         def affine(name: str, inputs: int) -> _Affine:
@@ -65,9 +67,15 @@ class _RotaryAttention(nn.Module):
         bias = weight_sum * (self.to_value.bias @ self.to_output.kernel) + self.to_output.bias
         return _Affine(kernel, bias)(mean)
 
-    def attend(self, queries: Array, keys: Array, values: Array, bias: Array | None, rng_keys: Array | None) -> Array:
-        """Attends in one piece, which can be differentiated. `bias` (O, 1, 1, keys) is added to the scores."""
-        if rng_keys is None or not self.dropout:
+    def attend(self, queries: Array, keys: Array, values: Array, valid: Array | None, rng_keys: Array | None) -> Array:
+        """Attends to the `valid` (O, keys) keys in one piece, which can be differentiated."""
+        drops = rng_keys is not None and self.dropout
+        if self.fused and not drops:
+            if valid is None:
+                return self.project_mean(cudnn_attention(queries, keys, values, 1))
+            return self.project_mean(cudnn_attention_to_valid(queries, keys, values, 1, valid))
+        bias = None if valid is None else jnp.where(valid, 0, EXCLUDED)[:, None, None]
+        if not drops:
             return self.project_mean(global_attention(queries, keys, values, 1, bias))
         # Dropout leaves weights that do not sum to 1. A channel of ones measures their sum, which scales the bias.
         with_ones = jnp.pad(values, ((0, 0), (0, 0), (0, 1)), constant_values=1)
@@ -89,7 +97,7 @@ class _RotaryAttention(nn.Module):
         keys = jnp.concatenate([entry_keys, self._pointer_keys(memory)], axis=1)
         values = jnp.concatenate([lax.collapse(memory.entries, 1, 3), memory.pointers], axis=1)
         valid = jnp.concatenate([memory.entry_valid.repeat(memory.entries.shape[2], 1), memory.pointer_valid], axis=1)
-        return self.attend(queries, keys, values, jnp.where(valid, 0, EXCLUDED)[:, None, None], rng_keys)
+        return self.attend(queries, keys, values, valid, rng_keys)
 
     def attend_slot_by_slot(self, queries: Array, memory: MemoryTokens) -> Array:
         """Attends with a running softmax, for inference. The valid slots come first, and the others cost nothing."""
@@ -145,10 +153,11 @@ class Prepared(NamedTuple):
 class _Layer(nn.Module):
     width: int
     dropout: float
+    fused: bool
 
     def setup(self) -> None:
-        self.self_attn = _RotaryAttention(self.width, self.width, self.dropout)
-        self.cross_attn_image = _RotaryAttention(self.width, self.width // 4, self.dropout)
+        self.self_attn = _RotaryAttention(self.width, self.width, self.dropout, self.fused)
+        self.cross_attn_image = _RotaryAttention(self.width, self.width // 4, self.dropout, self.fused)
         self.layer_norm1, self.layer_norm2, self.layer_norm3 = LayerNorm(), LayerNorm(), LayerNorm()
         self.linear1, self.linear2 = Linear(8 * self.width), Linear(self.width)
         self.drop_self, self.drop_cross = Dropout(self.dropout), Dropout(self.dropout)
@@ -159,7 +168,7 @@ class _Layer(nn.Module):
         return Prepared(x, self.cross_attn_image.queries(self.layer_norm2(x)))
 
     def finish(self, prepared: Prepared, memory: MemoryTokens, keys: Array | None, differentiable: bool) -> Array:
-        if differentiable:
+        if differentiable or self.fused:
             read = self.cross_attn_image.attend_to_memory(prepared.queries, memory, keys)
         else:
             read = self.cross_attn_image.attend_slot_by_slot(prepared.queries, memory)
@@ -172,9 +181,11 @@ class MemoryAttention(nn.Module):
     width: int
     depth: int
     dropout: float
+    fused_attention: bool = False
 
     def setup(self) -> None:
-        self.stack = [_Layer(self.width, self.dropout, name=f"layers.{index}") for index in range(self.depth)]
+        fused = self.fused_attention and fits_cudnn(self.width)
+        self.stack = [_Layer(self.width, self.dropout, fused, name=f"layers.{index}") for index in range(self.depth)]
         self.layer_norm = LayerNorm()
 
     def prepare(self, features: Array, keys: Array | None = None) -> Prepared:

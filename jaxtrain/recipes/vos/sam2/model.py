@@ -90,10 +90,13 @@ class Sam2(nn.Module):
     dtype: DTypeLike = jnp.float32
     dropout: float = 0.0
     drop_path: float = 0.0
+    fused_attention: bool = False
 
     def setup(self) -> None:
         width = self.architecture.width
-        self.backbone = hiera.Hiera(self.architecture.encoder, self.drop_path, name="vision_encoder.backbone")
+        self.backbone = hiera.Hiera(
+            self.architecture.encoder, self.drop_path, self.fused_attention, name="vision_encoder.backbone"
+        )
         self.neck32, self.neck16 = (Conv(width, name=f"vision_encoder.neck.convs.{index}") for index in (0, 1))
         self.neck8, self.neck4 = (_Projection(width, name=f"vision_encoder.neck.convs.{index}") for index in (2, 3))
         self.narrow4 = _Projection(width // 8, name="mask_decoder.conv_s0")
@@ -103,7 +106,9 @@ class Sam2(nn.Module):
         self.mask_decoder = MaskDecoder(width)
         self.object_pointer_proj = Mlp3(width)
         self.memory_encoder = MemoryEncoder(width, self.architecture.fuser_layers)
-        self.memory_attention = MemoryAttention(width, self.architecture.memory_layers, self.dropout)
+        self.memory_attention = MemoryAttention(
+            width, self.architecture.memory_layers, self.dropout, self.fused_attention
+        )
         self.temporal_positional_encoding_projection_layer = Linear(width // 4)
 
         init = nn.initializers.truncated_normal(0.02)
