@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/python main.py --config=configs/vos.py
 
 test: install
-	$(PYTEST) -m "not slow and not cluster"
+	$(PYTEST) -m "not slow and not cluster and not exhaustive"
 
 test-all: test
 	$(PYTEST) -m slow

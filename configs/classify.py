@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import UsageError, base_config
 from jaxtrain.config import choose_presets
+from jaxtrain.config.pretrained import PRETRAINED
 from jaxtrain.data.labelled.settings import data_settings
 
 
@@ -14,8 +15,9 @@ def defaults() -> ConfigDict:
     config = base_config()
     config.update(task="jaxtrain.recipes.classify.task:make_task", batch_size=64, history=True)
     config.model = dict(
-        name="resnet20",  # The backbone: a ResNet such as resnet18, or a `file.py:function` that builds one.
+        name="resnet20",  # The backbone: a name such as resnet18, or a `file.py:function` that builds one.
         pretrained="",  # A hub name or a file with weights to fine-tune; empty trains from scratch.
+        probe=False,  # Whether only the last layer is trained, on a frozen backbone (a linear probe).
         init="own",  # The kernels' initialiser: own (each layer's default), xavier, he, lecun or orthogonal.
         dropout=0.0,  # The dropout rate before the last layer.
         shared_bn=True,  # Whether BatchNorm is synchronised across devices.
@@ -43,6 +45,7 @@ def defaults() -> ConfigDict:
         metrics=[],
         errors=[],  # The names of your own metrics for which lower is better.
         batch_statistics=False,  # Whether BatchNorm uses each test batch's statistics instead of its running ones.
+        top_k=3,  # The number of classes that predictions.csv lists with their probabilities.
         number_classes_from=-1,  # The first class's number in predictions.csv; -1 writes the classes' names.
     )
     return config
@@ -54,7 +57,7 @@ IMAGENET_TRANSFORMS = {
     "data.test_transforms": ["resize=1.143", "centre_crop"],
 }
 
-MODELS = ("resnet8", "resnet20", "resnet18", "resnet34", "resnet50")
+MODELS = ("resnet8", "resnet20", *PRETRAINED)
 RECIPES: dict[str, dict] = {
     # Our recipe for training from scratch on a few hundred small images, on a CPU.
     "small": {
@@ -73,9 +76,17 @@ RECIPES: dict[str, dict] = {
         "optimizer.lr": 5e-4,
         "optimizer.weight_decay": 0.05,
         "optimizer.groups": dict(head=dict(match=["fc.*"], lr_scale=10.0)),
-        "optimizer.frozen": ["conv1.*", "bn1.*", "layer1.*"],
         "data.size": 128,
         "data.train_transforms": ["resize", "cache", "random_resized_crop=0.6", "flip"],
+    },
+    # Our linear probe: the fastest way to a good classifier from a few examples of each class.
+    "probe": {
+        "model.probe": True,
+        "steps": 120,
+        "batch_size": 32,
+        "optimizer.lr": 2e-3,
+        "data.size": 168,
+        "data.train_transforms": ["resize", "centre_crop", "cache", "flip"],
     },
     # The CIFAR-10 schedule of He et al. (2016).
     "cifar": {
@@ -126,10 +137,16 @@ def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
     config.update_from_flattened_dict(RECIPES[recipe or "quick"])
-    if model:
-        config.model.name = model
+    if recipe in ("finetune", "probe"):
+        if model and model not in PRETRAINED:
+            raise UsageError(f"The presets {model} and {recipe} cannot go together: {model} has no ImageNet weights.")
+        model = model or ("dinov2" if recipe == "probe" else "resnet18")
+        config.model.pretrained = PRETRAINED[model].weights
     if recipe == "finetune":
-        if config.model.name in ("resnet8", "resnet20"):
-            raise UsageError(f"The presets {model} and finetune cannot go together: {model} has no ImageNet weights.")
-        config.model.pretrained = f"timm/{config.model.name}.a1_in1k"
+        config.optimizer.frozen = list(PRETRAINED[model].first_layers)
+        if PRETRAINED[model].is_transformer:
+            config.optimizer.update(lr=2e-5, clip=1.0)
+            config.optimizer.groups.head.lr_scale = 100.0
+    if model:
+        config.model.name = PRETRAINED[model].backbone if model in PRETRAINED else model
     return config.lock()

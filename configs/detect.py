@@ -1,12 +1,14 @@
 """Object detection with FreeYOLO.
 
-Presets choose a model, a training recipe or both, as in `configs/detect.py:nano,coco`. The default is the quick start.
+Presets choose a size, a pretrained backbone and a training recipe, as in `configs/detect.py:nano,coco` or
+`configs/detect.py:resnet18,small`. The default is the quick start.
 """
 
 from ml_collections import ConfigDict
 
 from jaxtrain import base_config
 from jaxtrain.config import choose_presets
+from jaxtrain.config.pretrained import PRETRAINED
 from jaxtrain.data.boxes.classes import COCO_CLASSES, COCO_IDS, VOC_CLASSES
 
 
@@ -22,7 +24,8 @@ def defaults() -> ConfigDict:
     config.ema.update(decay=0.9999, rule="ramp")
     config.model = dict(
         name="tiny",  # The size of the network: pico, nano, tiny, large or huge.
-        pretrained="",  # A file with pretrained weights for the backbone. If empty, it starts from random weights.
+        backbone="",  # A backbone such as resnet18, or a `file.py:function`. If empty, it is the size's own.
+        pretrained="",  # The backbone's weights, as a hub name or a file. If empty, it starts from random weights.
         shared_bn=False,  # Whether BatchNorm is synchronised, taking its statistics over all devices.
     )
     config.loss = dict(
@@ -185,17 +188,23 @@ RECIPES: dict[str, dict] = {
         "test.batch_size": 4,
     },
 }
-PRESETS = (*MODELS, *RECIPES)
+# What changes in `small` when the backbone is pretrained, and each step costs more.
+SMALL_FINE_TUNING = {"steps": 900, "eval_every": 300, "batch_size": 4, "optimizer.lr": 2e-3}
+PRESETS = (*MODELS, *PRETRAINED, *RECIPES)
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
-    model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
-    if not recipe:
-        recipe = "published" if model else "quick"
+    model, backbone, recipe = choose_presets(preset, model=MODELS, backbone=PRETRAINED, recipe=RECIPES)
+    recipe = recipe or ("small" if backbone else "published" if model else "quick")
     config.update_from_flattened_dict(MODELS.get(model, {}) | RECIPES[recipe])
     if model:
         config.model.name = model
-    if recipe in ("finetune", "widerface", "crowdhuman"):
+    if backbone:
+        config.update_from_flattened_dict(PRETRAINED[backbone].settings("backbone"))
+        config.update_from_flattened_dict(SMALL_FINE_TUNING if recipe == "small" else {})
+    elif recipe in ("finetune", "widerface", "crowdhuman"):
         config.follows = f"detect:{config.model.name},coco"
+    if not backbone and config.model.name != "pico":
+        config.published_at = "https://github.com/yjh0410/FreeYOLO/releases/tag/weight"
     return config.lock()

@@ -18,8 +18,8 @@ def defaults() -> ConfigDict:
         group: dict(match=[f"{group}*"], lr_scale=1.0) for group in ("encoder", "depth", "segmentation", "pose")
     }
     config.model = dict(
-        name="resnet101",  # The encoder's architecture: resnet10, resnet18, resnet34, resnet50 or resnet101.
-        width=64,  # The number of channels in the encoder's stem.
+        name="resnet101",  # The encoder: a backbone such as resnet50 or dinov2_small, or a `file.py:function`.
+        width=64,  # The number of channels in the encoder's stem, if that is one of resnet10 to resnet101.
         dilated=True,  # Dilate the encoder's last stage instead of striding it, for an output stride of 16.
         pretrained="",  # A hub name or a file with the encoder's ImageNet weights.
         frozen_statistics=False,  # Keep the encoder's BatchNorm on its running statistics during training.

@@ -1,6 +1,6 @@
 """Multi-object tracking with CenterTrack, and its variants.
 
-Presets choose a training recipe, further heads, a variant and a loss weighting, as in
+Presets choose a training recipe, a pretrained backbone, further heads, a variant and a loss weighting, as in
 `configs/track.py:kitti,ddd,padnet,gradnorm,grouped`. The default is the quick start.
 """
 
@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain import base_config
 from jaxtrain.config import choose_presets
+from jaxtrain.config.pretrained import PRETRAINED
 from jaxtrain.data.boxes.classes import COCO_CLASSES, COCO_IDS
 
 
@@ -22,13 +23,14 @@ def defaults() -> ConfigDict:
     config.model = dict(
         # The heads to add to hm, reg and wh: any of tracking, ddd, pose, ltrb, ltrb_amodal, nuscenes_att and velocity.
         heads=["tracking"],
-        widths=[16, 32, 64, 128, 256, 512],  # The DLA backbone's channels at strides 1, 2, 4 and so on.
+        backbone="",  # A backbone such as resnet18, or a `file.py:function`. If empty, it is CenterTrack's DLA.
+        widths=[16, 32, 64, 128, 256, 512],  # The channels of DLA and the neck at strides 1, 2, 4 and so on.
         depths=[1, 2, 2, 1],  # The depths of the DLA backbone's trees, from stride 4 on.
         node="dcn",  # The neck's kind of convolution: dcn (deformable), conv (1x1) or gcn (pairs of 7x1 and 1x7).
         head_width=256,  # The channels of each head's hidden layers.
         previous_frame=True,  # Whether a network with the tracking head takes the previous frame as an input.
         prior=True,  # Whether a network with the tracking head takes a heatmap of the previous frame's objects.
-        pretrained="",  # An ImageNet DLA-34 as a file or a hub name. If empty, the backbone starts from random weights.
+        pretrained="",  # The backbone's weights, as a hub name or a file. If empty, it starts from random weights.
         shared_bn=False,  # Whether BatchNorm is synchronised, taking its statistics over all devices.
         history=dict(
             frames=0,  # The number of earlier frames whose objects attend to the current one. 0 turns this off.
@@ -37,6 +39,7 @@ def defaults() -> ConfigDict:
             # The probability that an example hides the past of some or all objects, so that history attention learns
             # to start tracks. The original uses 0.
             forget=0.5,
+            sharpness=0.0,  # The factor on the cosines in history attention's softmax. 0 is the original's form.
         ),
         radar=dict(
             enabled=False,  # Whether radar points are fused with the image, as in CenterFusion.
@@ -315,20 +318,33 @@ VARIANTS: dict[str, dict] = {
     "padnet": {"model.padnet.enabled": True},
     "fusion": {"model.radar.enabled": True, "augment.random_crop": False, "augment.scale": 0.0},
 }
+# What changes in `small` when the backbone is pretrained, and each step costs more.
+SMALL_FINE_TUNING = {"steps": 1000, "eval_every": 250, "optimizer.lr": 3e-3}
 WEIGHTINGS = ("uniform", "dwa", "uncertainty", "gradnorm")
 DETECTION_LOSSES = "loss_hm+loss_reg+loss_wh"
 DDD_LOSSES = "loss_dep+loss_dim+loss_rot+loss_amodel_offset"
-PRESETS = (*RECIPES, *EXTRA_HEADS, "history", "padnet", *WEIGHTINGS, "grouped")
+PRESETS = (*RECIPES, *PRETRAINED, *EXTRA_HEADS, "history", "padnet", *WEIGHTINGS, "grouped")
 
 
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
-    recipe, task, variant, weighting, grouped = choose_presets(
-        preset, recipe=RECIPES, task=("ddd", "pose"), variant=VARIANTS, weighting=WEIGHTINGS, grouping=["grouped"]
+    recipe, backbone, task, variant, weighting, grouped = choose_presets(
+        preset,
+        recipe=RECIPES,
+        backbone=PRETRAINED,
+        task=("ddd", "pose"),
+        variant=VARIANTS,
+        weighting=WEIGHTINGS,
+        grouping=["grouped"],
     )
     if not recipe:
-        recipe = "street" if task == "ddd" or variant == "fusion" else "quick"
+        recipe = "small" if backbone else "street" if task == "ddd" or variant == "fusion" else "quick"
     config.update_from_flattened_dict(RECIPES[recipe] | VARIANTS.get(variant, {}))
+    if backbone:
+        config.update_from_flattened_dict(PRETRAINED[backbone].settings("base"))
+        config.update_from_flattened_dict(SMALL_FINE_TUNING if recipe == "small" else {})
+    elif recipe in ("mot17", "crowdhuman", "kitti", "coco", "coco_pose", "nuscenes_detect", "nuscenes", "centerfusion"):
+        config.published_at = "https://github.com/xingyizhou/CenterTrack/blob/master/readme/MODEL_ZOO.md"
     heads = config.model.heads + EXTRA_HEADS.get(task, []) + EXTRA_HEADS.get(variant, [])
     config.model.heads = list(dict.fromkeys(heads))
     config.weighting.name = weighting or "none"

@@ -12,6 +12,8 @@ from etils import epath
 
 from jaxtrain.errors import Failure, UsageError, require_choice
 
+# Where TensorFlow is installed, etils would use its file systems, which lack S3. It decides at its first use of a path.
+os.environ.setdefault("EPATH_USE_TF", "0")
 HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # Operating systems leave such entries among a user's files.
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 _COPY_BUFFER_BYTES = 2**22
@@ -32,8 +34,6 @@ def as_path(text: str | Path) -> Path:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         raise UsageError(f"Opening {text} needs a client. Run: pip install {_CLIENTS[scheme]}") from error
-    # Where TensorFlow is installed, etils would use its file systems, which lack S3 and fail in other ways.
-    os.environ["EPATH_USE_TF"] = "0"
     return cast(Path, epath.Path(text))
 
 
@@ -70,7 +70,7 @@ def files_below(folder: Path) -> Iterator[str]:
     for path in children(folder):
         if path.is_dir():
             yield from (f"{path.name}/{name}" for name in files_below(path))
-        else:
+        elif not is_remote(path) or path.exists():  # Some servers go on listing a folder that has become empty.
             yield path.name
 
 

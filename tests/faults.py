@@ -31,7 +31,9 @@ def _train(flags, environment):
 
 
 def fork_trainer(flags, scratch, **environment):
-    process = _FORKS.Process(target=_train, args=(flags, dict(os.environ, TMPDIR=str(scratch), **environment)))
+    process = _FORKS.Process(
+        target=_train, args=(flags, dict(os.environ, TMPDIR=str(scratch), **environment)), daemon=True
+    )
     process.start()
     return process
 

@@ -8,6 +8,7 @@ import runpy
 import jax
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxtrain
 from jaxtrain.cli import main
@@ -41,6 +42,15 @@ def train(recipe, workdir, *flags):
 def falling(recipe, workdir):
     key = declared(recipe).get("FALLING", "train/loss")
     return [row[key] for row in read_rows(workdir)]
+
+
+def float32_precisions(program):
+    for operation in program.eqns:
+        is_product = operation.primitive.name in ("dot_general", "conv_general_dilated")
+        if is_product and all(x.aval.dtype == np.float32 for x in operation.invars):
+            yield operation.params["precision"]
+        for inner in jaxprs_in_params(operation.params):
+            yield from float32_precisions(inner)
 
 
 def has_learned(recipe, workdir):
@@ -126,7 +136,7 @@ def test_the_step_lowers_for_accelerators_and_its_float32_products_stay_float32(
     for platform in ("cuda", "tpu"):
         lines = products(step.lower(lowering_platforms=(platform,)).as_text())
         assert any(f"x{precision.replace('fp', 'f')}>" in line for line in lines)
-        assert [line for line in lines if "xf32>, " in line and "HIGHEST" not in line] == []
+    assert set(float32_precisions(step.jaxpr.jaxpr)) <= {(jax.lax.Precision.HIGHEST,) * 2}
 
 
 def test_evaluating_on_two_devices_gives_the_scores_of_one(recipe, run, monkeypatch):

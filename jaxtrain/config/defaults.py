@@ -36,6 +36,7 @@ def base_config() -> ConfigDict:
             # The `--config` of the earlier training stage whose weights this one expects. Training warns if it gets no
             # `--weights`.
             follows="",
+            published_at="",  # Where the original's authors publish weights for this preset. Messages point there.
             leave_out=[],  # Tensors (globs such as `fc.*`) to initialise anew instead of loading them from `--weights`.
             seed=0,  # The random seed for initialisation, data order, augmentation and dropout.
             steps=1000,  # The number of training steps, including any that are skipped as non-finite.

@@ -48,9 +48,13 @@ def load_for_inference(task: Task, weights: Weights | None) -> tuple[Variables, 
     return variables, origin
 
 
-def _require_published(task: Task) -> PublishedWeights:
+def _published_note(config: ConfigDict) -> str:
+    return f" The original's authors publish weights at {config.published_at}." if config.published_at else ""
+
+
+def _require_published(task: Task, note: str = "") -> PublishedWeights:
     if not isinstance(task.pretrained, PublishedWeights):
-        raise UsageError("There are no weights for this config. Pass --weights or a trained run's --workdir.")
+        raise UsageError(f"There are no weights for this config. Pass --weights or a trained run's --workdir.{note}")
     return task.pretrained
 
 
@@ -74,7 +78,7 @@ def choose_model(
 def build_for_weights(config: ConfigDict, weights: Weights | None) -> Built:
     """Builds a task that uses trained weights, and refuses settings that would make their results wrong."""
     if weights is None:
-        _require_published(unresolved_task(config))
+        _require_published(unresolved_task(config), _published_note(config))
         return build(config)
     task, config = build(config, weights.settings)
     if mismatch := describe_config_mismatch(task, config, weights):
@@ -120,9 +124,10 @@ def _from_scratch(task: Task, config: ConfigDict, workdir: Path) -> Variables:
         log.warning(
             "This stage is meant to start from an earlier one's weights, and NONE WERE GIVEN. First run\n"
             "    %s --config=%s --config.data.root=DATA --workdir=runs/earlier\n"
-            "and then add --weights=runs/earlier to this command, with a new --workdir.",
+            "and then add --weights=runs/earlier to this command, with a new --workdir.%s",
             COMMAND,
             config.follows,
+            _published_note(config),
         )
     frozen = {name: frozen_variables(name, network, workdir) for name, network in task.frozen.items()}
     pretrained = task.pretrained(variable_shapes(task)) | {"frozen": frozen}

@@ -24,7 +24,7 @@ _EVAL_INTERVAL_KEYS = ("eval_every", "eval_epochs", "eval_changes")
 # These keys alter how a run is executed, monitored or located, but not what it learns.
 _MAY_CHANGE_ON_RESUME = (
     *_EVAL_INTERVAL_KEYS,
-    *("stop_at", "follows", "parallel", "accumulate", "history", "checkpoint.*", "export.*", "test.*"),
+    *("stop_at", "follows", "published_at", "parallel", "accumulate", "history", "checkpoint.*", "export.*", "test.*"),
     *("log_every", "log_to", "picture_every", "picture_keep", "debug_every"),
     *("divergence.*", "profile.*", "early_stop.*", "plateau.metric", "plateau.mode", "loss_scale.floor"),
     *("data.root", "data.split", "data.more_splits", "data.threads", "data.workers", "data.max_unreadable"),

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtrain.nn.conv import einsum_to_float32
+
 EXCLUDED = -1e30  # The score of a masked key. It is finite, so that a fully masked row gives no NaN.
 _MAX_SCORES = 2**22  # At most this many scores are in memory at once, for each example and head.
 DropoutFunction = Callable[[Array], Array]
@@ -25,7 +27,7 @@ def _merge_heads(x: Array, query: Array) -> Array:
 def attention_scores(query: Array, key: Array, heads: int) -> Array:
     """Returns the scaled dot products of query and key, both (B, ..., D), as float32 (B, heads, queries, keys)."""
     scaled_query = split_heads(query, heads) * (query.shape[-1] // heads) ** -0.5
-    return jnp.einsum("bhqd,bhkd->bhqk", scaled_query, split_heads(key, heads), preferred_element_type=jnp.float32)
+    return einsum_to_float32("bhqd,bhkd->bhqk", scaled_query, split_heads(key, heads))
 
 
 def _attend_in_chunks(attend: Callable[[Array], Array], query: Array, key_count: int) -> Array:

@@ -41,6 +41,12 @@ def matmul(x: Array, kernel: Array) -> Array:
     return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 
+def einsum_to_float32(subscripts: str, first: Array, second: Array) -> Array:
+    """Returns an unrounded product. The gradients of 16-bit factors stay on a GPU's tensor cores, as TF32 products."""
+    precision = None if first.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, first, second, precision=precision, preferred_element_type=jnp.float32)
+
+
 def conv2d(
     x: Array, kernel: Array, *, stride: int = 1, dilation: int = 1, padding: int | None = None, depthwise: bool = False
 ) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxtrain.nn.conv import conv2d
+from jaxtrain.nn.conv import conv2d, einsum_to_float32
 from jaxtrain.nn.layers import TORCH_DEFAULT
 from jaxtrain.nn.warp import bilinear_corners, blend_corners
 
@@ -31,7 +31,7 @@ def deformable_conv(x: Array, offsets: Array, mask: Array, kernel: Array) -> Arr
         position, offset, modulation, tap_kernel = tap
         indices, weights = bilinear_corners(window_corners + position + offset.astype(jnp.float32), height, width)
         samples = blend_corners(pixels, indices, weights * modulation).astype(x.dtype)
-        return total + jnp.matmul(samples, tap_kernel, preferred_element_type=jnp.float32), None
+        return total + einsum_to_float32("...c,co->...o", samples, tap_kernel), None
 
     positions = jnp.stack(jnp.indices((size, size)), -1).reshape(-1, 2)
     taps = positions, jnp.moveaxis(offsets, 3, 0), jnp.moveaxis(mask, 3, 0), lax.collapse(kernel, 0, 2)

@@ -128,3 +128,10 @@ class BatchNorm(nn.Module):
             return self._batch_mean(x * mask) / jnp.maximum(self._batch_mean(mask.astype(x.dtype)), 1e-12)
         local_mean = x.mean((0, 1, 2))
         return lax.pmean(local_mean, self.axis) if self.axis else local_mean
+
+
+class RunningNorm(BatchNorm):
+    """A BatchNorm that uses its running statistics even in training."""
+
+    def __call__(self, x: Array, *_: Any, **__: Any) -> Array:
+        return super().__call__(x, "running")

@@ -110,7 +110,7 @@ class RunFolder:
 
     def _read(self) -> tuple[ConfigDict, RunRecord]:
         with explain_bucket_errors(self.path):
-            if not self.config_file.is_file():
+            if not self.config_file.exists():
                 raise UsageError(
                     f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config."
                 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jaxtrain.errors import Failure, LeaseLost, UsageError, join_first_few, require_writable
-from jaxtrain.paths import absolute, as_path, children, explain_bucket_errors, is_remote, remove_tree
+from jaxtrain.paths import absolute, as_path, children, explain_bucket_errors, files_below, is_remote, remove_tree
 from jaxtrain.storage.checkpoint import Checkpoint
 from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
 from jaxtrain.storage.lease import Lease
@@ -39,6 +39,10 @@ def _choose_mirror(workdir: Path, setting: str) -> Path | None:
     if not is_remote(mirror) and workdir.resolve().is_relative_to(mirror.resolve()):
         raise UsageError(f"checkpoint.mirror={mirror} contains the run folder. Choose an empty folder.")
     return mirror
+
+
+def _has_content(path: Path) -> bool:
+    return any(files_below(path)) if path.is_dir() else path.exists()
 
 
 class Workspace(ExitStack):
@@ -112,7 +116,7 @@ class Workspace(ExitStack):
         """Refuses a folder without a run if training would overwrite files in it. A new mirror must be empty."""
         if place.config_file.exists():
             return
-        names = [path.name for path in children(place.path) if not path.name.startswith(".")]
+        names = [path.name for path in children(place.path) if not path.name.startswith(".") and _has_content(path)]
         if is_mirror and names:
             raise UsageError(
                 f"checkpoint.mirror={place.path} holds {join_first_few(names)}, and is no mirror of a run. "

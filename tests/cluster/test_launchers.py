@@ -71,6 +71,10 @@ def slurm(network, tmp_path):
     (tmp_path / "gres.conf").write_text(
         "Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random Flags=nvidia_gpu_env\n"
     )
+    (tmp_path / "cgroup.conf").write_text(
+        "CgroupPlugin=cgroup/v1\n"
+    )  # Nothing uses it, but slurmd fails to detect one.
+    (tmp_path / "spool").mkdir()
     (tmp_path / "munge.key").write_bytes(os.urandom(64))
     (tmp_path / "munge.key").chmod(0o600)
     config, log = {"SLURM_CONF": str(tmp_path / "slurm.conf")}, tmp_path / "daemons.log"

@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import fsspec
@@ -13,7 +15,6 @@ from fsspec.implementations.memory import MemoryFileSystem
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.errors import Failure, LeaseLost
-from jaxtrain.paths import as_path
 from jaxtrain.storage import lease, locks
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
@@ -122,12 +123,15 @@ def test_of_two_contenders_that_write_at_the_same_time_at_most_one_wins(bucket, 
     first.__exit__()
 
 
-def test_etils_stays_off_tensorflow(monkeypatch):
-    monkeypatch.delenv("EPATH_USE_TF", raising=False)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "tensorflow")
-    assert as_path("s3://stand-in/run")._backend is epath.backend.fsspec_backend
-    del os.environ["EPATH_USE_TF"]
-    assert epath.Path("s3://stand-in/run")._backend is epath.backend.tf_backend
+def test_etils_stays_off_tensorflow(tmp_path):
+    (tmp_path / "tensorflow.py").touch()
+    environment = {name: value for name, value in os.environ.items() if name != "EPATH_USE_TF"}
+
+    def backend(imports):
+        code = f"import etils.epath, {imports}; print(type(etils.epath.Path('s3://a/b')._backend).__name__)"
+        return subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=tmp_path, text=True).strip()
+
+    assert (backend("os"), backend("jaxtrain.paths")) == ("_TfBackend", "_FileSystemSpecBackend")
 
 
 def test_a_file_system_without_flock_is_leased(tmp_path, monkeypatch):

@@ -65,17 +65,31 @@ class DINOv2(nn.Module):
 
 
 class DINOv2Pyramid(nn.Module):
-    """Maps normalised images (B, H, W, 3), with sides that are multiples of 16, to maps at strides 4, 8 and 16.
+    """The transformer, `vit`, as a backbone.
 
-    The last map is that of the transformer, `vit`, which sees the image at 14/16 of its size. It has no finer ones, so
-    those come from a small convolutional stem, which has no pretrained weights.
+    With a stem, it returns maps at strides 4, 8 and 16. The last is the transformer's, which sees the image at 14/16 of
+    its size. It has no finer ones, so those come from a small convolutional stem, which has no pretrained weights.
+
+    Without a stem, its one map holds the class token beside each patch's, so that its mean is what DINOv2's authors
+    classify. The image is resized to the nearest multiples of 14.
     """
 
     width: int = 384
     depth: int = 12
+    with_stem: bool = False
+
+    @property
+    def multiple(self) -> int:
+        return 16 if self.with_stem else 1
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
+        cell = 16 if self.with_stem else PATCH
+        size = tuple(max(1, round(side / cell)) * PATCH for side in images.shape[1:3])
+        tokens = DINOv2(self.width, self.depth, name="vit")(bilinear(images, size, aligned=False))
+        if not self.with_stem:
+            return [jnp.concatenate(jnp.broadcast_arrays(tokens.image[:, None, None], tokens.patches), axis=-1)]
+
         def stem_layer(x: Array, name: str, features: int, size: int, stride: int) -> Array:
             x = Conv(features, size, stride=stride, padding=(size - stride) // 2, name=f"stem.{name}.conv")(x)
             return relu(GroupNorm(8, name=f"stem.{name}.norm")(x))
@@ -84,6 +98,4 @@ class DINOv2Pyramid(nn.Module):
         stride4 = stem_layer(stride4, "mix4", 48, size=3, stride=1)
         stride8 = stem_layer(stride4, "down8", 96, size=2, stride=2)
         stride8 = stem_layer(stride8, "mix8", 96, size=3, stride=1)
-        size = tuple(side // 16 * PATCH for side in images.shape[1:3])
-        tokens = DINOv2(self.width, self.depth, name="vit")(bilinear(images, size, aligned=False))
         return [stride4, stride8, tokens.patches]

@@ -9,22 +9,27 @@ from jax import Array
 
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
-from jaxtrain.nn.norms import Norm
+from jaxtrain.nn.norms import BatchNorm, Norm
 from jaxtrain.nn.resize import max_pool_2x2
 
 _Conv = partial(Conv, use_bias=False, kernel_init=TORCH_DEFAULT)
 
 
 class Dla(nn.Module):
-    """A DLA backbone, which returns the output of each aggregation tree, at strides 4, 8, 16, ..."""
+    """A backbone that returns the output of each aggregation tree, at strides 4, 8, 16, ... The default is DLA-34."""
 
-    widths: Sequence[int]  # The number of channels at strides 1, 2, 4, ...
-    depths: Sequence[int]  # The depth of the tree at strides 4, 8, 16, ...
-    norm: Norm
+    widths: Sequence[int] = (16, 32, 64, 128, 256, 512)  # The number of channels at strides 1, 2, 4, ...
+    depths: Sequence[int] = (1, 2, 2, 1)  # The depth of the tree at strides 4, 8, 16, ...
+    norm: Norm = BatchNorm
+
+    @property
+    def multiple(self) -> int:
+        return 2 ** (len(self.widths) - 1)
 
     @nn.compact
-    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """Takes each stem's input (B, H, W, C) by name, and adds their outputs. The image's stem is `base_layer`."""
+    def __call__(self, images: Array, keys: Array | None = None, more_stems: Mapping[str, Array] = {}) -> list[Array]:
+        """`more_stems` are further inputs (B, H, W, C) by the names of their stems, whose outputs are added."""
+        inputs = {"base_layer": images, **more_stems}
         stems = [relu(self._conv_norm(name, x, self.widths[0], size=7)) for name, x in inputs.items()]
         x = sum(stems[1:], stems[0])
         x = relu(self._conv_norm("level0", x, self.widths[0], size=3))

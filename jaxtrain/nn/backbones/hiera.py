@@ -1,5 +1,6 @@
 """Hiera (Ryali et al., 2023), as SAM 2 uses it: a hierarchical vision transformer with windowed attention."""
 
+import re
 from dataclasses import dataclass
 
 import flax.linen as nn
@@ -13,8 +14,16 @@ from jaxtrain.nn.fused_attention import maybe_fused_attention
 from jaxtrain.nn.layers import Conv, Dropout, Linear
 from jaxtrain.nn.norms import LayerNorm
 from jaxtrain.nn.resize import max_pool_2x2
+from jaxtrain.trees import Tensors
 
 _EPSILON = 1e-6
+_IN_SAM2 = re.compile(r"^(vision_encoder\.backbone|image_encoder\.trunk)\.")
+_AUTHORS_NAMES = {
+    ".norm": ".layer_norm",
+    "patch_embed.proj.": "patch_embed.projection.",
+    ".mlp.layers.0": ".mlp.proj_in",
+    ".mlp.layers.1": ".mlp.proj_out",
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,8 @@ class Hiera(nn.Module):
     size: HieraSize
     drop_path: float = 0.0  # Of the last block. It rises linearly from 0 in the first.
     fused_attention: bool = False
+    stages: int = 4
+    multiple = 32
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
@@ -115,7 +126,7 @@ class Hiera(nn.Module):
         x += self._position_embedding(x.shape[1:3]).astype(x.dtype)
         drop_rates = np.linspace(0, self.drop_path, sum(size.depths)).tolist()
         maps = []
-        for stage, depth in enumerate(size.depths):
+        for stage, depth in enumerate(size.depths[: self.stages]):
             for place in range(depth):
                 index = sum(size.depths[:stage]) + place
                 halves = stage > 0 and place == 0
@@ -132,3 +143,14 @@ class Hiera(nn.Module):
         of_window = self.param("pos_embed_window", nn.initializers.zeros, (1, width, window, window))
         tiled = jnp.tile(of_window, (1, 1, grid[0] // window, grid[1] // window))
         return jnp.moveaxis(bicubic(coarse, grid, axes=(2, 3)) + tiled, 1, -1)
+
+
+def from_sam2(tensors: Tensors) -> Tensors:
+    """Takes the encoder out of SAM 2's weights, under the hub's names or the authors'. Other names stay as they are."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        if name.startswith("image_encoder.trunk."):
+            for authors, own in _AUTHORS_NAMES.items():
+                name = name.replace(authors, own)
+        renamed[_IN_SAM2.sub("", name)] = tensor
+    return renamed

@@ -1,4 +1,4 @@
-"""MobileNetV2 (Sandler et al., 2018), with its last stride replaced by dilation."""
+"""MobileNetV2 (Sandler et al., 2018)."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -25,10 +25,10 @@ _STAGES = (
     _Stage(expansion=6, width=32, blocks=3, stride=2),
     _Stage(expansion=6, width=64, blocks=4, stride=2),
     _Stage(expansion=6, width=96, blocks=3, stride=1),
-    _Stage(expansion=6, width=160, blocks=3, stride=1),
+    _Stage(expansion=6, width=160, blocks=3, stride=2),
     _Stage(expansion=6, width=320, blocks=1, stride=1),
 )
-_FIRST_DILATED_BLOCK = 15
+_LAST_STRIDED_BLOCK = 14
 _OUTPUT_BLOCKS = (3, 6, 13)
 _INIT = nn.initializers.variance_scaling(2, "fan_in", "normal")
 # These tables map timm's module names to torchvision's. The first block has no expansion layer.
@@ -86,9 +86,10 @@ class _InvertedResidual(nn.Module):
 
 
 class MobileNetV2(nn.Module):
-    """A backbone that returns feature maps of 24, 32, 96 and 1280 channels at strides 4, 8, 16 and 16."""
+    """A backbone that returns feature maps of 24, 32, 96 and 1280 channels at strides 4, 8, 16 and 32."""
 
     norm: Norm = BatchNorm
+    dilated: bool = False  # Whether the last stride is replaced by dilation.
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
@@ -96,8 +97,8 @@ class MobileNetV2(nn.Module):
         blocks = [(stage, index) for stage in _STAGES for index in range(stage.blocks)]
         outputs = []
         for number, (stage, index) in enumerate(blocks, 1):
-            stride = stage.stride if index == 0 else 1
-            dilation = 2 if number >= _FIRST_DILATED_BLOCK else 1
+            stride = stage.stride if index == 0 and not (self.dilated and number == _LAST_STRIDED_BLOCK) else 1
+            dilation = 2 if self.dilated and number > _LAST_STRIDED_BLOCK else 1
             name = f"features.{number}"
             x = _InvertedResidual(self.norm, stage.width, stage.expansion, stride, dilation, name=name)(x)
             if number in _OUTPUT_BLOCKS:

@@ -36,11 +36,12 @@ _BLOCKS = (
     _Spec(3, 184, 80),
     _Spec(3, 480, 112, 120),
     _Spec(3, 672, 112, 168),
-    _Spec(5, 672, 160, 168),
-    _Spec(5, 960, 160, 240, dilation=2),
-    _Spec(5, 960, 160, 240, dilation=2),
+    _Spec(5, 672, 160, 168, stride=2),
+    _Spec(5, 960, 160, 240),
+    _Spec(5, 960, 160, 240),
 )
 _FIRST_HARD_SWISH_BLOCK = 7
+_LAST_STRIDED_BLOCK = 13
 _OUTPUT_BLOCKS = (3, 6, 12)
 
 
@@ -73,9 +74,10 @@ class _Block(nn.Module):
 
 
 class MobileNetV3(nn.Module):
-    """A backbone that returns feature maps of 24, 40, 112 and 960 channels at strides 4, 8, 16 and 16."""
+    """A backbone that returns feature maps of 24, 40, 112 and 960 channels at strides 4, 8, 16 and 32."""
 
     norm: Norm = BatchNorm
+    dilated: bool = False  # Whether the last stride is replaced by dilation.
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
@@ -83,6 +85,8 @@ class MobileNetV3(nn.Module):
         x = nn.hard_swish(self.norm(name="features.0.1")(x))
         outputs = []
         for number, spec in enumerate(_BLOCKS, 1):
+            if self.dilated and number >= _LAST_STRIDED_BLOCK:
+                spec = spec._replace(stride=1, dilation=1 if number == _LAST_STRIDED_BLOCK else 2)
             x = _Block(spec, number >= _FIRST_HARD_SWISH_BLOCK, self.norm, name=f"features.{number}")(x)
             if number in _OUTPUT_BLOCKS:
                 outputs.append(x)

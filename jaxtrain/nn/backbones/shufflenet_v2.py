@@ -18,13 +18,14 @@ class ShuffleNetV2(nn.Module):
     """A backbone that returns the output of each stage, at strides 8, 16 and 32."""
 
     norm: Norm = BatchNorm
+    stages: int = len(_STAGES)
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
         x = relu(self._conv_norm("conv1", 0, images, 24, size=3, stride=2))
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         outputs = []
-        for stage, (width, depth) in enumerate(_STAGES, 2):
+        for stage, (width, depth) in enumerate(_STAGES[: self.stages], 2):
             for index in range(depth):
                 x = self._block(f"stage{stage}.{index}", x, width // 2, stride=2 if index == 0 else 1)
             outputs.append(x)

@@ -106,10 +106,11 @@ class _PatchEmbedding(nn.Module):
 
 
 class Swin(nn.Module):
-    """A backbone that returns the normalised output of each stage, at strides 4, 8 and 16. The default is Swin-B."""
+    """A backbone that returns the normalised output of each stage, at strides 4, 8, 16, ... The default is Swin-B."""
 
-    depths: tuple[int, ...] = (2, 2, 18)
+    depths: tuple[int, ...] = (2, 2, 18, 2)
     width: int = 128
+    multiple = 16
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
@@ -128,8 +129,10 @@ class Swin(nn.Module):
 
 def with_original_names(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Renames the tensors of timm's Swin, which counts patch merging to the following stage, to the original's."""
+    # A classifier's final norm is that of the fourth stage.
+    tensors = {re.sub(r"^norm\.", "norm3.", name): tensor for name, tensor in tensors.items()}
     if "layers.0.downsample.reduction.weight" in tensors:
-        return dict(tensors)
+        return tensors
 
     def to_previous_stage(name: str) -> str:
         return re.sub(r"^layers\.(\d)\.downsample", lambda match: f"layers.{int(match[1]) - 1}.downsample", name)

@@ -1,6 +1,7 @@
 """Builds the classifier, and its random or pretrained weights."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,12 +15,15 @@ from ml_collections import ConfigDict
 from jaxtrain.config.code import load_function
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.nn.classifier import HEAD, Classifier
 from jaxtrain.trees import Variables, named_leaves, with_leaves
+from jaxtrain.weights.backbones import backbone_variables
 from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch, refuse_extra_tensors
+from jaxtrain.weights.torch_layout import from_torch, mismatched_variables
 
 log = logging.getLogger(__name__)
+_OTHER_HEADS = re.compile(r"^(classifier(\.1)?|head(\.fc)?)\.")  # What timm and torchvision also call the last layer.
 INITIALISERS: dict[str, Any] = {
     "own": None,  # Each layer keeps its default initialiser.
     "xavier": initializers.variance_scaling(2, "fan_avg", "uniform"),
@@ -37,6 +41,7 @@ class ModelSettings:
     init: str
     dropout: float
     shared_bn: bool
+    probe: bool
     train_outputs: tuple[str, ...]
     test_outputs: tuple[str, ...]
     image_size: int
@@ -56,7 +61,7 @@ def make_model(settings: ModelSettings, axis: str | None = None) -> Classifier:
     """Builds the classifier. With `shared_bn`, BatchNorm is synchronised over the devices of `axis`."""
     batch_norm_axis = axis if settings.shared_bn else None
     dtype = compute_dtype(settings.precision)
-    return Classifier(settings.name, settings.output_count, dtype, settings.dropout, batch_norm_axis)
+    return Classifier(settings.name, settings.output_count, dtype, settings.dropout, batch_norm_axis, settings.probe)
 
 
 def transform_outputs(outputs: Array, function_names: Sequence[str], config_key: str) -> Array:
@@ -79,16 +84,16 @@ def random_variables(settings: ModelSettings, key: Array) -> Variables:
     return with_leaves(variables, {name: initialiser(keys[name], leaf.shape) for name, leaf in kernels.items()})
 
 
-def pretrained_variables(source: str, shapes: Variables) -> Variables:
+def pretrained_variables(backbone: str, source: str, shapes: Variables) -> Variables:
     """Loads the backbone from a hub name or a file, and the last layer too if it has the right number of outputs."""
     if not source:
         return {}
-    tensors = read_pretrained(source)
-    params = dict(shapes["params"])
-    head_bias = tensors.get(f"{HEAD}.bias")
-    if head_bias is None or head_bias.shape != params[HEAD]["bias"].shape:
-        log.info("%s was trained on other classes, so its last layer, %s, starts anew.", source, HEAD)
-        del params[HEAD]
-    origin = f"model.pretrained={source}"
-    refuse_extra_tensors(shapes, tensors, origin)
-    return from_torch(shapes | {"params": params}, tensors, origin)
+    tensors, origin = read_pretrained(source), f"model.pretrained={source}"
+    head = {name: leaf for name, leaf in named_leaves(shapes).items() if name.startswith(f"params.{HEAD}.")}
+    rest = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in head}
+    variables = backbone_variables(find_backbone("model.name", backbone), rest, "", tensors, origin)
+    head_tensors = {_OTHER_HEADS.sub(f"{HEAD}.", name): tensor for name, tensor in tensors.items()}
+    if not mismatched_variables(head, head_tensors, ["*"]):
+        return variables | from_torch(head, head_tensors, origin)
+    log.info("The backbone is from %s. That has no last layer for these classes, so %s starts anew.", source, HEAD)
+    return variables

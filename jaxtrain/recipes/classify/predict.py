@@ -1,5 +1,6 @@
 """Runs a classifier on images, and writes and reads `predictions.csv`."""
 
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 from ml_collections import ConfigDict
+from scipy.special import expit, softmax
 
 from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
@@ -24,6 +26,7 @@ from jaxtrain.recipes.classify.model import ModelSettings, make_model, transform
 from jaxtrain.trees import Variables
 
 PREDICTIONS_FILE = "predictions.csv"
+_PROBABILITY = re.compile(r"[01]([.,]\d+)?")
 
 
 def _forward(settings: ModelSettings, batch_statistics: bool, variables: Variables, images: Array) -> Array:
@@ -56,12 +59,44 @@ def predict(config: ConfigDict, variables: Variables, request: Request) -> None:
     images = LabelledImages(config.data, listing._replace(labels=[]))
     predictor = Predictor(config)
     variables = jax.device_put(variables)
-    outputs = [predictor(variables, batch["image"]) for batch in images.batches(config.test.batch_size)]
-    predicted = to_predictions(config.data.kind, np.concatenate(outputs))
+    batches = images.batches(config.test.batch_size)
+    outputs = np.concatenate([predictor(variables, batch["image"]) for batch in batches])
     rows = (
-        [name, *prediction_cells(config, prediction)] for name, prediction in zip(images.names, predicted, strict=True)
+        [name, *prediction_cells(config, prediction), *_confidence_cells(config, logits)]
+        for name, prediction, logits in zip(
+            images.names, to_predictions(config.data.kind, outputs), outputs, strict=True
+        )
     )
     write_table(request.output / PREDICTIONS_FILE, rows)
+
+
+def _confidence_cells(config: ConfigDict, logits: np.ndarray) -> list:
+    """Returns the `test.top_k` most probable classes, each followed by its probability.
+
+    Where the prediction is a single class, it is the first of these and is not repeated.
+    """
+    kind = config.data.kind
+    if kind == "regression":
+        return []
+    scores = np.array([0, *logits] if kind == "binary" else logits, float)
+    probabilities = expit(scores) if kind == "multilabel" else softmax(scores)
+    top = np.argsort(-scores, kind="stable")[: config.test.top_k].tolist()
+    cells = [cell for index in top for cell in (_class_text(config, index), round(float(probabilities[index]), 4))]
+    return cells if kind == "multilabel" else cells[1:]
+
+
+def _without_confidences(config: ConfigDict, cells: list[str]) -> list[str]:
+    """Undoes `_confidence_cells`. A row with a column of 0 and 1 for each class stays as it is."""
+    kind = config.data.kind
+    is_indicator_row = kind == "multilabel" and len(cells) == len(config.data.classes) and set(cells) <= {"0", "1"}
+    probabilities = cells[2::2] if kind == "multilabel" else cells[1::2]
+    if (
+        kind == "regression"
+        or is_indicator_row
+        or not (probabilities and all(map(_PROBABILITY.fullmatch, probabilities)))
+    ):
+        return cells
+    return cells[:1] if cells[0] else []
 
 
 def prediction_cells(config: ConfigDict, prediction: np.ndarray) -> list:
@@ -87,7 +122,7 @@ def read_predictions(config: ConfigDict, path: Path, names: Sequence[str]) -> np
     for where, (name, *cells) in read_table(path, lambda name: unescape_cell(name) in known_names):
         if unescape_cell(name) in labels:
             raise UsageError(f"{where}: {name!r} has an earlier row too.")
-        labels[unescape_cell(name)] = Label(where, [unescape_cell(cell) for cell in cells])
+        labels[unescape_cell(name)] = Label(where, _without_confidences(config, list(map(unescape_cell, cells))))
     if missing := [name for name in names if name not in labels]:
         raise UsageError(f"{path} has no row for {join_first_few(missing)}.")
     classes = [_class_text(config, index) for index in range(len(config.data.classes))]

@@ -5,14 +5,14 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.code import load_function
 from jaxtrain.config.validation import refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
 from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import FirstWeightsKey, Task
 from jaxtrain.errors import require_choice
-from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.nn.backbones.registry import find_backbone
+from jaxtrain.nn.classifier import HEAD
 from jaxtrain.recipes.classify import metrics, mixing
 from jaxtrain.recipes.classify.evaluate import Evaluator
 from jaxtrain.recipes.classify.losses import LossSettings, classification_loss, load_criterion
@@ -27,6 +27,7 @@ _BOUNDS = {
     "loss.smoothing": (0, 1),
     "model.dropout": (0, 0.99),
     "test.batch_size": (1, inf),
+    "test.top_k": (0, inf),
     "test.number_classes_from": (-1, inf),
 }
 
@@ -35,13 +36,14 @@ _BOUNDS = {
 def make_task(config: ConfigDict) -> Task:
     _check_settings(config)
     settings = LossSettings.from_config(config)
+    trains = [f"{HEAD}.*" if config.model.probe else "*"]
     metric = next(iter(metrics.load_metrics(config)))
     return Task(
         from_data={"data.classes": partial(training_classes, config.data)},
         weights_depend_on=("data.kind",),
         init=partial(random_variables, settings.model),
-        pretrained=partial(pretrained_variables, config.model.pretrained),
-        objectives={"classify": make_objective(config, partial(classification_loss, settings))},
+        pretrained=partial(pretrained_variables, config.model.name, config.model.pretrained),
+        objectives={"classify": make_objective(config, partial(classification_loss, settings), trains=trains)},
         source=partial(LabelledImages.of_split, config.data, config.data.train_split, training=True),
         summarise_epoch=lambda epoch: metrics.compute_scores(config, epoch["predicted"], epoch["target"]),
         evaluator=partial(Evaluator, config),
@@ -60,7 +62,7 @@ def _check_settings(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
     require_choice("model.init", config.model.init, INITIALISERS)
     require_choice("mix.mode", config.mix.mode, mixing.MODES)
-    load_function("model.name", config.model.name, BACKBONES)
+    find_backbone("model.name", config.model.name)
     load_criterion(LossSettings.from_config(config))
     is_regression = config.data.kind == "regression"
     if is_regression and config.loss.smoothing:

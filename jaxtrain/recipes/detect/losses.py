@@ -62,7 +62,7 @@ def detection_loss(
     images, boxes = resize_batch(batch["image"], batch["boxes"], side)
     if settings.shared_bn:
         model = model.clone(axis=context.axis)
-    outputs, mutable = model.apply(variables, images, mutable=["batch_stats"])
+    outputs, mutable = model.apply(variables, images, context.keys, mutable=["batch_stats"])
     terms = loss_terms(outputs, make_anchors((side, side)), boxes, batch["labels"], context.axis)
     total: Any = sum(weight * terms[f"loss_{name}"] for name, weight in settings.weights)
     return Loss(total, terms | {"size": side}, mutable)

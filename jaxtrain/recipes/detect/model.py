@@ -10,18 +10,27 @@ from jax import Array
 from ml_collections import ConfigDict
 
 from jaxtrain.engine.step.precision import compute_dtype
+from jaxtrain.errors import UsageError
 from jaxtrain.nn.activations import silu
+from jaxtrain.nn.backbones.pyramid import pyramid
+from jaxtrain.nn.backbones.registry import Backbone, find_backbone
 from jaxtrain.nn.backbones.shufflenet_v2 import ShuffleNetV2
 from jaxtrain.nn.conv import matmul
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import TORCH_DEFAULT
 from jaxtrain.nn.norms import BatchNorm
 from jaxtrain.nn.resize import max_pool_2x2, upsample_2x
 from jaxtrain.recipes.detect.blocks import Blocks, Conv, concat_channels, linear_sppf
-from jaxtrain.trees import Variables, named_leaves
-from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch
+from jaxtrain.recipes.detect.boxes import STRIDES
+from jaxtrain.trees import Variables
+from jaxtrain.weights.backbones import pretrained_backbone
 
 _PRIOR_BIAS = nn.initializers.constant(-math.log(99))  # Makes every initial probability about 0.01.
+_OWN_BACKBONE_ADVICE = (
+    "For weights from the hub, name their backbone too, as the preset detect:resnet18 does with model.backbone. The "
+    "ImageNet weights of FreeYOLO's own backbones are at https://github.com/yjh0410/image_classification_pytorch/"
+    "releases, and those of nano's are torchvision's shufflenet_v2_x1_0."
+)
 
 
 class _Architecture(NamedTuple):
@@ -63,27 +72,39 @@ class FreeYolo(nn.Module):
     size: str  # A key of `SIZES`.
     class_count: int
     precision: str = "fp32"
+    backbone: str = ""  # A name for `find_backbone`, in place of the size's own backbone.
     axis: str | None = None  # The device axis of synchronised BatchNorm.
 
     @nn.compact
-    def __call__(self, images: Array) -> Outputs:
+    def __call__(self, images: Array, keys: Array | None = None) -> Outputs:
         """Detects objects in RGB images (B, H, W, 3) from 0 to 255, whose sides are multiples of 32."""
         architecture = SIZES[self.size]
         norm = partial(BatchNorm, frozen=False, axis=self.axis, epsilon=1e-3, momentum=0.03)
         activation = silu if architecture.is_large else partial(nn.leaky_relu, negative_slope=0.1)
         blocks = Blocks(norm, activation, separable=architecture.uses_shufflenet)
 
-        images = images[..., ::-1].astype(compute_dtype(self.precision))  # The published weights take BGR.
-        if architecture.uses_shufflenet:
-            c3, c4, c5 = ShuffleNetV2(norm, name="backbone")(images)
+        dtype = compute_dtype(self.precision)
+        bgr = images[..., ::-1].astype(dtype)  # The original's networks take BGR.
+        if self.backbone:
+            c3, c4, c5 = self._shared_backbone(imagenet_normalise(images).astype(dtype), keys)
+            c5 = blocks.spp_csp(
+                "neck", blocks.conv("neck.narrow", c5, 8 * architecture.fpn_width), 4 * architecture.fpn_width
+            )
+        elif architecture.uses_shufflenet:
+            c3, c4, c5 = ShuffleNetV2(norm, name="backbone")(bgr)
             c5 = linear_sppf("neck", c5, c5.shape[-1] // 2)
         else:
             backbone = _large_backbone if architecture.is_large else _tiny_backbone
-            c3, c4, c5 = backbone(blocks, images, architecture)
+            c3, c4, c5 = backbone(blocks, bgr, architecture)
             c5 = blocks.spp_csp("neck", c5, c5.shape[-1] // 2)
-        pyramid = _path_aggregation_fpn(blocks, c3, c4, c5, architecture)
-        levels = [self._head(blocks, level, x, architecture.head_width) for level, x in enumerate(pyramid)]
+        maps = _path_aggregation_fpn(blocks, c3, c4, c5, architecture)
+        levels = [self._head(blocks, level, x, architecture.head_width) for level, x in enumerate(maps)]
         return Outputs(*(jnp.concatenate(parts, axis=1) for parts in zip(*levels, strict=True)))
+
+    def _shared_backbone(self, images: Array, keys: Array | None) -> list[Array]:
+        norm = partial(BatchNorm, False, self.axis)
+        module = find_backbone("model.backbone", self.backbone).dense_module(STRIDES[-1], norm, name="backbone")
+        return pyramid(module, images, STRIDES, keys)
 
     def _head(self, blocks: Blocks, level: int, x: Array, width: int) -> Outputs:
         x = blocks.conv(f"fpn.head_conv_{level + 1}", x, 2 * x.shape[-1], size=3)
@@ -163,17 +184,18 @@ def _path_aggregation_fpn(blocks: Blocks, c3: Array, c4: Array, c5: Array, archi
 
 def make_model(config: ConfigDict) -> FreeYolo:
     class_count = max(len(config.data.classes), 1)  # The list is empty until the data has been opened.
-    return FreeYolo(config.model.name, class_count, config.precision)
+    return FreeYolo(config.model.name, class_count, config.precision, config.model.backbone)
 
 
 def init_variables(model: FreeYolo, key: Array) -> Variables:
     return dict(model.init(key, jnp.zeros((1, 32, 32, 3))))
 
 
-def load_pretrained_backbone(source: str, shapes: Variables) -> Variables:
+def load_pretrained_backbone(model: FreeYolo, source: str, shapes: Variables) -> Variables:
     """Returns the backbone's variables from the weights of an ImageNet classifier or of a whole detector."""
-    if not source:
-        return {}
-    tensors = {f"backbone.{name.removeprefix('backbone.')}": x for name, x in read_pretrained(source).items()}
-    backbone_shapes = {name: leaf for name, leaf in named_leaves(shapes).items() if ".backbone." in name}
-    return from_torch(backbone_shapes, tensors, f"model.pretrained={source}")
+    if model.backbone:
+        return pretrained_backbone(find_backbone("model.backbone", model.backbone), "backbone", source, shapes)
+    try:
+        return pretrained_backbone(Backbone(FreeYolo, unused=("*",)), "backbone", source, shapes)
+    except UsageError as error:
+        raise UsageError(f"{error} {_OWN_BACKBONE_ADVICE}") from error

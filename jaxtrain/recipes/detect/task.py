@@ -15,6 +15,7 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.recipes.detect.boxes import STRIDES
 from jaxtrain.recipes.detect.data import DetectionSource, training_categories
 from jaxtrain.recipes.detect.evaluate import Evaluator
@@ -74,7 +75,7 @@ def make_task(config: ConfigDict) -> Task:
             "data.class_ids": lambda: category_ids_for(config.data.classes, categories()),
         },
         init=partial(init_variables, model),
-        pretrained=partial(load_pretrained_backbone, config.model.pretrained),
+        pretrained=partial(load_pretrained_backbone, model, config.model.pretrained),
         replaceable_tensors=("cls_preds.*",),
         objectives={"detect": make_objective(config, loss, terms=terms)},
         phase=partial(input_size_at, config),
@@ -95,6 +96,8 @@ def make_task(config: ConfigDict) -> Task:
 def _check_config(config: ConfigDict) -> None:
     require_bounds(config, _BOUNDS)
     require_choice("model.name", config.model.name, SIZES)
+    if config.model.backbone:
+        find_backbone("model.backbone", config.model.backbone)
     require_choice("data.format", config.data.format, ["auto", *FORMATS])
     require_choice("test.metric", config.test.metric, _METRICS)
     stride = STRIDES[-1]

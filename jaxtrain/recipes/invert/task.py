@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.code import load_function
 from jaxtrain.config.loading import flatten, load_config
 from jaxtrain.config.validation import refuse_together, require_bounds
 from jaxtrain.data.labelled.source import LabelledImages, check_data, training_classes
@@ -16,7 +15,7 @@ from jaxtrain.engine.generated_data import generated_by_default
 from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import Frozen, Task
 from jaxtrain.errors import require_choice
-from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.recipes.invert import features, model, statistics
 from jaxtrain.recipes.invert.data import ImageIndices
 from jaxtrain.recipes.invert.evaluate import InversionEvaluator, ReconstructionEvaluator
@@ -103,7 +102,7 @@ def _check_settings(config: ConfigDict) -> None:
     require_choice("goal", config.goal, ("invert", "reconstruct"))
     require_choice("loss.features", config.loss.features, features.FEATURE_GROUPS)
     for name in _FROZEN_NETWORKS:
-        load_function(f"{name}.model.name", config[name].model.name, BACKBONES)
+        find_backbone(f"{name}.model.name", config[name].model.name)
     if config.data.kind != "multiclass":
         refuse_together(config, "data.kind", "goal", "It needs a multiclass classifier.")
     if config.goal == "invert" and config.batch_size > config.invert.images:

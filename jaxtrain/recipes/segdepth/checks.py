@@ -8,9 +8,10 @@ from ml_collections import ConfigDict
 from jaxtrain.config.validation import refuse_together, require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.masks import VOID
 from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.recipes.segdepth.data import STREAMS
 from jaxtrain.recipes.segdepth.mixing import MASKS
-from jaxtrain.recipes.segdepth.model import ENCODERS
+from jaxtrain.recipes.segdepth.model import RESNETS
 
 _BOUNDS = {
     "model.width": (1, inf),
@@ -42,8 +43,7 @@ _BOUNDS = {
     "test.pictures": (0, inf),
 }
 _CHOICES = {
-    "model.name": ENCODERS,
-    "model.pose.name": ENCODERS,
+    "model.pose.name": RESNETS,
     "model.pose.frames": ("pairs", "all"),
     "model.segmentation": ("plain", "pad", "none"),
     "mix.stream": STREAMS,
@@ -57,6 +57,7 @@ def check_config(config: ConfigDict) -> None:
     require_ranges(config, {"mix.foreground": (0, 1), "loss.mono.depths": (1e-6, inf)})
     for key in ("data.size", "data.crop"):
         require_size_setting(config, key)
+    find_backbone("model.name", config.model.name)
     for key, choices in _CHOICES.items():
         require_choice(key, config[key], choices)
     if len(config.model.decoder.widths) != 5:

@@ -15,9 +15,11 @@ from ml_collections import ConfigDict
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import relu
-from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.nn.backbones.pyramid import pyramid
+from jaxtrain.nn.backbones.registry import BACKBONES, find_backbone
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
-from jaxtrain.nn.norms import BatchNorm, Norm
+from jaxtrain.nn.norms import BatchNorm, Norm, RunningNorm
 from jaxtrain.recipes.segdepth.decoder import (
     STAGES,
     Decoder,
@@ -31,7 +33,8 @@ from jaxtrain.recipes.segdepth.decoder import (
 from jaxtrain.recipes.segdepth.geometry import pose_matrix
 from jaxtrain.trees import Variables
 
-ENCODERS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
+# These are built as in the original: at any width, with their stem's map, and with Monodepth2's normalisation.
+RESNETS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
 _EXCHANGE_STAGE = 2  # PAD's two decoders exchange features after this stage.
 _Conv = partial(Conv, kernel_init=TORCH_DEFAULT)
 
@@ -100,9 +103,9 @@ class SegDepthNet(nn.Module):
         """Returns the outputs and, given the previous and next frames (B, 2, H, W, 3), their poses (B, 2, 4, 4)."""
         settings = self.settings
         norm = partial(BatchNorm, False, self.axis)
-        encoder_norm = partial(_RunningNorm, False) if settings.frozen_statistics else norm
+        encoder_norm = partial(RunningNorm, False) if settings.frozen_statistics else norm
         encoder = _build_encoder(settings, norm=encoder_norm, name="encoder")
-        skips = [images, *encoder(_normalise_images(settings, images))]
+        skips = [images, *_encode(settings, encoder, images, dropout_keys)]
 
         if settings.segmentation == "pad":
             depth_maps, logits = self._decode_with_exchange(skips, dropout_keys, norm)
@@ -174,19 +177,12 @@ class _PoseNetwork(nn.Module):
     def __call__(self, *frames: Array) -> Array:
         """Returns two poses (B, 2, 6), each an axis-angle rotation and a translation."""
         pose = self.settings.pose
-        encoder = BACKBONES[pose.name](width=pose.width, norm=self.norm, name="encoder")
+        encoder = BACKBONES[pose.name].build(width=pose.width, norm=self.norm, name="encoder")
         x = encoder(_normalise_images(self.settings, jnp.concatenate(frames, -1)))[-1]
         for index, kernel_size in enumerate((1, 3, 3)):
             x = relu(_Conv(4 * pose.width, kernel_size, name=f"decoder.{index}")(x))
         x = _Conv(12, name="decoder.3")(x).mean((1, 2), jnp.float32)
         return 0.01 * x.reshape(-1, 2, 6)
-
-
-class _RunningNorm(BatchNorm):
-    """A BatchNorm that uses its running statistics even in training."""
-
-    def __call__(self, x: Array, *_: Any, **__: Any) -> Array:
-        return super().__call__(x, "running")
 
 
 def init_variables(model: ModelSettings, key: Array) -> Variables:
@@ -206,12 +202,22 @@ def run_inference(model: ModelSettings, variables: Variables, images: Array, nei
 
 def imagenet_features(model: ModelSettings, variables: Variables, images: Array) -> Array:
     """Returns the last feature map of the frozen ImageNet encoder."""
-    feature_maps: Any = _build_encoder(model).apply(variables["fixed"]["imagenet"], _normalise_images(model, images))
-    return feature_maps[-1]
+    return _encode(model, _build_encoder(model).bind(variables["fixed"]["imagenet"]), images)[-1]
 
 
 def _build_encoder(model: ModelSettings, **options: Any) -> nn.Module:
-    return BACKBONES[model.name](width=model.width, dilated=model.dilated, with_stem=True, **options)
+    backbone = find_backbone("model.name", model.name)
+    if model.name in RESNETS:
+        return backbone.build(width=model.width, dilated=model.dilated, with_stem=True, **options)
+    return backbone.dense_module(16 if model.dilated else 32, **options)
+
+
+def _encode(model: ModelSettings, encoder: nn.Module, images: Array, keys: Array | None = None) -> list[Array]:
+    """Returns the maps at strides 2, 4, 8 and 16, and the deepest one."""
+    if model.name in RESNETS:
+        return encoder(_normalise_images(model, images))
+    normalised = imagenet_normalise(255 * images).astype(compute_dtype(model.precision))
+    return pyramid(encoder, normalised, (2, 4, 8, 16, 16 if model.dilated else 32), keys)
 
 
 def _normalise_images(model: ModelSettings, images: Array) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxtrain.errors import UsageError
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.paths import as_path
 from jaxtrain.recipes.segdepth.model import ModelSettings, init_variables
 from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.weights.backbones import backbone_variables
 from jaxtrain.weights.files import read_pretrained
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, refuse_extra_tensors, to_torch, torch_name
@@ -61,13 +63,15 @@ def _read_pretrained(config: ConfigDict, key: str) -> tuple[Tensors, str]:
 def _load_imagenet_encoder(config: ConfigDict, shapes: Variables) -> Variables:
     """Loads the frozen encoder that the feature distance is measured to."""
     tensors, origin = _read_pretrained(config, "model.pretrained")
-    return {"fixed": {"imagenet": from_torch(shapes["fixed"]["imagenet"], tensors, origin)}}
+    loaded = backbone_variables(
+        find_backbone("model.name", config.model.name), shapes["fixed"]["imagenet"], "", tensors, origin
+    )
+    return {f"fixed.imagenet.{name}": value for name, value in loaded.items()}
 
 
 def _load_encoder(config: ConfigDict, shapes: Variables) -> Variables:
     tensors, origin = _read_pretrained(config, "model.pretrained")
-    tensors = {f"encoder.{name}": tensor for name, tensor in tensors.items()}
-    return _load_under_prefix(shapes, "encoder.", tensors, origin)
+    return backbone_variables(find_backbone("model.name", config.model.name), shapes, "encoder", tensors, origin)
 
 
 def _load_pose_encoder(config: ConfigDict, shapes: Variables) -> Variables:

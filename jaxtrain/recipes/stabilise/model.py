@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from ml_collections import ConfigDict
 
-from jaxtrain.config.code import load_function
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import leaky_relu
-from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import TORCH_DEFAULT, Linear, exact_products
 from jaxtrain.nn.norms import BatchNorm
@@ -62,7 +61,7 @@ class StabNet(nn.Module):
             history = [frame - shaky for frame in history]
         x = jnp.concatenate([*history, shaky], -1).astype(compute_dtype(settings.precision))
 
-        make_backbone = load_function("model.name", settings.name, BACKBONES)
+        make_backbone = find_backbone("model.name", settings.name).build
         feature_maps = make_backbone(norm=partial(BatchNorm, False, self.axis), name="backbone")(x)
         x = feature_maps[-1].mean((1, 2), jnp.float32)
         for index, width in enumerate(settings.hidden):
@@ -101,4 +100,4 @@ def encode_images(model: ModelSettings, variables: Variables, images: Array) -> 
 
 
 def _build_encoder(model: ModelSettings) -> nn.Module:
-    return load_function("loss.encoder.name", model.encoder_name, BACKBONES)()
+    return find_backbone("loss.encoder.name", model.encoder_name).build()

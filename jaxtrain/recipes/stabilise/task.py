@@ -5,7 +5,6 @@ from math import inf
 
 from ml_collections import ConfigDict
 
-from jaxtrain.config.code import load_function
 from jaxtrain.config.loading import flatten
 from jaxtrain.config.validation import require_bounds, require_ranges, require_size_setting
 from jaxtrain.data.motion.settings import check_motion
@@ -15,7 +14,7 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.nn.classifier import BACKBONES
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.nn.liteflownet import check_flow_net_settings
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.evaluate import Evaluator
@@ -83,6 +82,6 @@ def _check_config(config: ConfigDict) -> None:
     for key in ("data.size", "test.size"):
         require_size_setting(config, key)
     for key in ("model.name", "loss.encoder.name"):
-        load_function(key, config[key], BACKBONES)
+        find_backbone(key, config[key])
     if not any(config.loss.weights.values()):
         raise UsageError("All of loss.weights are 0, so there is nothing to learn.")

@@ -18,6 +18,7 @@ class HistorySettings:
     slots: int
     frozen: bool
     forget: float
+    sharpness: float
 
 
 def features_at(features: Array, centres: Array) -> Array:
@@ -33,7 +34,13 @@ def _l2_normalise(x: Array) -> Array:
 
 
 class HistoryAttention(nn.Module):
-    """Cosine-similarity attention, with a softmax over the positions for each object."""
+    """Cosine-similarity attention, with a softmax over the positions for each object.
+
+    Cosines lie within 1 of zero, so the original's softmax is almost flat, and says nothing about where an object is.
+    A `sharpness` multiplies them, and the total attention is then capped at 1.
+    """
+
+    sharpness: float = 0.0
 
     @nn.compact
     def __call__(self, features: Array, object_features: Array, mask: Array) -> Array:
@@ -47,6 +54,8 @@ class HistoryAttention(nn.Module):
         channels = features.shape[-1]
         queries = _l2_normalise(Linear(channels, TORCH_DEFAULT, name="fc_pr")(object_features))
         keys = _l2_normalise(Conv(channels, kernel_init=TORCH_DEFAULT, name="cnn_ft")(features))
-        attention = nn.softmax(jnp.einsum("bnc,bhwc->bnhw", queries, keys), axis=(2, 3))
+        attention = nn.softmax((self.sharpness or 1) * jnp.einsum("bnc,bhwc->bnhw", queries, keys), axis=(2, 3))
         total_attention = jnp.einsum("bnhw,bn->bhw", attention, mask.astype(jnp.float32))
+        if self.sharpness:
+            total_attention = jnp.minimum(total_attention, 1)
         return features * total_attention[..., None].astype(features.dtype)

@@ -1,6 +1,7 @@
 """The CenterTrack network, with history attention, CenterFusion and PAD-Net as options."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import pairwise
@@ -17,9 +18,13 @@ from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.backbones.dla import Dla
+from jaxtrain.nn.backbones.pyramid import pyramid
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.nn.behaviour import use_batch_norm_statistics
+from jaxtrain.nn.imagenet import imagenet_normalise
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm
+from jaxtrain.recipes.track.frame_pair import FramePair
 from jaxtrain.recipes.track.heads import (
     HEAD_CHANNELS,
     HEATMAP_HEADS,
@@ -69,6 +74,7 @@ class ModelSettings:
     class_count: int
     precision: str
     top_k: int
+    backbone: str
     widths: tuple[int, ...]
     depths: tuple[int, ...]
     node: str
@@ -110,14 +116,19 @@ class ModelSettings:
 
 
 class CenterTrack(nn.Module):
-    """A DLA backbone and neck, followed by a head for each quantity that is predicted."""
+    """A backbone and DLA's neck, followed by a head for each quantity that is predicted."""
 
     settings: ModelSettings
     axis: str | None = None  # The device axis of synchronised BatchNorm.
 
     def setup(self) -> None:
         norm = partial(BatchNorm, frozen=False, axis=self.axis)
-        self.base = Dla(self.settings.widths, self.settings.depths, norm)
+        if self.settings.backbone:
+            backbone = find_backbone("model.backbone", self.settings.backbone)
+            self.base = backbone.dense_module(self.settings.coarsest_stride, norm, name="base")
+            self.pair = FramePair(self.settings.widths[2:], norm)
+        else:
+            self.base = Dla(self.settings.widths, self.settings.depths, norm)
         self.dla_up = DlaUp(self.settings.node, norm)
         self.ida_up = IdaUp(self.settings.node, norm)
 
@@ -130,7 +141,7 @@ class CenterTrack(nn.Module):
         """
         settings = self.settings
         history_features = self._history_features(inputs) if settings.history.frames else None
-        features = self._features(self._stem_inputs(inputs))
+        features = self._features(inputs["image"], inputs.get("pre_img"), inputs.get("pre_hm"))
 
         secondary_names = [name for name in settings.head_names if settings.radar.enabled and name in SECONDARY_HEADS]
         heads = {name: self._make_head(name, features) for name in settings.head_names if name not in secondary_names}
@@ -141,7 +152,9 @@ class CenterTrack(nn.Module):
         outputs = Outputs.from_heads(heads, features)
         if history_features is not None:
             mask = lax.collapse(inputs["history_mask"], 1)
-            attended = HistoryAttention(name="time_att")(features, lax.collapse(history_features, 1, 3), mask)
+            attended = HistoryAttention(settings.history.sharpness, name="time_att")(
+                features, lax.collapse(history_features, 1, 3), mask
+            )
             del outputs.heatmaps["hm"]
             outputs.heatmaps["hm_old"] = heads["hm"].apply_dense(attended)
             outputs.heatmaps["hm_new"] = heads["hm"].apply_dense(features - attended)
@@ -154,27 +167,39 @@ class CenterTrack(nn.Module):
     def object_features(self, images: Array, centres: Array) -> Array:
         """Returns the features (B, K, C) of images (B, H, W, 3) at centres (B, K, 2) on the output grid.
 
-        It uses the first stem alone, without a previous frame or a prior heatmap.
+        It uses the image alone, without a previous frame or a prior heatmap.
         """
-        return features_at(self._features({"base_layer": self._normalise(images)}), centres)
+        return features_at(self._features(images), centres)
 
     @property
     def _dtype(self) -> DTypeLike:
         return compute_dtype(self.settings.precision)
 
     def _normalise(self, images: Array) -> Array:
+        if self.settings.backbone:
+            return imagenet_normalise(images).astype(self._dtype)
         return ((images[..., ::-1] / 255 - BGR_MEAN) / BGR_STD).astype(self._dtype)
 
-    def _stem_inputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        stems = {"base_layer": self._normalise(inputs["image"])}
-        if "pre_img" in inputs:
-            stems["pre_img_layer"] = self._normalise(inputs["pre_img"])
-        if "pre_hm" in inputs:
-            stems["pre_hm_layer"] = inputs["pre_hm"].astype(self._dtype)
-        return stems
+    def _features(self, images: Array, previous: Array | None = None, prior: Array | None = None) -> Array:
+        images = self._normalise(images)
+        previous = None if previous is None else self._normalise(previous)
+        prior = None if prior is None else prior.astype(self._dtype)
+        if self.settings.backbone:
+            strides = [2**level for level in range(2, len(self.settings.widths))]
+            previous_maps = None
+            if previous is not None:
+                with self._side_pass():
+                    previous_maps = lax.stop_gradient(pyramid(self.base, previous, strides))
+            maps = self.pair(pyramid(self.base, images, strides), previous_maps, prior)
+        else:
+            stems = {"pre_img_layer": previous, "pre_hm_layer": prior}
+            maps = self.base(images, more_stems={name: x for name, x in stems.items() if x is not None})
+        return self.ida_up(self.dla_up(maps))[-1]
 
-    def _features(self, stem_inputs: Mapping[str, Array]) -> Array:
-        return self.ida_up(self.dla_up(self.base(stem_inputs)))[-1]
+    @nn.nowrap
+    def _side_pass(self) -> AbstractContextManager:
+        """Keeps a pass over earlier frames out of BatchNorm's running statistics."""
+        return use_batch_norm_statistics("batch" if self.is_mutable_collection("batch_stats") else "running")
 
     def _history_features(self, inputs: Mapping[str, Array]) -> Array:
         """Returns the features (B, T, K, C) of the objects in the earlier frames."""
@@ -183,7 +208,7 @@ class CenterTrack(nn.Module):
         images = lax.collapse(inputs["history_images"], 0, 2)
         centres = lax.collapse(inputs["history_centres"], 0, 2)
         # This pass uses one stem of three, so its statistics would corrupt the running ones of the main pass.
-        with use_batch_norm_statistics("batch" if self.is_mutable_collection("batch_stats") else "running"):
+        with self._side_pass():
             features = self.object_features(images, centres).reshape(*inputs["history_mask"].shape, -1)
         return lax.stop_gradient(features) if self.settings.history.frozen else features
 

@@ -13,6 +13,7 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task
 from jaxtrain.errors import UsageError, require_choice
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.recipes.track.data import TrackingSource
 from jaxtrain.recipes.track.evaluate import METRICS, Evaluator, is_tracking
 from jaxtrain.recipes.track.heads import BOX_3D_HEADS, HEAD_GROUPS
@@ -55,6 +56,7 @@ _BOUNDS = {
     "model.history.frames": (0, inf),
     "model.history.slots": (1, 4096),
     "model.history.forget": (0, 1),
+    "model.history.sharpness": (0, inf),
     "model.radar.max_distance": _POSITIVE,
     "model.radar.depth_unit": _POSITIVE,
     "model.radar.pillar": _POSITIVE,
@@ -90,7 +92,7 @@ def make_task(config: ConfigDict) -> Task:
             "test.metric": lambda: "MOTA" if is_tracking(config, training_set()) else "AP",
         },
         init=partial(init_variables, model),
-        pretrained=partial(load_pretrained_backbone, config.model.pretrained),
+        pretrained=partial(load_pretrained_backbone, model.backbone, config.model.pretrained),
         replaceable_tensors=REPLACEABLE_TENSORS,
         adapt_tensors=partial(adapt_original_tensors, model),
         objectives={"track": make_objective(config, loss, terms=describe_terms(model, loss_settings))},
@@ -116,6 +118,8 @@ def _check_values(config: ConfigDict) -> None:
     """Refuses any setting that is invalid on its own."""
     weight_bounds = {f"loss.weights.{head}": (0, inf) for head in config.loss.weights}
     require_bounds(config, weight_bounds | _BOUNDS)
+    if config.model.backbone:
+        find_backbone("model.backbone", config.model.backbone)
     require_choice("model.node", config.model.node, NODE_KERNELS)
     require_choice("test.matching", config.test.matching, MATCHERS)
     if config.test.metric:

@@ -172,3 +172,21 @@ def test_each_kind_learns_from_a_table_and_its_predictions_score_like_its_evalua
         == 0
     )
     assert (tmp_path / "one/predictions.csv").read_text().startswith("'=13.png," + "1" * (kind == "binary"))
+
+
+def test_a_probe_trains_only_the_last_layer_and_predictions_have_confidences(tmp_path):
+    config = jaxtrain.load_config("classify:smoke", {"model.probe": True, "steps": 3, "schedule.warmup_ratio": 0.0})
+    first = named_leaves(jax.device_get(jaxtrain.train(config, tmp_path / "run").variables))
+    config.steps = 6
+    later = named_leaves(jaxtrain.train(config, tmp_path / "run").variables)
+    assert [name for name in first if (first[name] != later[name]).any()] == ["params.fc.bias", "params.fc.kernel"]
+
+    def rows(name, top_k):
+        output = jaxtrain.predict(tmp_path / "run", overrides={"test.top_k": top_k}, output=tmp_path / name)
+        return [line.split(",") for line in (output / "predictions.csv").read_text().splitlines()]
+
+    for short, full in zip(rows("short", 0), rows("full", 10), strict=True):
+        probabilities = list(map(float, full[2::2]))
+        assert (short, len(set(full[1::2]))) == (full[:2], 10)
+        assert probabilities == sorted(probabilities, reverse=True)
+        assert sum(probabilities) == pytest.approx(1, abs=1e-3)

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from jaxtrain.config.validation import require_bounds, require_ranges
 from jaxtrain.engine.step.precision import check_fused_attention
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.recipes.vos.aot.encoders import find_encoder
+from jaxtrain.nn.backbones.registry import find_backbone
 from jaxtrain.recipes.vos.aot.model import STRIDE
 
 _BOUNDS = {
@@ -46,7 +46,7 @@ _BOUNDS = {
 def check_config(config: ConfigDict) -> None:
     """Raises `UsageError` if a key is out of bounds or conflicts with another."""
     model = config.model
-    encoder = find_encoder(config)
+    encoder = find_backbone("model.encoder", model.encoder, config).dense_module(STRIDE)
     require_choice("data.augmentation", config.data.augmentation, ("v1", "v2"))
     require_bounds(config, _BOUNDS)
     if model.block and (model.wired or model.fused_attention):
@@ -56,7 +56,7 @@ def check_config(config: ConfigDict) -> None:
     if model.fused_attention and model.family != "aot":
         raise UsageError("model.fused_attention needs model.family=aot or sam2. DeAOT's values are too wide for it.")
     check_fused_attention(config)
-    if encoder.needs_whole_cells and model.aligned:
+    if getattr(encoder, "multiple", 1) > 1 and model.aligned:
         raise UsageError(f"model.encoder={model.encoder} needs model.aligned=false.")
     if model.matching and (model.aligned or model.wired):
         raise UsageError("model.matching needs model.aligned=false and model.wired=false.")

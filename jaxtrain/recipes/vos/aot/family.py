@@ -10,7 +10,6 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.task import FirstWeightsKey
 from jaxtrain.recipes.vos.aot.checks import check_config
 from jaxtrain.recipes.vos.aot.deploy import programs
-from jaxtrain.recipes.vos.aot.encoders import pretrained_variables
 from jaxtrain.recipes.vos.aot.matching import MatchingSegmenter
 from jaxtrain.recipes.vos.aot.model import IDENTITY_PARAMETERS, OPTIONAL_TENSORS, Segmenter
 from jaxtrain.recipes.vos.aot.objective import Phase, TrainingSettings, clip_loss
@@ -18,6 +17,7 @@ from jaxtrain.recipes.vos.aot.tracking import TrackingSettings, start_video
 from jaxtrain.recipes.vos.aot.wiring import add_label_path
 from jaxtrain.recipes.vos.family import Family
 from jaxtrain.trees import Variables
+from jaxtrain.weights.backbones import pretrained_backbone
 
 
 def make_family(config: ConfigDict) -> Family:
@@ -30,8 +30,7 @@ def make_family(config: ConfigDict) -> Family:
         return add_label_path(variables) if config.model.wired else variables
 
     def pretrained(shapes: Variables) -> Variables:
-        source = config.model.pretrained
-        return pretrained_variables(shapes, model.encoder, source) if source else {}
+        return pretrained_backbone(model.encoder, "encoder", config.model.pretrained, shapes)
 
     # As in the original, the identity embedding stops learning once the memory holds predicted labels.
     paused: dict = {Phase(True, auxiliary_loss): IDENTITY_PARAMETERS for auxiliary_loss in (False, True)}

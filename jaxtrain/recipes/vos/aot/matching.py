@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxtrain.nn.activations import relu
+from jaxtrain.nn.conv import einsum_to_float32
 from jaxtrain.nn.layers import Conv, Linear
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
@@ -57,7 +58,7 @@ class _Matcher(nn.Module):
 
         def weights_of(key: Array) -> Array:
             flat_query, flat_key = lax.collapse(query, 1, 3), lax.collapse(key, 1, 3)
-            cosines = jnp.einsum("bqd,bkd->bqk", flat_query, flat_key, preferred_element_type=jnp.float32)
+            cosines = einsum_to_float32("bqd,bkd->bqk", flat_query, flat_key)
             # No cosine exceeds 1, so unlike a softmax this needs no running maximum.
             return jnp.exp(sharpness * jnp.minimum(cosines - 1, 0))
 
@@ -129,7 +130,7 @@ def upsample_along_edges(logits: Array, guide: Array) -> Array:
     pixels = guide.reshape(batch, height, 2, width, 2, -1).swapaxes(2, 3).reshape(batch, height, width, 4, -1)
     cells = pixels.mean(3)
     # This is minus half the squared distance, without the pixel's own length, which the softmax ignores.
-    likeness = jnp.einsum("bhwpd,bhwnd->bhwpn", pixels, neighbours(cells), preferred_element_type=jnp.float32)
+    likeness = einsum_to_float32("bhwpd,bhwnd->bhwpn", pixels, neighbours(cells))
     likeness -= neighbours((cells.astype(jnp.float32) ** 2).sum(-1, keepdims=True) / 2).swapaxes(3, 4)
     pixel_offsets = np.array(list(np.ndindex(2, 2))) / 2 - 0.25
     cell_offsets = np.array(list(np.ndindex(_UPSAMPLING_WINDOW, _UPSAMPLING_WINDOW))) - radius

@@ -12,9 +12,11 @@ from jax import Array
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
+from jaxtrain.config.code import load_function
 from jaxtrain.engine.step.precision import compute_dtype
-from jaxtrain.errors import UsageError
 from jaxtrain.nn.activations import relu
+from jaxtrain.nn.backbones.pyramid import pyramid
+from jaxtrain.nn.backbones.registry import Backbone, find_backbone, named_module
 from jaxtrain.nn.backbones.swin import RELATIVE_POSITION_INDEX
 from jaxtrain.nn.conv import conv2d, matmul
 from jaxtrain.nn.imagenet import imagenet_normalise
@@ -22,7 +24,6 @@ from jaxtrain.nn.layers import Conv, Dropout, fan_in_bias
 from jaxtrain.nn.norms import BatchNorm, GroupNorm, LayerNorm
 from jaxtrain.nn.resize import bilinear
 from jaxtrain.recipes.vos.aot.blocks import DropoutRates, GPMBlock, LSTTBlock, PendingEntry
-from jaxtrain.recipes.vos.aot.encoders import Encoder, find_encoder, own_module
 from jaxtrain.recipes.vos.aot.memory import Entry, Memory
 from jaxtrain.trees import Variables
 
@@ -109,7 +110,7 @@ class Segmenter(nn.Module):
     """
 
     family: str
-    encoder: Encoder
+    encoder: Backbone
     blocks: int
     width: int
     heads: int
@@ -118,7 +119,7 @@ class Segmenter(nn.Module):
     frozen_bn: bool
     dropout: DropoutRates
     fused_attention: bool
-    block: Callable[[str], Any] | None = None  # It builds a user's own block under a given name.
+    block: Callable[[], Any] | None = None  # It builds a user's own block.
     dtype: DTypeLike = jnp.float32
     axis: str | None = None  # The device axis over which BatchNorm is synchronised, unless it is frozen.
 
@@ -126,8 +127,8 @@ class Segmenter(nn.Module):
     def from_config(cls, config: ConfigDict) -> Self:
         fields = {key: value for key, value in config.model.items() if key in Segmenter.__annotations__}
         fields |= {
-            "encoder": find_encoder(config),
-            "block": own_module("model.block", config) if config.model.block else None,
+            "encoder": find_backbone("model.encoder", config.model.encoder, config),
+            "block": partial(load_function("model.block", config.model.block), config) if config.model.block else None,
             "dropout": DropoutRates(**config.model.dropout),
             "dtype": compute_dtype(config.precision),
             "axis": None,
@@ -143,7 +144,7 @@ class Segmenter(nn.Module):
 
     def setup(self) -> None:
         channels = self.max_objects + 1
-        self.backbone = self.encoder.build(norm=partial(BatchNorm, self.frozen_bn, self.axis), name="encoder")
+        self.backbone = self.encoder.dense_module(STRIDE, partial(BatchNorm, self.frozen_bn, self.axis), name="encoder")
         self.encoder_projector = Conv(self.width)
         self.patch_wise_id_bank = _IdentityBank(self.width, channels, self.aligned, self.dtype)
         self.decoder = _Decoder(self.width, channels, self.aligned)
@@ -162,22 +163,15 @@ class Segmenter(nn.Module):
     def _make_block(self, index: int, rates: DropoutRates) -> Any:
         name = f"LSTT.layers.{index}"
         if self.block:
-            return self.block(name)
+            return named_module("model.block", self.block(), name)
         if self.family == "aot":
             return LSTTBlock(self.width, self.heads, rates, self.fused_attention, name=name)
         return GPMBlock(self.width, first=index == 0, rates=rates, name=name)
 
     @nn.nowrap
     def _feature_maps(self, images: Array, keys: Array | None) -> list[Array]:
-        maps = self.backbone(imagenet_normalise(images).astype(self.dtype), keys)
-        expected = [(-(-images.shape[1] // stride), -(-images.shape[2] // stride)) for stride in (4, 8, STRIDE, STRIDE)]
-        sizes = [x.shape[1:3] for x in maps]
-        if [*sizes[:3], *sizes[-1:]] != expected:
-            raise UsageError(
-                f"model.encoder must return maps (B, h, w, C) at strides 4, 8 and 16, and last one at stride 16. For "
-                f"images of {images.shape[1:3]} those have the sizes {expected[:3]}, and it gave {sizes}."
-            )
-        return maps
+        """Returns the decoder's skips at strides 4, 8 and 16, and then the encoder's deepest map, at stride 16."""
+        return pyramid(self.backbone, imagenet_normalise(images).astype(self.dtype), (4, 8, STRIDE, STRIDE), keys)
 
     def __call__(self, images: Array, labels: Array) -> Array:
         """Returns the logits of a reference frame. This uses every variable, so `init` can call it."""

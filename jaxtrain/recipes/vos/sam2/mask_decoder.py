@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxtrain.nn.activations import gelu, relu
 from jaxtrain.nn.attention import EXCLUDED, global_attention
+from jaxtrain.nn.conv import einsum_to_float32
 from jaxtrain.nn.layers import Expand, Linear
 from jaxtrain.nn.norms import LayerNorm
 from jaxtrain.recipes.vos.sam2.prompt_encoder import embedding
@@ -126,4 +127,4 @@ class MaskDecoder(nn.Module):
         filters = jnp.stack(
             [mlp(decoded.mask_tokens[:, index]) for index, mlp in enumerate(self.hypernetworks)], axis=1
         )
-        return jnp.einsum("okc,ohwc->okhw", filters, x, preferred_element_type=jnp.float32)
+        return einsum_to_float32("okc,ohwc->okhw", filters, x)

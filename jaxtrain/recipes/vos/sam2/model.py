@@ -159,10 +159,10 @@ class Sam2(nn.Module):
         parts = width // memory.entries.shape[-1]  # A pointer is cut into tokens as wide as an entry's.
         pointer_codes = self.temporal_positional_encoding_projection_layer(time_code(memory.pointer_distances, width))
         tokens = MemoryTokens(
-            memory.entries,
+            memory.entries.astype(self.dtype),
             self.entry_times[(memory.entry_distances - 1) % len(self.entry_times), 0, 0],
             memory.entry_valid,
-            memory.pointers.reshape(objects, -1, width // parts),
+            memory.pointers.reshape(objects, -1, width // parts).astype(self.dtype),
             pointer_codes.repeat(parts, axis=1),
             memory.pointer_valid.repeat(parts, axis=1),
         )
