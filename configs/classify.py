@@ -79,14 +79,16 @@ RECIPES: dict[str, dict] = {
         "data.size": 128,
         "data.train_transforms": ["resize", "cache", "random_resized_crop=0.6", "flip"],
     },
-    # Our linear probe: the fastest way to a good classifier from a few examples of each class.
+    # Our linear probe. A ridge regression fits the last layer before the first step, so a few steps suffice.
     "probe": {
         "model.probe": True,
-        "steps": 120,
+        "steps": 10,
         "batch_size": 32,
-        "optimizer.lr": 2e-3,
-        "data.size": 168,
-        "data.train_transforms": ["resize", "centre_crop", "cache", "flip"],
+        "optimizer.lr": 2e-5,
+        "data.size": 280,
+        "data.train_transforms": ["resize_bicubic", "centre_crop", "flip"],
+        "data.test_transforms": ["resize_bicubic", "centre_crop"],
+        "test.batch_size": 20,
     },
     # The CIFAR-10 schedule of He et al. (2016).
     "cifar": {

@@ -189,7 +189,16 @@ RECIPES: dict[str, dict] = {
     },
 }
 # What changes in `small` when the backbone is pretrained, and each step costs more.
-SMALL_FINE_TUNING = {"steps": 900, "eval_every": 300, "batch_size": 4, "optimizer.lr": 2e-3}
+SMALL_FINE_TUNING = {
+    "steps": 1400,
+    "eval_every": 350,
+    "batch_size": 4,
+    "optimizer.lr": 2e-3,
+    "augment.mosaic": 0.5,
+    "augment.scale": 0.2,
+    "augment.hsv": [0.015, 0.4, 0.2],
+    "test.nms": 0.5,
+}
 PRESETS = (*MODELS, *PRETRAINED, *RECIPES)
 
 

@@ -92,6 +92,19 @@ def test_a_resume_is_exact(recipe, run, workdir):
     assert learned(read_rows(workdir))[:-1] == learned(read_rows(run[0]))[:-1]
 
 
+def test_another_rate_decay_seed_and_length_compile_no_step(recipe, run, workdir, caplog):
+    config = jaxtrain.load_config(recipe)
+    optimizer = config.optimizer
+    changes = {"optimizer.lr": 1.3 * optimizer.lr, "optimizer.weight_decay": 1.1 * optimizer.weight_decay}
+    changes |= {"seed": config.seed + 5, "steps": config.steps + 7, "stop_at": 2}
+    frozen = [f"--config.{folder.name}.weights={folder}" for folder in workdir.iterdir()]
+    with caplog.at_level("DEBUG", "jax._src.compiler"):
+        train(recipe, workdir, *UNWATCHED, *frozen, *(f"--config.{key}={value}" for key, value in changes.items()))
+    lookups = [line.lower() for line in caplog.messages if "'jit_train_step'" in line]
+    assert lookups
+    assert all("cache hit" in line for line in lookups), lookups
+
+
 def test_one_device_agrees_with_two(recipe, run, workdir, monkeypatch):
     monkeypatch.setattr(
         data_parallel, "all_devices", lambda: jax.sharding.Mesh(jax.devices()[:1], (data_parallel.AXIS,))

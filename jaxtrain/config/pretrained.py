@@ -11,7 +11,7 @@ class Pretrained(NamedTuple):
 
     def settings(self, prefix: str) -> dict:
         """Returns the overrides that fine-tune this as `model.backbone`, whose tensors start with the `prefix`."""
-        group = dict(match=[f"{prefix}.*"], lr_scale=0.01 if self.is_transformer else 0.2)
+        group = dict(match=[f"{prefix}.*"], lr_scale=0.01 if self.is_transformer else 0.5)
         groups = {"backbone": group}
         if self.backbone.startswith("dinov2"):
             groups["stem"] = dict(match=[f"{prefix}.stem.*"], lr_scale=1.0)  # It has no pretrained weights.

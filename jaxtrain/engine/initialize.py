@@ -138,10 +138,10 @@ def _init_missing(task: Task, seed: int, loaded: Variables) -> Variables:
     """Returns all of the task's variables: the `loaded` ones, and random values for the rest."""
 
     # The substitution is inside the compiled program, so that no random numbers are made for the loaded variables.
-    def init(loaded_leaves: Variables) -> Variables:
+    def init(seed: int, loaded_leaves: Variables) -> Variables:
         return with_leaves(task.init(random_keys(seed)["init"]), loaded_leaves)
 
-    return run_once(init, named_leaves(loaded))
+    return run_once(init, seed, named_leaves(loaded))
 
 
 def _leave_out(patterns: Sequence[str], tensors: Tensors) -> Tensors:

@@ -1,7 +1,8 @@
 """A 2D convolution that is fast on every platform.
 
 XLA's CPU backend has no fast depthwise convolution, and its convolution gradients lose their fast path inside `scan`.
-Both cost a factor of 10 to 50, so on a CPU they are written out here. GPUs and TPUs get XLA's own convolution.
+Both cost a factor of 10 to 50, so on a CPU they are written out here, and wide layers take Winograd's form.
+GPUs and TPUs get XLA's own convolution.
 
 A "tap" is one position of the kernel, numbered in row-major order.
 """
@@ -9,12 +10,13 @@ A "tap" is one position of the kernel, numbered in row-major order.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxtrain.nn import winograd
 from jaxtrain.nn.fusion import fusion_barrier
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -33,6 +35,10 @@ class _Geometry(NamedTuple):
     def span(self) -> int:
         """The side of the dilated kernel."""
         return self.dilation * (self.size - 1) + 1
+
+    def suits_winograd(self, shape: tuple[int, ...], features: int, for_kernel_gradient: bool = False) -> bool:
+        is_plain = self.size in winograd.KERNEL_SIZES and self.stride == self.dilation == 1 and not self.depthwise
+        return is_plain and winograd.pays(shape, features, for_kernel_gradient=for_kernel_gradient)
 
 
 def matmul(x: Array, kernel: Array) -> Array:
@@ -98,14 +104,22 @@ def _cpu_depthwise_conv(padded: Array, kernel: Array, geometry: _Geometry) -> Ar
     """Returns a depthwise convolution as a float32 sum of shifted slices."""
     weights = kernel.astype(jnp.float32).reshape(geometry.size**2, -1)
     padded_f32 = padded.astype(jnp.float32)
+    if geometry.size > 3:
+        padded_f32 = fusion_barrier(padded_f32)
     terms = [_tap_input(padded_f32, tap, geometry) * weights[tap] for tap in range(len(weights))]
-    output = sum(terms[1:], terms[0]).astype(padded.dtype)
-    # The nine taps of a 3x3 kernel are cheap enough to be fused into each consumer.
-    return fusion_barrier(output) if geometry.size > 3 else output
+    if geometry.size <= 3:  # Nine taps are cheap enough to be fused into each consumer.
+        return sum(terms[1:], terms[0]).astype(padded.dtype)
+    # One pass for each row of the kernel. A single loop would read more streams than the L1 cache has ways.
+    output: Any = 0
+    for first in range(0, len(terms), geometry.size):
+        output = fusion_barrier(sum(terms[first : first + geometry.size], output))
+    return output.astype(padded.dtype)
 
 
 def _cpu_input_gradient(input_size: tuple[int, ...], geometry: _Geometry, kernel: Array, cotangent: Array) -> Array:
     """Returns the input's gradient: the cotangent, dilated by the stride, convolved with the flipped kernel."""
+    if geometry.suits_winograd(cotangent.shape, kernel.shape[2]):
+        return winograd.convolve(cotangent, kernel, geometry.size - 1 - geometry.padding, transposed=True)
     padding = []
     for input_side, output_side in zip(input_size, cotangent.shape[1:3], strict=True):
         dilated_side = (output_side - 1) * geometry.stride + 1
@@ -127,18 +141,19 @@ def _cpu_input_gradient(input_size: tuple[int, ...], geometry: _Geometry, kernel
 
 
 def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    """Returns the kernel's gradient, computed in float32 in whichever way is fastest for this shape.
-
-    The optimisation barriers in these ways keep XLA from folding a transpose into a product, which has no fast path.
-    """
+    """Returns the kernel's gradient, computed in float32 in whichever way is fastest for this shape."""
+    if geometry.suits_winograd(x.shape, kernel.shape[3], for_kernel_gradient=True):
+        return winograd.kernel_gradient(x, cotangent, geometry.size, geometry.padding).astype(kernel.dtype)
     padded = _pad(x, geometry.padding).astype(jnp.float32)
     cotangent = cotangent.astype(jnp.float32)
     if geometry.depthwise:
         gradient = _depthwise_kernel_gradient(padded, cotangent, geometry)
-    elif x.shape[3] < _MIN_CHANNELS_PER_TAP and geometry.stride != 2:
-        gradient = _kernel_gradient_by_conv(padded, cotangent, geometry)
+    elif x.shape[3] >= _MIN_CHANNELS_PER_TAP:
+        gradient = _kernel_gradient_by_taps(padded, cotangent, geometry)
+    elif geometry.stride == 2:
+        gradient = _kernel_gradient_by_planes(padded, cotangent, geometry)
     else:
-        gradient = _kernel_gradient_by_matmul(padded, cotangent, geometry)
+        gradient = _kernel_gradient_by_conv(padded, cotangent, geometry)
     return gradient.reshape(kernel.shape).astype(kernel.dtype)
 
 
@@ -158,6 +173,7 @@ def _kernel_gradient_by_conv(padded: Array, cotangent: Array, geometry: _Geometr
 
     def group_gradient(group: tuple[Array, Array]) -> Array:
         inputs, cotangents = group
+        # The barrier keeps XLA from folding the transposes into the convolution, which then has no fast path.
         lhs, rhs = lax.optimization_barrier((inputs.transpose(3, 1, 2, 0), cotangents.transpose(1, 2, 0, 3)))
         gradient = lax.conv_general_dilated(
             lhs,
@@ -174,21 +190,32 @@ def _kernel_gradient_by_conv(padded: Array, cotangent: Array, geometry: _Geometr
     return lax.map(group_gradient, groups).sum(0)
 
 
-def _kernel_gradient_by_matmul(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    """Multiplies the cotangent with each tap's input or, for few channels, with all of them side by side (im2col)."""
-    channels = padded.shape[3]
-    tap_count = geometry.size**2
-    cotangent_rows = lax.optimization_barrier(cotangent.reshape(-1, cotangent.shape[3]).T)
+def _kernel_gradient_by_taps(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    """Multiplies the cotangent with each tap's input."""
+    cotangent_rows = cotangent.reshape(-1, cotangent.shape[3])
 
     def tap_gradient(tap: Array) -> Array:
-        return cotangent_rows @ _tap_input(padded, tap, geometry).reshape(-1, channels)
+        return _tap_input(padded, tap, geometry).reshape(-1, padded.shape[3]).T @ cotangent_rows
 
-    if channels < _MIN_CHANNELS_PER_TAP:
-        patches = jnp.concatenate([_tap_input(padded, tap, geometry) for tap in range(tap_count)], axis=-1)
-        transposed = cotangent_rows @ patches.reshape(-1, tap_count * channels)
-    else:
-        transposed = lax.map(tap_gradient, jnp.arange(tap_count))
-    return lax.optimization_barrier(transposed).swapaxes(-1, -2)
+    return lax.map(tap_gradient, jnp.arange(geometry.size**2))
+
+
+def _kernel_gradient_by_planes(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
+    """Multiplies each example's cotangent with all taps' inputs at once (im2col).
+
+    The input is first split into a plane for each channel and each phase of the stride, so that taps copy whole rows.
+    """
+    stride, (_, height, width, features) = geometry.stride, cotangent.shape
+    offsets = [divmod(geometry.dilation * index, stride) for index in range(geometry.size)]
+    padded = jnp.pad(padded, ((0, 0), *((0, -side % stride) for side in padded.shape[1:3]), (0, 0)))
+
+    def example_gradient(example: tuple[Array, Array]) -> Array:
+        x, rows = example
+        planes = fusion_barrier(x.reshape(len(x) // stride, stride, -1, stride, x.shape[2]).transpose(1, 3, 4, 0, 2))
+        taps = [planes[i, j, :, top : top + height, left : left + width] for top, i in offsets for left, j in offsets]
+        return jnp.concatenate(taps).reshape(-1, height * width) @ rows.reshape(-1, features)
+
+    return lax.map(example_gradient, (padded, cotangent)).sum(0)
 
 
 def _input_gradient_forward(
@@ -212,12 +239,14 @@ _cpu_dense_input_gradient.defvjp(_input_gradient_forward, _input_gradient_backwa
 # This and the backward pass are jitted so that all layers of one shape share a single trace.
 @partial(jax.jit, static_argnums=2, inline=True)
 def _conv_primal(x: Array, kernel: Array, geometry: _Geometry) -> Array:
-    if not geometry.depthwise:
-        return _xla_conv(x, kernel, geometry)
-    return lax.platform_dependent(
-        cpu=lambda: _cpu_depthwise_conv(_pad(x, geometry.padding), kernel, geometry),
-        default=lambda: _xla_conv(x, kernel, geometry),
-    )
+    xla_conv = partial(_xla_conv, x, kernel, geometry)
+    if geometry.depthwise:
+        return lax.platform_dependent(
+            cpu=lambda: _cpu_depthwise_conv(_pad(x, geometry.padding), kernel, geometry), default=xla_conv
+        )
+    if geometry.suits_winograd(x.shape, kernel.shape[3]):
+        return lax.platform_dependent(cpu=lambda: winograd.convolve(x, kernel, geometry.padding), default=xla_conv)
+    return xla_conv()
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

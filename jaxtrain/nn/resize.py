@@ -46,6 +46,18 @@ def max_pool_2x2(x: Array) -> Array:
     return select_maximum(*jnp.unstack(row_maxima, axis=2))
 
 
+def max_pool_3x3(x: Array) -> Array:
+    """Returns a ResNet's max pooling of (B, H, W, C), at stride 2 with padding 1, whose gradient needs no scatter."""
+    sides = [(side + 1) // 2 for side in x.shape[1:3]]
+    margins = [(1, 2 * half + 1 - side) for half, side in zip(sides, x.shape[1:3], strict=True)]
+    x = jnp.pad(x, ((0, 0), *margins, (0, 0)), constant_values=-jnp.inf)
+    for axis in (2, 1):
+        even, odd = jnp.unstack(x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :]), axis=axis + 1)
+        left, middle = (lax.slice_in_dim(part, 0, -1, axis=axis) for part in (even, odd))
+        x = select_maximum(select_maximum(left, middle), lax.slice_in_dim(even, 1, None, axis=axis))
+    return x
+
+
 def nearest_indices(source: int, target: int) -> np.ndarray:
     """Returns the source indices floor(i * source / target), (target,), computed in float32 as in PyTorch."""
     position = np.arange(target, dtype=np.float32) * (np.float32(source) / np.float32(target))

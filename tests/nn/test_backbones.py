@@ -1,5 +1,7 @@
 """The shared backbones: against their PyTorch models, and inside every vision recipe."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -77,7 +79,7 @@ def test_every_backbone_gives_every_stride_at_any_size(name):
 
         def maps(images, strides=strides):
             module = BACKBONES[name].dense_module(strides[-1])
-            return module.init_with_output(KEY, images, method=lambda bound, x: pyramid(bound, x, strides))[0]
+            return module.init_with_output(KEY, images, method=partial(pyramid, strides=strides))[0]
 
         shapes = jax.eval_shape(maps, np.zeros((1, 70, 97, 3), np.float32))
         assert [x.shape[1:3] for x in shapes] == [(-(-70 // stride), -(-97 // stride)) for stride in strides]

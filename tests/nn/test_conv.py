@@ -1,5 +1,6 @@
 from functools import partial
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ from jax import lax
 
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import Conv, DoublingConv
+from jaxtrain.nn.resize import max_pool_3x3
 
 
 def xla_conv(x, kernel, stride=1, dilation=1, padding=None, depthwise=False):
@@ -40,6 +42,36 @@ def test_values_and_gradients_are_xlas(channels, depthwise, sides, size, stride,
 
     for actual, expected in zip(*jax.jit(lambda: (outcome(conv2d), outcome(xla_conv)))(), strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-4)
+
+
+@settings(max_examples=8)
+@given(
+    height=st.integers(16, 20),
+    width=st.sampled_from([17, 90, 93]),
+    size=st.sampled_from([3, 5]),
+    padding=st.integers(0, 2),
+)
+def test_winograds_form_gives_xlas_values_and_gradients(height, width, size, padding):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, height, width, 64), np.float32)
+    kernel = rng.standard_normal((size, size, 64, 72), np.float32) / (8 * size)
+
+    def outcome(conv):
+        y, back = jax.vjp(partial(conv, padding=padding), x, kernel)
+        return y, *back(jnp.cos(y))
+
+    assert "gather" in str(jax.make_jaxpr(partial(conv2d, padding=padding))(x, kernel))
+    for actual, expected in zip(*jax.jit(lambda: (outcome(conv2d), outcome(xla_conv)))(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max())
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 8), st.integers(1, 8))
+def test_the_strided_max_pool_is_xlas(height, width):
+    x = np.random.default_rng(0).standard_normal((2, height, width, 3), np.float32)
+    pools = max_pool_3x3, partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+    actual, expected = (jax.jit(jax.value_and_grad(lambda x, pool=pool: jnp.sin(pool(x)).sum()))(x) for pool in pools)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), actual, expected)
 
 
 @pytest.mark.parametrize("depthwise", [False, True])

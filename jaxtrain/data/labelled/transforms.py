@@ -5,6 +5,7 @@ A transform is a function `(example, rng, size[, number]) -> example`, where `si
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -26,9 +27,9 @@ class Example(NamedTuple):
 Pipeline = Callable[[Example, np.random.Generator], Example]
 
 
-def _resize_image(image: np.ndarray, height: int, width: int) -> np.ndarray:
+def _resize_image(image: np.ndarray, height: int, width: int, enlarging: int = cv2.INTER_LINEAR) -> np.ndarray:
     shrinks = height < image.shape[0]
-    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinks else enlarging)
 
 
 def _max_crop_offsets(image: np.ndarray, size: int) -> np.ndarray:
@@ -39,12 +40,14 @@ def _crop(image: np.ndarray, top: int, left: int, size: int) -> np.ndarray:
     return image[top : top + size, left : left + size].copy()
 
 
-def resize(example: Example, rng: np.random.Generator, size: int, factor: float = 1.0) -> Example:
+def resize(
+    example: Example, rng: np.random.Generator, size: int, factor: float = 1.0, *, enlarging: int = cv2.INTER_LINEAR
+) -> Example:
     """Scales the short side to `factor * size`. An aspect ratio above 8 is squeezed to 8."""
     shape = np.array(example.image.shape[:2])
     relative_sides = np.minimum(shape / shape.min(), _MAX_ASPECT_RATIO)
     height, width = np.round(relative_sides * size * factor).astype(int).clip(1).tolist()
-    return example._replace(image=_resize_image(example.image, height, width))
+    return example._replace(image=_resize_image(example.image, height, width, enlarging))
 
 
 def centre_crop(example: Example, rng: np.random.Generator, size: int) -> Example:
@@ -83,6 +86,7 @@ def jitter(example: Example, rng: np.random.Generator, size: int, amount: float 
 
 _BUILT_IN: dict[str, Callable[..., Example]] = {
     "resize": resize,
+    "resize_bicubic": partial(resize, enlarging=cv2.INTER_CUBIC),
     "centre_crop": centre_crop,
     "random_crop": random_crop,
     "random_resized_crop": random_resized_crop,

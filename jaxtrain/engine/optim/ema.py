@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxtrain.engine.sweep import swept
 from jaxtrain.errors import require_choice
 from jaxtrain.patterns import matches
 from jaxtrain.trees import named_leaves, with_leaves
@@ -92,7 +93,7 @@ def make_decay(settings: EmaSettings, steps: int) -> Callable[[Array], Array]:
     """Returns the EMA's decay as a function of the update's number, for a run of `steps` steps."""
     require_choice("ema.rule", settings.rule, _DECAY_RULES)
     final_decay = settings.decay or 1 - 1 / max(settings.ratio * steps, 1)
-    return lambda update: _DECAY_RULES[settings.rule](update, final_decay, settings)
+    return lambda update: _DECAY_RULES[settings.rule](update, swept(final_decay), settings)
 
 
 def make_ema(settings: EmaSettings, steps: int) -> optax.GradientTransformation | None:

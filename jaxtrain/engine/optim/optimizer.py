@@ -13,9 +13,10 @@ from jaxtrain.config.code import load_function
 from jaxtrain.config.defaults import base_config
 from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.optim import transforms
-from jaxtrain.engine.optim.algorithms import Hyperparameters
+from jaxtrain.engine.optim.algorithms import ALGORITHMS, Hyperparameters
 from jaxtrain.engine.optim.any_algorithm import MakeRule, find_algorithm
 from jaxtrain.engine.optim.schedules import ScheduleSettings, make_momentum_schedule, make_schedule
+from jaxtrain.engine.sweep import swept
 from jaxtrain.engine.task import Batch, Context, Loss, LossFunction, Objective, Params, Sam, ScheduleOf, Terms
 from jaxtrain.nn.behaviour import evaluation_mode
 from jaxtrain.patterns import matches
@@ -201,8 +202,10 @@ def _update_rule(
 
     # `inject_hyperparams` stores the value under this argument's name, so checkpoints depend on that name.
     def with_momentum(momentum: float) -> optax.GradientTransformation:
+        # An optimiser from outside may branch on its weight decay, so only jaxtrain's own get a traced one.
+        decay = swept(weight_decay) if weight_decay and settings.name in ALGORITHMS else weight_decay
         hyperparameters = Hyperparameters(
-            learning_rate, weight_decay, momentum, settings.betas[1], settings.epsilon, settings.nesterov, dampening
+            learning_rate, decay, momentum, settings.betas[1], settings.epsilon, settings.nesterov, dampening
         )
         return make_rule(hyperparameters)
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxtrain.engine.sweep import swept
 from jaxtrain.errors import require_choice
 
 
@@ -54,7 +56,7 @@ class _Time(NamedTuple):
     def remaining(self, overshoot: int = 0) -> Array:
         """Returns the fraction of the decay that is still ahead, if it ends `overshoot` after `decay_end`."""
         end = self.decay_end + overshoot
-        return jnp.clip((end - self.now) / ((end - self.decay_start) or 1), 0, 1)
+        return jnp.clip((swept(end) - self.now) / swept((end - self.decay_start) or 1), 0, 1)
 
 
 def _cosine_ramp(fraction: Array) -> Array:
@@ -65,7 +67,7 @@ def _cosine_ramp(fraction: Array) -> Array:
 def _multicosine(time: _Time, schedule: ScheduleSettings) -> Array:
     """Decays along a half cosine from each milestone to the following one."""
     milestones = sorted(milestone for milestone in schedule.milestones if time.decay_start < milestone < time.decay_end)
-    boundaries = jnp.array([time.decay_start, *milestones, time.decay_end])
+    boundaries = jnp.array([swept(time.decay_start), *milestones, swept(time.decay_end)])
     segment = (time.now[..., None] >= boundaries[1:-1]).sum(-1)
     remaining = (boundaries[segment + 1] - time.now) / jnp.maximum(jnp.diff(boundaries)[segment], 1e-9)
     return _cosine_ramp(jnp.clip(remaining, 0, 1))
@@ -122,18 +124,18 @@ def make_schedule(
     def learning_rate(updates: ArrayLike) -> Array:
         position = jnp.asarray(updates)
         if schedule.restarts > 1:
-            position = position % cycle_length
+            position = position % swept(cycle_length, np.int32)
         time = _Time(position // time_unit, warmup / time_unit, decay_end / time_unit)
         decay_fraction = _DECAYS[schedule.name](time, schedule)
         if schedule.final_ratio:
             decay_fraction = schedule.final_ratio + (1 - schedule.final_ratio) * decay_fraction
-        in_warmup = position < warmup
-        warmup_fraction = (position / (warmup or 1)) ** schedule.warmup_power
+        in_warmup = position < swept(warmup)
+        warmup_fraction = (position / swept(warmup or 1)) ** schedule.warmup_power
         fraction = jnp.where(in_warmup, warmup_fraction, decay_fraction)
         if schedule.warmup_start < 0:
-            return schedule.min_lr + lr_range * fraction
-        lowest_lr = jnp.where(in_warmup, schedule.warmup_start * peak_lr, schedule.min_lr)
-        return lowest_lr + (peak_lr - lowest_lr) * fraction
+            return swept(schedule.min_lr) + swept(lr_range) * fraction
+        lowest_lr = jnp.where(in_warmup, swept(schedule.warmup_start * peak_lr), swept(schedule.min_lr))
+        return lowest_lr + (swept(peak_lr) - lowest_lr) * fraction
 
     return learning_rate
 
@@ -154,9 +156,10 @@ def _one_cycle(cycle: OneCycleSettings, steps: int, start: float, middle: float,
     last_update = steps - 1
 
     def value(updates: ArrayLike) -> Array:
-        now = jnp.minimum(updates, last_update)
-        before_turn = start + (middle - start) * ramp(now / (turning_point or 1))
-        after_turn = end + (middle - end) * ramp((last_update - now) / ((last_update - turning_point) or 1))
-        return jnp.where(now <= turning_point, before_turn, after_turn)
+        last = swept(last_update, np.int32)
+        now = jnp.minimum(updates, last)
+        before_turn = swept(start) + swept(middle - start) * ramp(now / swept(turning_point or 1))
+        after_turn = swept(end) + swept(middle - end) * ramp((last - now) / swept((last_update - turning_point) or 1))
+        return jnp.where(now <= swept(turning_point), before_turn, after_turn)
 
     return value

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxtrain.engine.step.state import Plan, TrainState
 from jaxtrain.engine.step.train_step import Metrics, train_step
+from jaxtrain.engine.sweep import with_swept_inputs
 from jaxtrain.engine.task import Batch
 from jaxtrain.errors import UsageError, require_choice
 from jaxtrain.trees import Tree
@@ -46,10 +47,14 @@ def require_divisible(batch_size: int, accumulate: int, mesh: Mesh) -> None:
 
 
 def _compile_with_shard_map(step: Step, mesh: Mesh) -> Step:
-    # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
-    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=P(), check_vma=False)
     options = _CPU_COMPILER_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None
-    return jax.jit(mapped, donate_argnums=0, compiler_options=options)
+
+    def compile_step(function: Callable) -> Callable:
+        # With check_vma on, differentiation sums gradients over the devices itself, and pmean silently keeps that sum.
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=(P(), P(AXIS), P()), out_specs=P(), check_vma=False)
+        return jax.jit(mapped, donate_argnums=0, compiler_options=options)
+
+    return with_swept_inputs(step, compile_step, partial(replicate, mesh=mesh))
 
 
 def _compile_with_pmap(step: Step, mesh: Mesh) -> Step:

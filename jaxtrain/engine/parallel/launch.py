@@ -15,7 +15,7 @@ from jaxtrain.errors import UsageError
 _HEARTBEAT_TIMEOUT_S = 15
 _SHUTDOWN_TIMEOUT_S = 24 * 3600  # The others wait at their exit while the first process saves, uploads or predicts.
 _PORTS = range(61440, 65536)  # Those that JAX chooses from under a launcher.
-_SLURM_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")
+_SLURM_GPU_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURMD_TRES_BIND")
 
 
 class _LauncherVariables(NamedTuple):
@@ -70,8 +70,9 @@ def _local_device_ids(launcher: str, local_rank: int) -> list[int]:
         return [local_rank]
     visible = range(len(listed.split(",")))
     share = len(visible) // runtime.processes_on_host()
-    is_bound = launcher == "slurm" and any(name in os.environ for name in _SLURM_GPU_BINDINGS)
-    if is_bound or not share:  # Each process sees only its own.
+    is_bound = any(name in os.environ for name in _SLURM_GPU_BINDINGS)
+    sees_a_part = len(visible) < int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    if not share or (launcher == "slurm" and (is_bound or sees_a_part)):  # Each process sees only its own.
         return list(visible)
     return list(visible[local_rank * share : (local_rank + 1) * share])
 

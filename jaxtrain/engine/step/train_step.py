@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
@@ -14,6 +15,7 @@ from jaxtrain.engine.step.gradients import as_metric, is_finite, objective_gradi
 from jaxtrain.engine.step.overflow_retry import retry_on_overflow
 from jaxtrain.engine.step.precision import LossScale
 from jaxtrain.engine.step.state import ObjectiveState, Plan, TrainState, random_keys, trained_parameters
+from jaxtrain.engine.sweep import swept
 from jaxtrain.engine.task import Batch, Context, Loss, Params
 from jaxtrain.patterns import matches
 from jaxtrain.trees import Variables, with_leaves
@@ -91,7 +93,7 @@ def make_context(plan: Plan, state: TrainState, batch: Batch, phase: Hashable, a
     device = lax.axis_index(axis) if axis else 0
     device_count = lax.axis_size(axis) if axis else 1
     example_indices = (state.step * device_count + device) * local_size + jnp.arange(local_size)
-    root_keys = random_keys(plan.seed)
+    root_keys = random_keys(swept(plan.seed, np.int32))
     return Context(
         step=state.step,
         keys=jax.vmap(jax.random.fold_in, (None, 0))(root_keys["examples"], example_indices),

@@ -41,10 +41,12 @@ def pyramid(backbone: nn.Module, images: Array, strides: Sequence[int], keys: Ar
     """
     maps = feature_maps(backbone, images, keys)
     possible_sizes = [_size_at(images, stride) for stride in _STRIDES]
-    if not isinstance(maps, list | tuple) or any(jnp.shape(x)[1:-1] not in possible_sizes for x in maps):
+    sizes = [jnp.shape(x)[1:-1] for x in maps]
+    finest_last = _size_at(images, strides[-1] // 2)
+    if any(size not in possible_sizes for size in sizes) or sizes[-1] > finest_last:
         raise UsageError(
             "A backbone must return a list of maps (B, h, w, C) at strides that are powers of two, with sides rounded "
-            f"up. For images {images.shape} it gave {[jnp.shape(x) for x in maps]}."
+            f"up. For images of {images.shape[1:3]}, the last must be at most {finest_last}, and it gave {sizes}."
         )
     *finer_sizes, last_size = (_size_at(images, stride) for stride in strides)
     finer = [_resampled(next((x for x in maps if x.shape[1:3] <= size), maps[-1]), size) for size in finer_sizes]

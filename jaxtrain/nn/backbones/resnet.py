@@ -11,14 +11,11 @@ from jaxtrain.nn.activations import relu
 from jaxtrain.nn.conv import conv2d
 from jaxtrain.nn.layers import Conv
 from jaxtrain.nn.norms import BatchNorm, Norm
+from jaxtrain.nn.resize import max_pool_3x3
 
 _INIT = nn.initializers.variance_scaling(2, "fan_out", "normal")
 _Conv = partial(Conv, use_bias=False, kernel_init=_INIT)
 _RADIX = 2
-
-
-def _max_pool(x: Array) -> Array:
-    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
 
 def _run_stages(
@@ -80,7 +77,7 @@ class ResNet(nn.Module):
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
         size, stride = (3, 1) if self.small_stem else (7, 2)
         stem = relu(self.norm(name="bn1")(_Conv(self.width, size, stride, name="conv1")(images)))
-        x = stem if self.small_stem else _max_pool(stem)
+        x = stem if self.small_stem else max_pool_3x3(stem)
         make_block = partial(_Block, bottleneck=self.bottleneck, norm=self.norm)
         outputs = _run_stages(x, self.depths, self.width, make_block, dilate_last=self.dilated)
         return [stem, *outputs] if self.with_stem else outputs
@@ -139,4 +136,4 @@ class ResNeSt(nn.Module):
         x = relu(self.norm(name="conv1.1")(_Conv(self.stem_width, 3, 2, name="conv1.0")(images)))
         x = relu(self.norm(name="conv1.4")(_Conv(self.stem_width, 3, name="conv1.3")(x)))
         x = relu(self.norm(name="bn1")(_Conv(2 * self.stem_width, 3, name="conv1.6")(x)))
-        return _run_stages(_max_pool(x), self.depths, 64, partial(_SplitAttentionBlock, norm=self.norm))
+        return _run_stages(max_pool_3x3(x), self.depths, 64, partial(_SplitAttentionBlock, norm=self.norm))

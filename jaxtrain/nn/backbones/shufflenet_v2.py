@@ -9,6 +9,7 @@ from jax import Array
 from jaxtrain.nn.activations import relu
 from jaxtrain.nn.layers import TORCH_DEFAULT, Conv
 from jaxtrain.nn.norms import BatchNorm, Norm
+from jaxtrain.nn.resize import max_pool_3x3
 
 _Conv = partial(Conv, use_bias=False, kernel_init=TORCH_DEFAULT)
 _STAGES = ((116, 4), (232, 8), (464, 4))  # Each stage has a width and a number of blocks.
@@ -23,7 +24,7 @@ class ShuffleNetV2(nn.Module):
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:
         x = relu(self._conv_norm("conv1", 0, images, 24, size=3, stride=2))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = max_pool_3x3(x)
         outputs = []
         for stage, (width, depth) in enumerate(_STAGES[: self.stages], 2):
             for index in range(depth):

@@ -18,6 +18,7 @@ from jaxtrain.recipes.classify.evaluate import Evaluator
 from jaxtrain.recipes.classify.losses import LossSettings, classification_loss, load_criterion
 from jaxtrain.recipes.classify.model import INITIALISERS, pretrained_variables, random_variables
 from jaxtrain.recipes.classify.predict import export_programs, predict
+from jaxtrain.recipes.classify.probe import fit_last_layer
 
 _BOUNDS = {
     "mix.mixup": (0, inf),
@@ -43,6 +44,7 @@ def make_task(config: ConfigDict) -> Task:
         weights_depend_on=("data.kind",),
         init=partial(random_variables, settings.model),
         pretrained=partial(pretrained_variables, config.model.name, config.model.pretrained),
+        prepare=partial(fit_last_layer, config) if config.model.probe else dict,
         objectives={"classify": make_objective(config, partial(classification_loss, settings), trains=trains)},
         source=partial(LabelledImages.of_split, config.data, config.data.train_split, training=True),
         summarise_epoch=lambda epoch: metrics.compute_scores(config, epoch["predicted"], epoch["target"]),

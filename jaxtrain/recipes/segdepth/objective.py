@@ -14,6 +14,7 @@ from jax import Array, lax
 from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
+from jaxtrain.engine.sweep import swept
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.recipes.segdepth import losses, mixing
 from jaxtrain.recipes.segdepth.augment import augment_mixed_images
@@ -226,7 +227,7 @@ def _term_weights(settings: LossSettings, step: Array) -> dict[str, Array | floa
     weights = settings.weights
     consistency: Array | float = 0.0
     if weights.consistency:
-        has_started = step >= settings.consistency_from * settings.steps
+        has_started = step >= swept(settings.consistency_from * settings.steps)
         consistency = weights.consistency * has_started
     return {
         "segmentation": weights.segmentation,

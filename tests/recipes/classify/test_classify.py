@@ -15,8 +15,10 @@ from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.parallel import data_parallel
 from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.classify import metrics
+from jaxtrain.recipes.classify.losses import LossSettings
 from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
 from jaxtrain.recipes.classify.predict import Predictor
+from jaxtrain.recipes.classify.probe import ridge_regression
 from jaxtrain.trees import named_leaves
 from tests.support import read_rows, reference
 
@@ -190,3 +192,15 @@ def test_a_probe_trains_only_the_last_layer_and_predictions_have_confidences(tmp
         assert (short, len(set(full[1::2]))) == (full[:2], 10)
         assert probabilities == sorted(probabilities, reverse=True)
         assert sum(probabilities) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["multiclass", "binary", "regression"])
+def test_the_probes_regression_recovers_a_linear_rule(kind):
+    rng = np.random.default_rng(0)
+    features = 3 + rng.normal(size=(400, 6))
+    scores = (features - 3) @ rng.normal(size=(6, 1 if kind == "binary" else 3))
+    targets = metrics.to_predictions(kind, scores)
+    config = jaxtrain.load_config("classify", {"data.kind": kind, "data.classes": list("abc")})
+    kernel, bias = ridge_regression(LossSettings.from_config(config), features[:300], targets[:300])
+    predicted = metrics.to_predictions(kind, features[300:] @ kernel + bias)
+    assert np.isclose(predicted, targets[300:], atol=0.01).mean() > 0.85

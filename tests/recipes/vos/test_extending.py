@@ -63,7 +63,7 @@ def flat_encoder(config):
 
 def test_an_encoder_with_wrong_strides_is_refused():
     task = jaxtrain.make_task(jaxtrain.load_config("vos:smoke", {"model.encoder": f"{__file__}:flat_encoder"}))
-    with pytest.raises(UsageError, match=r"sizes \[\(9, 9\), \(5, 5\), \(3, 3\)\], and it gave \[\(33, 33\)"):
+    with pytest.raises(UsageError, match=r"at most \(5, 5\), and it gave \[\(33, 33\)"):
         variable_shapes(task)
 
 

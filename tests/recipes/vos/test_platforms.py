@@ -9,8 +9,8 @@ from jaxtrain.nn import fused_attention
 from tests import support
 
 pytestmark = pytest.mark.xdist_group("platforms")
-# The depthwise convolution, the sums per class, and the barriers of kernel gradients and of `computed_once`.
-CPU_WORKAROUNDS = ["_cpu_depthwise_conv", "scatter_add_row", "optimization_barrier"]
+# The depthwise convolution, the sums per class, the fusion barriers, and Winograd's form.
+CPU_WORKAROUNDS = ["_cpu_depthwise_conv", "scatter_add_row", "optimization_barrier", "winograd"]
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.masks import VOID
+from jaxtrain.engine.sweep import swept
 from jaxtrain.engine.task import Batch, Context, Loss
 from jaxtrain.nn.channels import argmax
 from jaxtrain.nn.fusion import remat_elementwise
@@ -189,7 +190,7 @@ class ClipPass:
         logits = _permute_channels(self._network.decode(decoder_input, features), self.channels)
         logits = full_size_logits(logits, object_counts, labels.shape[1:], self.model.aligned)
         predicted = argmax(logits)
-        ramp_steps = settings.hard_ramp * settings.steps
+        ramp_steps = swept(settings.hard_ramp * settings.steps)
         hard_fraction = losses.hard_pixel_fraction(self.context.step, ramp_steps, settings.hard_pixels)
         cross_entropy, jaccard = losses.cross_entropy_and_jaccard(logits, labels, hard_fraction)
         loss = (cross_entropy + jaccard) / 2
@@ -243,7 +244,7 @@ class ClipPass:
 def total_loss(settings: TrainingSettings, results: FrameResults, step: Array) -> Array:
     """Returns the propagated frames' loss plus the reference frames' auxiliary loss, whose weight decays to 0."""
     reference_count = settings.reference_frames
-    decay_steps = settings.aux_ratio * settings.steps + 1e-5
+    decay_steps = swept(settings.aux_ratio * settings.steps + 1e-5)
     aux_weight = settings.aux_weight * jnp.maximum(decay_steps - step, 0) / decay_steps
     return aux_weight * results.losses[:reference_count].mean() + results.losses[reference_count:].mean()
 
