@@ -17,11 +17,11 @@ test-all: test
 	$(PYTEST) -m slow
 	XLA_FLAGS= $(PYTEST) -m optimised
 
-# As root. One worker, because each test fills both cores with its own processes.
+# As root. ONLY is an expression for pytest's -k. One worker, because each test fills the cores with its own processes.
 test-cluster: install
 	$(BIN)/uv sync --locked --inexact --python $(BIN)/python --group cluster $(if $(EXTRA),--extra $(EXTRA))
 	tests/cluster/install.sh
-	$(BIN)/pytest -m cluster tests/cluster
+	$(BIN)/pytest -m cluster tests/cluster -k "$(ONLY)"
 
 lint: install
 	$(BIN)/ruff check .

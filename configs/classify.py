@@ -82,10 +82,10 @@ RECIPES: dict[str, dict] = {
     # Our linear probe. A ridge regression fits the last layer before the first step, so a few steps suffice.
     "probe": {
         "model.probe": True,
-        "steps": 10,
-        "batch_size": 32,
+        "steps": 5,
+        "batch_size": 16,
         "optimizer.lr": 2e-5,
-        "data.size": 280,
+        "data.size": 224,
         "data.train_transforms": ["resize_bicubic", "centre_crop", "flip"],
         "data.test_transforms": ["resize_bicubic", "centre_crop"],
         "test.batch_size": 20,

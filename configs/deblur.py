@@ -130,7 +130,7 @@ def get_config(preset: str = "") -> ConfigDict:
     if size:
         config.update_from_flattened_dict(flatten(SIZES[size]))
     if recipe in ("published", "stepped"):
-        config.published_at = "https://github.com/codeslake/PVDNet#pre-trained-models"
+        config.published_at = "https://github.com/codeslake/PVDNet"
     config.flow.config = FLOW_CONFIGS.get(recipe, "flow:published,teacher")
     config.flow.model = flow_architecture(config.flow.config)
     return config.lock()

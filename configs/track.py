@@ -39,7 +39,7 @@ def defaults() -> ConfigDict:
             # The probability that an example hides the past of some or all objects, so that history attention learns
             # to start tracks. The original uses 0.
             forget=0.5,
-            sharpness=0.0,  # The factor on the cosines in history attention's softmax. 0 is the original's form.
+            sharpness=20.0,  # The factor on the cosines in history attention. 0 is the original's flat softmax.
         ),
         radar=dict(
             enabled=False,  # Whether radar points are fused with the image, as in CenterFusion.
@@ -314,7 +314,8 @@ RECIPES: dict[str, dict] = {
 # The entries that a preset adds to `model.heads`.
 EXTRA_HEADS = {"ddd": ["ddd"], "pose": ["pose"], "fusion": ["ddd", "nuscenes_att", "velocity"]}
 VARIANTS: dict[str, dict] = {
-    "history": {"model.history.frames": 4},
+    # The prior heatmap is the easiest sign that an object is old. A network that copies it never ends a false track.
+    "history": {"model.history.frames": 4, "model.prior": False},
     "padnet": {"model.padnet.enabled": True},
     "fusion": {"model.radar.enabled": True, "augment.random_crop": False, "augment.scale": 0.0},
 }
@@ -353,7 +354,6 @@ def get_config(preset: str = "") -> ConfigDict:
     if (recipe, variant) == ("mot17", "history"):
         config.update_from_flattened_dict({"test.metric": "loss", "eval_epochs": 1.0})
     if (recipe, variant) == ("quick", "history"):
-        # So short a run would copy the prior heatmap into that of the old objects, and false tracks would never end.
-        config.update_from_flattened_dict({"model.prior": False, "steps": 1500})
+        config.steps = 1500
         config.model.history.update(frames=1, forget=0.8)
     return config.lock()

@@ -454,9 +454,8 @@ def aot_config(model: str, stage: str) -> ConfigDict:
         if not config.model.aligned:
             config.data.crop -= 1
         config.update_from_flattened_dict(SMALL_MATCHING if config.model.matching else {})
-    config.published_at = (
-        "" if config.model.matching else "https://github.com/yoxu515/aot-benchmark/blob/main/MODEL_ZOO.md"
-    )
+    if not (config.model.matching or config.model.encoder == "resnet18"):  # Those models are not the original's.
+        config.published_at = "https://github.com/yoxu515/aot-benchmark/blob/main/MODEL_ZOO.md"
     config.follows = f"configs/vos.py:{model},pre" if stage.startswith("pre_") else ""
     return config
 

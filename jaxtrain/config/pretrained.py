@@ -24,14 +24,18 @@ class Pretrained(NamedTuple):
 
 
 _RESNET_STEM = ("conv1.*", "bn1.*", "layer1.*")
+_VIT_LAYERS = ("vit.embeddings.*", "vit.encoder.layer.[0-7].*")
 PRETRAINED = {
     **{name: Pretrained(name, f"timm/{name}.a1_in1k", _RESNET_STEM) for name in ("resnet18", "resnet34", "resnet50")},
     "mobilenetv2": Pretrained("mobilenetv2", "timm/mobilenetv2_100.ra_in1k", ("features.[0-3].*",)),
     "dinov2": Pretrained(
         "dinov2_small",
         "facebook/dinov2-small@ed25f3a31f01632728cabb09d1542f84ab7b0056",
-        ("vit.embeddings.*", "vit.encoder.layer.[0-7].*"),
+        _VIT_LAYERS,
         is_transformer=True,
+    ),
+    "dinov2_base": Pretrained(
+        "dinov2_base", "facebook/dinov2-base@f9e44c814b77203eaa57a6bdbbd535f21ede1415", _VIT_LAYERS, is_transformer=True
     ),
     "hiera": Pretrained(
         "hiera_tiny",

@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 def variable_shapes(task: Task) -> Variables:
-    """Traces `task.init` without compiling it."""
-    return jax.eval_shape(lambda: task.init(jax.random.key(0)))
+    """Traces `task.init` without compiling it. JAX keeps the trace for later calls."""
+    return jax.eval_shape(task.init, jax.eval_shape(jax.random.key, 0))
 
 
 def load_variables(task: Task, weights: Weights | None, replaceable: Collection[str] = ()) -> tuple[Variables, str]:

@@ -21,7 +21,7 @@ KEY = jax.random.key(0)
 # For each recipe: a small config, and the keys that name its backbone.
 RECIPES = {
     "classify": ("classify:smoke", ["model.name"], {}),
-    "invert": ("invert:smoke", ["classifier.model.name"], {"classifier.overrides": {"steps": 1}}),
+    "invert": ("invert:smoke", ["classifier.model.name"], {}),
     "detect": ("detect:smoke", ["model.backbone"], {"optimizer.frozen": []}),
     "track": ("track:smoke", ["model.backbone"], {"model.node": "conv"}),
     "segdepth": ("segdepth:smoke", ["model.name"], {}),
@@ -59,7 +59,7 @@ def from_the_hub(load):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["resnet18", "resnet50", "mobilenetv2", "dinov2", "hiera"])
+@pytest.mark.parametrize("preset", ["resnet18", "resnet50", "mobilenetv2", "dinov2", "dinov2_base", "hiera"])
 def test_hub_weights_give_the_maps_of_their_pytorch_model(preset):
     images = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32).transpose(0, 2, 3, 1)
     backbone = BACKBONES[PRETRAINED[preset].backbone]

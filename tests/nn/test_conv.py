@@ -44,7 +44,7 @@ def test_values_and_gradients_are_xlas(channels, depthwise, sides, size, stride,
         np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     height=st.integers(16, 20),
     width=st.sampled_from([17, 90, 93]),

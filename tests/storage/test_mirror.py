@@ -85,7 +85,7 @@ def test_a_failed_upload_is_an_error_and_is_made_up_for(bucket, tmp_path, monkey
     config = toy.config(stop_at=3, checkpoint__mirror=str(bucket))
     with pytest.raises(Failure, match="Could not copy step 3 to the mirror"):
         jaxtrain.train(config, tmp_path, hooks=[Outage()])
-    monkeypatch.undo()
+    monkeypatch.delattr(Bucket, "_open")
     jaxtrain.train(config, tmp_path)
     assert saved_steps(bucket / "checkpoints") == [3]
 

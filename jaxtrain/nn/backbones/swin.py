@@ -110,7 +110,10 @@ class Swin(nn.Module):
 
     depths: tuple[int, ...] = (2, 2, 18, 2)
     width: int = 128
-    multiple = 16
+
+    @property
+    def multiple(self) -> int:
+        return 2 ** (len(self.depths) + 1)
 
     @nn.compact
     def __call__(self, images: Array, keys: Array | None = None) -> list[Array]:

@@ -19,7 +19,7 @@ from jaxtrain.recipes.classify.losses import LossSettings
 from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
 from jaxtrain.recipes.classify.predict import Predictor
 from jaxtrain.recipes.classify.probe import ridge_regression
-from jaxtrain.trees import named_leaves
+from jaxtrain.trees import named_leaves, with_leaves
 from tests.support import read_rows, reference
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ def test_the_networks_have_torchvisions_sizes(model, count):
 def test_hub_weights_give_timms_logits(model):
     task = unresolved_task(jaxtrain.load_config(f"classify:{model},finetune", THOUSAND))
     try:
-        variables = task.pretrained(variable_shapes(task))
+        variables = with_leaves(variable_shapes(task), task.pretrained(variable_shapes(task)))
     except jaxtrain.UsageError as error:
         if "Cannot get" not in str(error):
             raise

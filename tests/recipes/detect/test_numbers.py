@@ -90,7 +90,9 @@ def test_the_originals_checkpoint_loads_whole_and_as_a_backbone(tmp_path):
     torch.save(
         {key.removeprefix("backbone."): torch.tensor(x) for key, x in backbone.items()}, tmp_path / "imagenet.pth"
     )
-    np.testing.assert_equal(to_torch(load_pretrained_backbone(str(tmp_path / "imagenet.pth"), shapes)), backbone)
+    np.testing.assert_equal(
+        to_torch(load_pretrained_backbone(FreeYolo("nano", 1), str(tmp_path / "imagenet.pth"), shapes)), backbone
+    )
 
 
 def test_assignment_losses_and_gradients():

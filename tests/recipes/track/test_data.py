@@ -143,7 +143,7 @@ def test_a_mirror_turns_the_radar_and_the_velocity_with_the_image(tmp_path):
 
 @pytest.mark.parametrize("forget", [0.0, 1.0])
 def test_history_learns_from_first_frames_too(forget):
-    source = opened("", {"model.history.forget": forget}, "smoke,history")[0].source()
+    source = opened("", {"model.history.forget": forget, "model.prior": True}, "smoke,history")[0].source()
     examples = [source.example(1, np.random.default_rng(seed)) for seed in range(10)]
     first = [x for x in examples if not x["history_mask"].any()]
     assert bool(first) == bool(forget)

@@ -121,7 +121,7 @@ def test_an_imagenet_backbone_leaves_the_further_stems_alone(tmp_path):
     own = {name[5:]: x for name, x in named_noise(shapes).items() if name.startswith("base.") and ".pre_" not in name}
     safetensors.numpy.save_file(own, file)
     np.testing.assert_equal(
-        to_torch(load_pretrained_backbone(str(file), shapes)), {f"base.{k}": x for k, x in own.items()}
+        to_torch(load_pretrained_backbone("", str(file), shapes)), {f"base.{k}": x for k, x in own.items()}
     )
 
 
