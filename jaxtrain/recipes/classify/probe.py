@@ -66,7 +66,7 @@ def ridge_regression(settings: LossSettings, features: np.ndarray, targets: Any)
         return values - residuals / np.maximum(1 - leverage, 1e-9)[:, None]
 
     mean_loss = jax.jit(lambda outputs: evaluation_losses(settings, outputs, targets).mean())
-    losses = {}
+    losses: dict[tuple[float, float], float] = {}
     for penalty in penalties:
         outputs = left_out(penalty)
         losses |= {
