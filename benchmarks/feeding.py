@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from unittest.mock import patch
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from measuring import reports, seconds, spread
 from ml_collections import ConfigDict
 
@@ -36,14 +37,14 @@ def host_overhead(config: ConfigDict) -> list[float]:
     """Returns the milliseconds that the loop and the standard hooks add to a step, if the clips are in memory."""
     task = jaxtrain.make_task(config)
     clip = task.source().example(0, np.random.default_rng(0))
-    real_step = ParallelSteps.__call__
+    real_step = partial(jaxtrain.train_step, jaxtrain.Plan.from_config(task, config), phase=task.phase(0))
     slept: list[float] = []
     shapes: list[dict] = []
 
     def sleeping_step(steps: ParallelSteps, number: int) -> Callable:
         def step(state: jaxtrain.TrainState, batch: dict) -> tuple:
             if not shapes:
-                _, metrics = jax.eval_shape(real_step(steps, number), state, batch)
+                _, metrics = jax.eval_shape(real_step, state, batch)
                 shapes.append(jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), metrics))
             slept.append(seconds(lambda: time.sleep(SLEEP_S.value)))
             return state, shapes[0]
@@ -67,6 +68,7 @@ def clips_per_s(config: ConfigDict, workers: int) -> float:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     settings: dict[str, Any] = {"log_every": 20, "steps": 20 * _REPORTS, "eval_every": -1, "picture_every": -1}
     settings |= {"model.pretrained": "", "precision": "fp16"}  # In fp16 the step's unchanged counts raise no warning.
     config = jaxtrain.load_config("vos:aott", settings | dict(setting.split("=", 1) for setting in SETTINGS.value))

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
@@ -31,8 +32,15 @@ class FedBatch(NamedTuple):
 
 def feed(batches: Generator[HostBatch], place: Callable[[Batch], Batch]) -> Generator[FedBatch]:
     """Yields the batches, while a thread joins the next one's rows and `place`s it on the devices."""
+    # Freeing a large batch takes milliseconds. These references outlast the loop's, which leaves that to the thread.
+    recent = deque[FedBatch](maxlen=2)
+
+    def transfer(batch: HostBatch) -> FedBatch:
+        recent.append(FedBatch(batch, place(batch.arrays)))
+        return recent[-1]
+
     with closing(batches):
-        yield from prefetch(FedBatch(batch, place(batch.arrays)) for batch in batches)
+        yield from prefetch(map(transfer, batches))
 
 
 def automatic_workers() -> int:
