@@ -1,4 +1,4 @@
-"""File operations that work on local paths and in buckets. A bucket has no real folders, and its writes are atomic."""
+"""File operations that work on local paths and in buckets. A bucket has no real folders, and cannot rename."""
 
 import os
 import shutil
@@ -80,19 +80,27 @@ def remove_tree(folder: Path) -> None:
 
 def write_atomically(path: Path, content: bytes | Path) -> None:
     """Writes bytes, or copies a file. Readers see the old file or the new one, never a part."""
-    if is_remote(path):
-        _write(path, content)
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")
+    if is_remote(path):
+        import fsspec
+
+        # Some S3 servers empty an object if an upload to it is cut off. A copy within the server cannot be cut off.
+        write_in_place(draft, content)
+        bucket, _ = fsspec.url_to_fs(str(path))
+        bucket.cp_file(str(draft), str(path))
+        bucket.rm_file(str(draft))
+        return
     try:
-        _write(draft, content)
+        write_in_place(draft, content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _write(path: Path, content: bytes | Path) -> None:
+def write_in_place(path: Path, content: bytes | Path) -> None:
+    """Writes bytes, or copies a file. An interruption may leave a part, so use this only where that does no harm."""
+    if not is_remote(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, bytes):
         path.write_bytes(content)
         return

@@ -18,6 +18,8 @@ if version("jaxlib").startswith("0.10."):  # An unknown flag is fatal, and these
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ["XDG_DATA_HOME"] = (_data_home := tempfile.TemporaryDirectory()).name  # The list of allowed code.
 
+pytest.register_assert_rewrite("tests.faults", "tests.support")
+
 from hypothesis import settings  # noqa: E402
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

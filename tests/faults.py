@@ -1,5 +1,6 @@
 """Seeded faults on real training processes. They are forked from one that has done the imports, to start quickly."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -9,7 +10,7 @@ import tempfile
 import time
 
 from jaxtrain.cli import main
-from jaxtrain.paths import children, files_below
+from jaxtrain.paths import children
 from jaxtrain.storage import lease
 from jaxtrain.storage.checkpoint import MANIFEST, read_checkpoint
 from jaxtrain.storage.checkpoint_manager import saved_steps
@@ -59,7 +60,7 @@ def _is_saving(checkpoints):
 
 
 def _damage(checkpoint, kind, rng):
-    file = checkpoint / rng.choice([name for name in files_below(checkpoint) if name != MANIFEST])
+    file = checkpoint / rng.choice(list(json.loads((checkpoint / MANIFEST).read_bytes())["sha256"]))
     content = bytearray(file.read_bytes())
     position = rng.randrange(len(content))
     content[position] ^= 1 << rng.randrange(8)

@@ -18,7 +18,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxtrain.errors import UsageError, join_first_few
-from jaxtrain.paths import explain_bucket_errors, files_below, is_remote, write_atomically
+from jaxtrain.paths import explain_bucket_errors, files_below, is_remote, write_atomically, write_in_place
 from jaxtrain.storage.run_folder import FORMAT_VERSION, require_known_format
 from jaxtrain.trees import Tree, named_leaves, with_leaves
 
@@ -103,7 +103,8 @@ def copy_checkpoint(source: Path, target: Path, before_write: Callable[[], None]
     """Copies a checkpoint with its manifest last, so that a copy that has a manifest is complete."""
     for name in sorted(files_below(source), key=lambda name: name == MANIFEST):
         before_write()
-        write_atomically(target / name, source / name)
+        write = write_atomically if name == MANIFEST else write_in_place
+        write(target / name, source / name)
 
 
 def _verify(path: Path, origin: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from jaxtrain.errors import LeaseLost, UsageError
-from jaxtrain.paths import children, explain_bucket_errors, write_atomically
+from jaxtrain.paths import children, explain_bucket_errors, write_in_place
 
 log = logging.getLogger(__name__)
 LEASES = ".leases"
@@ -63,7 +63,7 @@ class Lease:
         self._released.set()
         with self._renewing, suppress(Exception):  # A claim that cannot be released expires.
             self._check_claims()
-            write_atomically(self._claim, _RELEASED)
+            write_in_place(self._claim, _RELEASED)
 
     def require_held(self) -> None:
         """Call this before each write. It raises if the lease is lost, or has lapsed and cannot be renewed."""
@@ -102,7 +102,7 @@ class Lease:
     def _write_claim(self) -> float:
         """Returns the time at which the write began, from which its term counts."""
         started = time.time()
-        write_atomically(self._claim, f"{socket.gethostname()} {started}\n".encode())
+        write_in_place(self._claim, f"{socket.gethostname()} {started}\n".encode())
         return started
 
     def _check_claims(self) -> None:

@@ -55,6 +55,7 @@ class ObjectStore:
 class Relay:
     def __init__(self, port):
         self._port, self.is_down = port, False
+        self.cut_before = None  # Bytes at which a connection is cut, when they begin a packet.
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -80,6 +81,8 @@ class Relay:
     def _copy(self, source, target):
         with suppress(OSError), source:
             while (data := source.recv(2**16)) and not self.is_down:
+                if self.cut_before and data.startswith(self.cut_before):
+                    break
                 target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

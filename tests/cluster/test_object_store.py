@@ -1,7 +1,10 @@
 """Runs and mirrors on a real S3 server, through s3fs."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from contextlib import closing
 
@@ -12,7 +15,7 @@ from etils import epath
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.errors import Failure
-from jaxtrain.paths import as_path, files_below
+from jaxtrain.paths import as_path, files_below, write_atomically
 from jaxtrain.storage import lease
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import faults, toy
@@ -110,6 +113,18 @@ def test_a_trainer_that_was_cut_off_and_replaced_writes_nothing_more(bucket, rel
     first.join(60)
     assert first.exitcode == 1
     assert {name: (bucket / name).read_bytes() for name in files_below(bucket)} == left
+
+
+def test_an_upload_that_is_cut_off_after_its_headers_leaves_the_old_file(bucket, relay):
+    """SeaweedFS stores such an upload as an empty object."""
+    file = bucket / "metrics.jsonl"
+    write_atomically(file, b"old rows")
+    relay.cut_before = b"new rows"
+    program = f"from jaxtrain.paths import *; write_atomically(as_path('{file}'), b'new rows')"
+    environment = os.environ | {"AWS_ENDPOINT_URL": relay.address}
+    writer = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert "Connection was closed" in writer.stderr
+    assert file.read_bytes() == b"old rows"
 
 
 def test_no_fault_changes_what_is_learned_or_logged(bucket, relay, tmp_path):
