@@ -21,6 +21,7 @@ from jaxtrain.nn.fusion import fusion_barrier
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _MIN_CHANNELS_PER_TAP = 64  # With fewer input channels, one matrix product for each tap is too thin to be fast.
+_DEPTHWISE_BANDS = 6  # This halves the time of a depthwise kernel's gradient. With more, it rises again.
 _EXAMPLES_PER_GROUP = 4  # This many examples fit in the CPU's cache. A large batch at once takes twice as long.
 
 
@@ -158,12 +159,23 @@ def _cpu_kernel_gradient(x: Array, kernel: Array, cotangent: Array, geometry: _G
 
 
 def _depthwise_kernel_gradient(padded: Array, cotangent: Array, geometry: _Geometry) -> Array:
-    channels = padded.shape[3]
+    """Sums each tap's products with the cotangent. Bands of rows are added first, so that fewer values reach memory."""
+    batch, height, width, channels = cotangent.shape
+    band_height = math.ceil(height / _DEPTHWISE_BANDS)
+    extra_rows = -height % band_height
+    cotangent = jnp.pad(cotangent, ((0, 0), (0, extra_rows), (0, 0), (0, 0)))
+    padded = jnp.pad(padded, ((0, 0), (0, extra_rows * geometry.stride), (0, 0), (0, 0)))
+    input_height = (band_height - 1) * geometry.stride + geometry.span
     # A product with ones is faster than a reduction. It has two rows, because XLA would rewrite one into a reduction.
-    ones = jnp.ones((2, cotangent.size // channels))
+    ones = jnp.ones((2, batch * band_height * width))
+
+    def band_products(tap: Array, top: int) -> Array:
+        band = lax.slice_in_dim(padded, top * geometry.stride, top * geometry.stride + input_height, axis=1)
+        return _tap_input(band, tap, geometry) * cotangent[:, top : top + band_height]
 
     def tap_gradient(tap: Array) -> Array:
-        return ones @ (_tap_input(padded, tap, geometry) * cotangent).reshape(-1, channels)
+        first, *others = (band_products(tap, top) for top in range(0, height, band_height))
+        return ones @ sum(others, first).reshape(-1, channels)
 
     return lax.map(tap_gradient, jnp.arange(geometry.size**2))[:, 0]
 

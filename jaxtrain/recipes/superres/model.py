@@ -26,9 +26,10 @@ Linear = partial(layers.Linear, kernel_init=layers.TORCH_DEFAULT)
 MODELS = ("unet", "agunet", "mlp", "identity")
 CRITICS = ("none", "dcgan", "dense")
 NORMS = ("instance", "batch", "none")
+# jaxtrain's own ReLU compiles differently under a gradient, so both losses could not share one forward pass.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": nn.leaky_relu,
-    "relu": activations.relu,
+    "relu": nn.relu,
     "elu": nn.elu,
     "gelu": activations.gelu,
     "tanh": nn.tanh,
@@ -121,7 +122,7 @@ class _UNetBlock(nn.Module):
         """Returns the skip connection's weights (B, H, W, 1)."""
         hidden = self._conv_norm("gate_skip", skip, self.features)
         hidden += self._conv_norm("gate_up", upsampled, self.features)
-        return nn.sigmoid(self._conv_norm("gate_out", activations.relu(hidden), 1))
+        return nn.sigmoid(self._conv_norm("gate_out", nn.relu(hidden), 1))
 
     def _conv_norm(self, name: str, x: Array, features: int, size: int = 1) -> Array:
         x = Conv(features, size, use_bias=size == 1, name=name)(x)

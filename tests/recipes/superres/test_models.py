@@ -1,5 +1,7 @@
 """The networks, losses and metrics beside the original's."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -98,3 +100,15 @@ def test_stitching_covers_any_size(shape, stride, channels):
     settings = {"data.size": [8, 8], "data.channels": channels, "test.stride": stride}
     slices = np.random.default_rng(0).random(shape, np.float32)
     np.testing.assert_allclose(Restorer(published("identity", settings)[0]).restore_scan({}, slices), slices, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_both_losses_share_one_forward_pass():
+    small = {"model.width": 2, "model.levels": 2, "model.activation": "relu", "data.size": [16, 16], "steps": 9}
+    config, shapes = published("agunet,dcgan", small)
+    plan = jaxtrain.Plan.from_config(unresolved_task(config), config)
+    state = jax.eval_shape(partial(jaxtrain.init_state, plan), shapes)
+    batch = dict.fromkeys(("input", "target"), np.zeros((2, 16, 16, 3), np.float32))
+    program = jax.jit(partial(jaxtrain.train_step, plan)).lower(state, batch).compile().as_text()
+    last_layers = [line for line in program.splitlines() if " convolution(" in line and "up0._conv_norm/conv2" in line]
+    assert sum("transpose(" not in line for line in last_layers) == 1

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from ml_collections import ConfigDict
 
@@ -68,8 +68,9 @@ class _IdentityBank(nn.Module):
         padded = jnp.pad(labels, ((0, 0), (padding, padding), (padding, padding)), constant_values=self.channels)
         rows, columns = (np.arange(0, side - size + 1, STRIDE)[:, None] + np.arange(size) for side in padded.shape[1:])
         patches = padded[:, rows][:, :, :, columns].swapaxes(2, 3)
-        one_hot = jax.nn.one_hot(patches, self.channels, dtype=self.dtype)
-        return matmul(one_hot.reshape(*patches.shape[:3], -1), kernel.reshape(-1, self.width)) + bias
+        # The channels precede the patch's pixels, because a comparison along so short a last axis does not vectorise.
+        one_hot = jax.nn.one_hot(lax.collapse(patches, 3), self.channels, dtype=self.dtype, axis=3)
+        return matmul(lax.collapse(one_hot, 3), jnp.moveaxis(kernel, 2, 0).reshape(-1, self.width)) + bias
 
 
 class ConvNormReLU(nn.Module):
