@@ -65,7 +65,7 @@ def test_hub_weights_give_the_maps_of_their_pytorch_model(preset):
     backbone = BACKBONES[PRETRAINED[preset].backbone]
     module = backbone.build()
     shapes = jax.eval_shape(module.init, KEY, images)
-    loaded = from_the_hub(lambda: pretrained_backbone(backbone, "", PRETRAINED[preset].weights, shapes))
+    loaded = from_the_hub(lambda: pretrained_backbone(backbone.weights, "", PRETRAINED[preset].weights, shapes))
     expected = {name: values for name, values in reference("backbones.npz").items() if name.startswith(f"{preset}/")}
     maps = jax.jit(module.apply)(with_leaves(shapes, loaded), images)
     for x, values in zip(maps, expected.values(), strict=True):

@@ -27,26 +27,39 @@ from jaxtrain.trees import Tensors
 
 
 @dataclass(frozen=True, eq=False)
+class WeightsLayout:
+    """How a file of pretrained weights relates to a backbone's variables.
+
+    Attributes:
+      rename: maps the file's names to the module's.
+      part: the submodule that the file fills, if not the whole backbone.
+      unused: the file's tensors (globs) that may be left over. Any other suggests a larger model.
+      defaults: the tensors (globs) that the file may lack, with the value that each then gets.
+      optional: the tensors (globs) that the file may lack, and that then start at random.
+    """
+
+    rename: Callable[[Tensors], Tensors] = dict
+    part: str = ""
+    unused: tuple[str, ...] = ("fc.*", "classifier.*", "head.*")
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Backbone:
     """How to build a backbone, and how to read its pretrained weights.
 
     Attributes:
       build: takes `norm`, `name` and the options below, and returns the module as its authors classify with it.
+      weights: the layout of its pretrained weights.
       dense: the options for a recipe that reads maps at several strides.
       to_stride_16: further options, with which the last map has stride 16 and not 32.
-      rename: maps the names in a file of pretrained weights to the module's.
-      pretrained_part: the submodule that such a file fills, if not the whole backbone.
-      unused: the tensors (globs) of such a file that may be left over. Any other suggests a larger model.
-      optional: the tensors (globs) that such a file may lack, with the value that each then gets.
     """
 
     build: Callable[..., nn.Module]
+    weights: WeightsLayout = field(default_factory=WeightsLayout)
     dense: Mapping[str, Any] = field(default_factory=dict)
     to_stride_16: Mapping[str, Any] = field(default_factory=dict)
-    rename: Callable[[Tensors], Tensors] = dict
-    pretrained_part: str = ""
-    unused: tuple[str, ...] = ("fc.*", "classifier.*", "head.*")
-    optional: Mapping[str, Any] = field(default_factory=dict)
 
     def dense_module(self, last_stride: int, norm: Norm = BatchNorm, name: str | None = None) -> nn.Module:
         """Builds the module for `pyramid`, without the layers that only maps beyond `last_stride` would need."""
@@ -60,7 +73,7 @@ def _without_norm(module: Callable[..., nn.Module], *arguments: Any, **defaults:
 
 def _resnet(depths: tuple[int, ...], network: Callable[..., nn.Module] = ResNet, **options: Any) -> Backbone:
     build = partial(network, depths=depths, **options)
-    return Backbone(build, to_stride_16={"depths": depths[:3]}, unused=("fc.*", "layer4.*"))
+    return Backbone(build, WeightsLayout(unused=("fc.*", "layer4.*")), to_stride_16={"depths": depths[:3]})
 
 
 def _cifar_resnet(depth: int) -> Backbone:
@@ -71,12 +84,12 @@ def _cifar_resnet(depth: int) -> Backbone:
 def _dinov2(width: int, depth: int) -> Backbone:
     unused = ("embeddings.mask_token", *(f"encoder.layer.{index}.*" for index in range(depth, 12)))
     build = _without_norm(DINOv2Pyramid, width, depth)
-    return Backbone(build, dense={"with_stem": True}, pretrained_part="vit", unused=unused)
+    return Backbone(build, WeightsLayout(part="vit", unused=unused), dense={"with_stem": True})
 
 
 def _hiera(size: str) -> Backbone:
     build = _without_norm(hiera.Hiera, hiera.SIZES[size])
-    return Backbone(build, to_stride_16={"stages": 3}, rename=hiera.from_sam2, unused=("*",))
+    return Backbone(build, WeightsLayout(hiera.from_sam2, unused=("*",)), to_stride_16={"stages": 3})
 
 
 BACKBONES = {
@@ -90,21 +103,25 @@ BACKBONES = {
     "resnest50": _resnet((3, 4, 6, 3), ResNeSt, stem_width=32),
     "resnest101": _resnet((3, 4, 23, 3), ResNeSt, stem_width=64),
     "mobilenetv2": Backbone(
-        mobilenet_v2.MobileNetV2, to_stride_16={"dilated": True}, rename=mobilenet_v2.with_torchvision_names
+        mobilenet_v2.MobileNetV2, WeightsLayout(mobilenet_v2.with_torchvision_names), to_stride_16={"dilated": True}
     ),
     "mobilenetv3": Backbone(MobileNetV3, to_stride_16={"dilated": True}),
-    "shufflenetv2": Backbone(ShuffleNetV2, to_stride_16={"stages": 2}, unused=("fc.*", "conv5.*", "stage4.*")),
+    "shufflenetv2": Backbone(
+        ShuffleNetV2, WeightsLayout(unused=("fc.*", "conv5.*", "stage4.*")), to_stride_16={"stages": 2}
+    ),
     "dla34": Backbone(
         Dla,
+        WeightsLayout(unused=("fc.*", "level5.*", "level[34].project.*")),
         to_stride_16={"widths": Dla.widths[:-1], "depths": Dla.depths[:-1]},
-        unused=("fc.*", "level5.*", "level[34].project.*"),
     ),
     "swin_base": Backbone(
         _without_norm(swin.Swin),
+        WeightsLayout(
+            swin.with_original_names,
+            unused=("*",),
+            defaults={"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX},
+        ),
         to_stride_16={"depths": swin.Swin.depths[:3]},
-        rename=swin.with_original_names,
-        unused=("*",),
-        optional={"norm?.weight": 1, "norm?.bias": 0, "*.relative_position_index": swin.RELATIVE_POSITION_INDEX},
     ),
     "dinov2_small": _dinov2(384, depth=12),
     "dinov2_small8": _dinov2(384, depth=8),  # The eighth layer tells similar objects apart better than the last.

@@ -91,7 +91,7 @@ def pretrained_variables(backbone: str, source: str, shapes: Variables) -> Varia
     tensors, origin = read_pretrained(source), f"model.pretrained={source}"
     head = {name: leaf for name, leaf in named_leaves(shapes).items() if name.startswith(f"params.{HEAD}.")}
     rest = {name: leaf for name, leaf in named_leaves(shapes).items() if name not in head}
-    variables = backbone_variables(find_backbone("model.name", backbone), rest, "", tensors, origin)
+    variables = backbone_variables(find_backbone("model.name", backbone).weights, rest, "", tensors, origin)
     head_tensors = {_OTHER_HEADS.sub(f"{HEAD}.", name): tensor for name, tensor in tensors.items()}
     if not mismatched_variables(head, head_tensors, ["*"]):
         return variables | from_torch(head, head_tensors, origin)

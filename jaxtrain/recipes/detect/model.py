@@ -13,7 +13,7 @@ from jaxtrain.engine.step.precision import compute_dtype
 from jaxtrain.errors import UsageError
 from jaxtrain.nn.activations import silu
 from jaxtrain.nn.backbones.pyramid import pyramid
-from jaxtrain.nn.backbones.registry import Backbone, find_backbone
+from jaxtrain.nn.backbones.registry import WeightsLayout, find_backbone
 from jaxtrain.nn.backbones.shufflenet_v2 import ShuffleNetV2
 from jaxtrain.nn.conv import matmul
 from jaxtrain.nn.imagenet import imagenet_normalise
@@ -194,8 +194,8 @@ def init_variables(model: FreeYolo, key: Array) -> Variables:
 def load_pretrained_backbone(model: FreeYolo, source: str, shapes: Variables) -> Variables:
     """Returns the backbone's variables from the weights of an ImageNet classifier or of a whole detector."""
     if model.backbone:
-        return pretrained_backbone(find_backbone("model.backbone", model.backbone), "backbone", source, shapes)
+        return pretrained_backbone(find_backbone("model.backbone", model.backbone).weights, "backbone", source, shapes)
     try:
-        return pretrained_backbone(Backbone(FreeYolo, unused=("*",)), "backbone", source, shapes)
+        return pretrained_backbone(WeightsLayout(unused=("*",)), "backbone", source, shapes)
     except UsageError as error:
         raise UsageError(f"{error} {_OWN_BACKBONE_ADVICE}") from error

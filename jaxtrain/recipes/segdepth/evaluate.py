@@ -3,11 +3,10 @@
 The baselines are to predict the most frequent class, and a constant depth.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from threading import get_ident
+from threading import Lock
 
 import jax
 import numpy as np
@@ -92,7 +91,8 @@ class Evaluator:
 
     def _evaluate(self, predict: _Predict, variables: Variables) -> Evaluation:
         class_count = len(self._classes)
-        confusions: defaultdict[int, np.ndarray] = defaultdict(lambda: np.zeros((class_count, class_count), int))
+        local_confusion = np.zeros((class_count, class_count), int)
+        adding = Lock()  # Each device scores its images in a thread.
         picture_rows: list[list[np.ndarray]] = []
 
         def score_image(variables: Variables, record: ImageRecord) -> Scores:
@@ -100,7 +100,9 @@ class Evaluator:
             size = record.read_frame(0).shape[:2] if true_labels is None else true_labels.shape
             prediction, scores = predict(variables, record, size)
             if true_labels is not None and prediction.labels is not None:
-                confusions[get_ident()] += metrics.confusion_matrix(true_labels, prediction.labels, class_count)
+                image_confusion = metrics.confusion_matrix(true_labels, prediction.labels, class_count)
+                with adding:
+                    local_confusion[:] += image_confusion
             if record.read_depth and prediction.depth is not None:
                 scores |= metrics.depth_scores(prediction.depth, record.read_depth())
             if len(picture_rows) < self._max_pictures:
@@ -114,7 +116,6 @@ class Evaluator:
             return Evaluation(
                 means, means.get("constant_abs_rel"), baseline_method="predicting a constant depth", pictures=pictures
             )
-        local_confusion = sum(confusions.values(), np.zeros((class_count, class_count), int))
         confusion = np.sum(multihost.gather(local_confusion.tolist()), 0)
         return self._segmentation_evaluation(confusion, means, pictures)
 

@@ -63,15 +63,16 @@ def _read_pretrained(config: ConfigDict, key: str) -> tuple[Tensors, str]:
 def _load_imagenet_encoder(config: ConfigDict, shapes: Variables) -> Variables:
     """Loads the frozen encoder that the feature distance is measured to."""
     tensors, origin = _read_pretrained(config, "model.pretrained")
-    loaded = backbone_variables(
-        find_backbone("model.name", config.model.name), shapes["fixed"]["imagenet"], "", tensors, origin
-    )
+    layout = find_backbone("model.name", config.model.name).weights
+    loaded = backbone_variables(layout, shapes["fixed"]["imagenet"], "", tensors, origin)
     return {f"fixed.imagenet.{name}": value for name, value in loaded.items()}
 
 
 def _load_encoder(config: ConfigDict, shapes: Variables) -> Variables:
     tensors, origin = _read_pretrained(config, "model.pretrained")
-    return backbone_variables(find_backbone("model.name", config.model.name), shapes, "encoder", tensors, origin)
+    return backbone_variables(
+        find_backbone("model.name", config.model.name).weights, shapes, "encoder", tensors, origin
+    )
 
 
 def _load_pose_encoder(config: ConfigDict, shapes: Variables) -> Variables:

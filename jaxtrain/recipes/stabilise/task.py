@@ -14,7 +14,7 @@ from jaxtrain.engine.optim.optimizer import make_objective
 from jaxtrain.engine.splits import metric_may_name_split
 from jaxtrain.engine.task import FirstWeightsKey, Task, Terms
 from jaxtrain.errors import UsageError, require_choice
-from jaxtrain.nn.backbones.registry import find_backbone
+from jaxtrain.nn.backbones.registry import BACKBONES, find_backbone
 from jaxtrain.nn.liteflownet import check_flow_net_settings
 from jaxtrain.recipes.stabilise.data import training_source
 from jaxtrain.recipes.stabilise.evaluate import Evaluator
@@ -24,6 +24,7 @@ from jaxtrain.recipes.stabilise.pictures import BatchPictures
 from jaxtrain.recipes.stabilise.predict import InferenceSettings, Stabiliser, export_programs, predict
 from jaxtrain.recipes.stabilise.pretrained import adapt_tensors, pretrained_variables
 
+_RESNETS = [name for name in BACKBONES if name.startswith("resnet")]
 _BOUNDS = {
     "data.matches": (1, inf),
     "test.clips": (1, inf),
@@ -82,6 +83,8 @@ def _check_config(config: ConfigDict) -> None:
     for key in ("data.size", "test.size"):
         require_size_setting(config, key)
     for key in ("model.name", "loss.encoder.name"):
+        if ":" not in config[key]:
+            require_choice(key, config[key], _RESNETS)
         find_backbone(key, config[key])
     if not any(config.loss.weights.values()):
         raise UsageError("All of loss.weights are 0, so there is nothing to learn.")

@@ -5,19 +5,16 @@ import re
 import numpy as np
 
 from jaxtrain.errors import UsageError
-from jaxtrain.nn.backbones.registry import find_backbone
-from jaxtrain.patterns import matches
+from jaxtrain.nn.backbones.registry import WeightsLayout, find_backbone
 from jaxtrain.recipes.track.heads import HEAD_CHANNELS, SECONDARY_HEADS
 from jaxtrain.recipes.track.model import ModelSettings
-from jaxtrain.trees import Tensors, Variables, named_leaves
+from jaxtrain.trees import Tensors, Variables
 from jaxtrain.weights.backbones import pretrained_backbone
-from jaxtrain.weights.files import read_pretrained
-from jaxtrain.weights.torch_layout import from_torch, mismatched_variables
 
 # The tensors that fine-tuning may initialise anew: heads, the stems of the previous frame, and the variants' layers.
 REPLACEABLE_TENSORS = (*(f"{head}.*" for head in HEAD_CHANNELS), "base.pre_*", "pair.pr*", "time_att.*", "padnet.*")
 # A classifier has no stems for the previous frame, and may lack two projections that never affect the output.
-_OPTIONAL_BACKBONE_TENSORS = ["base.pre_*", "base.level[34].project.*"]
+_DLA_WEIGHTS = WeightsLayout(unused=("*",), optional=("pre_*", "level[34].project.*"))
 _RADAR_CHANNELS = 3
 _DLA_ADVICE = (
     "For another kind of network, name it in model.backbone, as the preset track:resnet18 does. DLA's authors publish "
@@ -28,15 +25,9 @@ _DLA_ADVICE = (
 def load_pretrained_backbone(backbone: str, source: str, shapes: Variables) -> Variables:
     """Returns the backbone's variables from the weights of an ImageNet classifier."""
     if backbone:
-        return pretrained_backbone(find_backbone("model.backbone", backbone), "base", source, shapes)
-    if not source:
-        return {}
-    tensors = {f"base.{name.removeprefix('base.')}": tensor for name, tensor in read_pretrained(source).items()}
-    backbone_shapes = {name: leaf for name, leaf in named_leaves(shapes).items() if matches(name, ["*s.base.*"])}
-    skipped = mismatched_variables(backbone_shapes, tensors, _OPTIONAL_BACKBONE_TENSORS)
-    loaded_shapes = {name: leaf for name, leaf in backbone_shapes.items() if name not in skipped}
+        return pretrained_backbone(find_backbone("model.backbone", backbone).weights, "base", source, shapes)
     try:
-        return from_torch(loaded_shapes, tensors, f"model.pretrained={source}")
+        return pretrained_backbone(_DLA_WEIGHTS, "base", source, shapes)
     except UsageError as error:
         raise UsageError(f"{error} {_DLA_ADVICE}") from error
 

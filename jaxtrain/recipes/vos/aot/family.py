@@ -30,7 +30,7 @@ def make_family(config: ConfigDict) -> Family:
         return add_label_path(variables) if config.model.wired else variables
 
     def pretrained(shapes: Variables) -> Variables:
-        return pretrained_backbone(model.encoder, "encoder", config.model.pretrained, shapes)
+        return pretrained_backbone(model.encoder.weights, "encoder", config.model.pretrained, shapes)
 
     # As in the original, the identity embedding stops learning once the memory holds predicted labels.
     paused: dict = {Phase(True, auxiliary_loss): IDENTITY_PARAMETERS for auxiliary_loss in (False, True)}
