@@ -66,6 +66,7 @@ def defaults() -> ConfigDict:
         perspective=0.0,  # The largest random perspective coefficient, in the last row of the homography.
         hsv=[0.015, 0.7, 0.4],  # The largest relative changes of hue, saturation and value.
         flip=0.5,  # The probability of a horizontal flip.
+        vertical_flip=0.0,  # The probability of a vertical flip, which suits microscopy and aerial images.
         # The sides that multi-scale training resizes batches to. Each compiles once. If empty, `data.size` is kept.
         sizes=list(range(320, 641, 32)),
         size_every=10,  # The number of micro-batches after which multi-scale training draws a new size.
@@ -74,6 +75,7 @@ def defaults() -> ConfigDict:
         metric="AP",  # The score that selects the best checkpoint: AP, AP50, AP75 or VOC_AP.
         size=640,  # The long side that images are resized to in evaluation and prediction.
         square=False,  # Whether every image is padded to a square, which compiles once and changes scores slightly.
+        flip=False,  # Whether the outputs are averaged with those for the mirrored image, in twice the time.
         batch_size=8,  # The batch size in evaluation and prediction.
         per_level=1000,  # The number of candidates that each pyramid level keeps before NMS.
         threshold=0.005,  # A detection is kept only if its score exceeds this.

@@ -28,7 +28,7 @@ ADDED_KEYS: dict[str, dict[str, Any]] = {
         "published_at": "",
     },
     "classify": {"data.val_share": 0.0, "model.probe": False, "test.top_k": 3, "data.cached_gb": 4.0},
-    "detect": {"data.val_share": 0.0, "model.backbone": ""},
+    "detect": {"data.val_share": 0.0, "model.backbone": "", "augment.vertical_flip": 0.0, "test.flip": False},
     "invert": {"data.val_share": 0.0, "data.cached_gb": 4.0},
     "speech": {"data.val_share": 0.0},
     "superres": {"data.floor": 0.0, "data.clip": True},

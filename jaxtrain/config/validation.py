@@ -18,7 +18,9 @@ def require_bounds(config: ConfigDict, bounds: Mapping[str, tuple[float, float]]
     """Refuses a number, or a list holding one, outside its key's inclusive bounds."""
     for key, (low, high) in bounds.items():
         values = config[key] if isinstance(config[key], list) else [config[key]]
-        if not values or not all(low <= value <= high for value in values):
+        if not values:
+            raise UsageError(f"{key} must not be empty.")
+        if not all(low <= value <= high for value in values):
             allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise UsageError(f"{key} must be {allowed}, not {config[key]}.")
 

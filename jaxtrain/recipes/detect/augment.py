@@ -26,6 +26,7 @@ class AugmentSettings:
     perspective: float
     hsv: tuple[float, float, float]
     flip: float
+    vertical_flip: float
 
 
 class Sample(NamedTuple):
@@ -143,3 +144,10 @@ def flip_horizontally(sample: Sample) -> Sample:
     boxes = sample.boxes.copy()
     boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
     return Sample(sample.image[:, ::-1], boxes, sample.labels)
+
+
+def flip_vertically(sample: Sample) -> Sample:
+    height = sample.width_and_height[1]
+    boxes = sample.boxes.copy()
+    boxes[:, [1, 3]] = height - boxes[:, [3, 1]]
+    return Sample(sample.image[::-1], boxes, sample.labels)

@@ -113,6 +113,8 @@ class DetectionSource:
         sample = sample._replace(image=augment.jitter_hsv(sample.image, self._augment.hsv, rng))
         if rng.random() < self._augment.flip:
             sample = augment.flip_horizontally(sample)
+        if self._augment.vertical_flip and rng.random() < self._augment.vertical_flip:
+            sample = augment.flip_vertically(sample)
         return sample
 
     def _warped_mosaic(self, entry: int, rng: np.random.Generator) -> Sample:

@@ -31,6 +31,7 @@ class InferenceSettings:
 
     size: int
     square: bool
+    flip: bool
     batch_size: int
     per_level: int
     threshold: float
@@ -99,9 +100,23 @@ def letterbox(image: np.ndarray, side: int, square: bool = False) -> np.ndarray:
     return pad_image(image, height, width)
 
 
-def _predict_candidates(model: FreeYolo, per_level: int, variables: Variables, images: Array) -> Detections:
+def mirror_outputs(outputs: Outputs, anchors: Anchors) -> Outputs:
+    """Converts the outputs for mirrored images to those for the images themselves."""
+    x, y = anchors.points.T
+    mirrored_order = np.lexsort((-x, y, anchors.strides[:, 0]))
+    offsets, objectness, classes = (part[:, mirrored_order] for part in outputs)
+    return Outputs(offsets.at[..., 0].multiply(-1), objectness, classes)
+
+
+def _predict_candidates(
+    model: FreeYolo, settings: InferenceSettings, variables: Variables, images: Array
+) -> Detections:
+    anchors = make_anchors(images.shape[1:3])
     outputs: Any = model.apply(variables, images)
-    return top_candidates(outputs, make_anchors(images.shape[1:3]), per_level)
+    if settings.flip:
+        mirrored: Any = model.apply(variables, images[:, :, ::-1])
+        outputs = jax.tree.map(lambda a, b: (a + b) / 2, outputs, mirror_outputs(mirrored, anchors))
+    return top_candidates(outputs, anchors, settings.per_level)
 
 
 class _Input(NamedTuple):
@@ -115,7 +130,7 @@ class Detector:
 
     def __init__(self, config: ConfigDict):
         self._settings = settings_from(InferenceSettings, config.test)
-        self._predict = jax.jit(partial(_predict_candidates, make_model(config), self._settings.per_level))
+        self._predict = jax.jit(partial(_predict_candidates, make_model(config), self._settings))
 
     def __call__(
         self, variables: Variables, images: Iterable[tuple[Key, np.ndarray]]
@@ -150,7 +165,7 @@ def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Progr
     settings = settings_from(InferenceSettings, config.test)
 
     def candidates(images: Array) -> dict[str, Array]:
-        return _predict_candidates(model, settings.per_level, variables, images)._asdict()
+        return _predict_candidates(model, settings, variables, images)._asdict()
 
     images = uint8_spec(config.export.batch_size, settings.size, settings.size, 3)
     return {"candidates": Program(candidates, (images,))}

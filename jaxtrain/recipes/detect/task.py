@@ -40,6 +40,7 @@ _BOUNDS = {
     "augment.perspective": (0, 0.001),
     "augment.hsv": (0, 1),
     "augment.flip": (0, 1),
+    "augment.vertical_flip": (0, 1),
     "augment.size_every": (1, inf),
     "data.limit": (0, inf),
     "data.min_box": (0, inf),

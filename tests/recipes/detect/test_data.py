@@ -98,7 +98,8 @@ def data_of(root):
 @pytest.fixture(scope="module")
 def coloured(tmp_path_factory):
     settings = {"augment.hsv": [0.0] * 3, "augment.mixup": 0.0, "augment.mosaic": 0.8, "augment.nine_tiles": 0.5}
-    return opened(written(coco, tmp_path_factory.mktemp("coco")), settings | {"data.size": 128})[0].source()
+    settings |= {"augment.vertical_flip": 0.5, "data.size": 128}
+    return opened(written(coco, tmp_path_factory.mktemp("coco")), settings)[0].source()
 
 
 @given(st.integers(0, 3), st.integers(0, 9999))

@@ -151,6 +151,17 @@ def test_decoding_with_nms(name, threshold, most):
         close(ours, values[f"{name}_{field}"], err_msg=field)
 
 
+def test_mirrored_outputs_decode_to_mirrored_boxes_at_mirrored_anchors():
+    anchors, width = make_anchors((64, 96)), 96
+    offsets = np.random.default_rng(0).standard_normal((1, len(anchors.points), 4), np.float32)
+    # The anchors' own positions stand in for the logits, to show where each one has gone.
+    seen = Outputs(jax.numpy.asarray(offsets), np.arange(offsets.shape[1])[None, :, None], anchors.points[None])
+    restored = inference.mirror_outputs(seen, anchors)
+    close(restored.classes[0] * [-1, 1] + [width, 0], anchors.points)
+    x1, y1, x2, y2 = decode_boxes(offsets, anchors)[0, restored.objectness.ravel()].T
+    close(decode_boxes(restored.offsets, anchors)[0].T, [width - x2, y1, width - x1, y2], atol=1e-4)
+
+
 def test_resizing():
     values = reference("detect/resize.npz")
     for side in (16, 28, 56):
