@@ -138,6 +138,8 @@ PRESETS = (*MODELS, *RECIPES)
 def get_config(preset: str = "") -> ConfigDict:
     config = defaults()
     model, recipe = choose_presets(preset, model=MODELS, recipe=RECIPES)
+    if not recipe and model in PRETRAINED and PRETRAINED[model].is_transformer:
+        recipe = "probe"  # From scratch, a transformer learns nothing in a short run.
     config.update_from_flattened_dict(RECIPES[recipe or "quick"])
     if recipe in ("finetune", "probe"):
         if model and model not in PRETRAINED:

@@ -116,7 +116,8 @@ def _from_weights(task: Task, config: ConfigDict, workdir: Path, weights: Weight
     replaceable = [*task.replaceable_tensors, *config.leave_out]
     loaded, _ = load_variables(replace(task, adapt_tensors=adapt_tensors), weights, replaceable)
     is_complete = "params" in loaded  # An incomplete set comes flat, by dotted name.
-    return loaded if is_complete else _init_missing(task, config.seed, loaded)
+    variables = loaded if is_complete else _init_missing(task, config.seed, loaded)
+    return task.prepare(variables) if task.prepare_given_weights else variables
 
 
 def _from_scratch(task: Task, config: ConfigDict, workdir: Path) -> Variables:

@@ -360,7 +360,8 @@ class Task:
       pretrained: given the shapes of all variables, returns those that come from pretrained weights, such as a
         backbone's, or is a `PublishedWeights`. It is not called if `--weights` are given.
       frozen: other recipes' networks by name. The engine adds their variables as `variables["frozen"][name]`.
-      prepare: completes a new run's variables on the host, and may read data. It is not called with `--weights`.
+      prepare: completes a new run's variables on the host, and may read data.
+      prepare_given_weights: whether `prepare` is also called when the run starts from `--weights`.
       from_data: for config keys that the data decides, such as the class names, the functions that compute them. They
         are called if the key is empty. Runs and exports store the values.
       weights_depend_on: config keys (globs) that must match those the weights were trained with, and whose change no
@@ -413,6 +414,7 @@ class Task:
     pretrained: Callable[[Variables], Variables] = lambda shapes: {}
     frozen: Mapping[str, Frozen] = field(default_factory=dict)
     prepare: Callable[[Variables], Variables] = dict
+    prepare_given_weights: bool = False
     from_data: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     weights_depend_on: Collection[str] = ()
     may_change_on_resume: Collection[str] = ()

@@ -62,10 +62,3 @@ def nearest_indices(source: int, target: int) -> np.ndarray:
     """Returns the source indices floor(i * source / target), (target,), computed in float32 as in PyTorch."""
     position = np.arange(target, dtype=np.float32) * (np.float32(source) / np.float32(target))
     return np.minimum(position.astype(np.int32), source - 1)
-
-
-def nearest(x: Array, size: tuple[int, ...]) -> Array:
-    """Resizes (B, H, W, ...) to (B, *size, ...) by nearest-neighbour sampling."""
-    rows = nearest_indices(x.shape[1], size[0])
-    columns = nearest_indices(x.shape[2], size[1])
-    return x[:, rows][:, :, columns]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from jaxtrain.errors import Failure, LeaseLost, UsageError, join_first_few, require_writable
+from jaxtrain.errors import LeaseLost, UsageError, join_first_few, require_writable
 from jaxtrain.paths import absolute, as_path, children, explain_bucket_errors, files_below, is_remote, remove_tree
 from jaxtrain.storage.checkpoint import Checkpoint
 from jaxtrain.storage.checkpoint_manager import CheckpointManager, saved_steps
@@ -75,7 +75,7 @@ class Workspace(ExitStack):
 
     def _remove_temporary_folder(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         """Keeps the folder if it has the only copy of the last checkpoint."""
-        if isinstance(error, LeaseLost) or not (isinstance(error, Failure) and self.checkpoints.is_ahead_of_mirror):
+        if isinstance(error, LeaseLost) or not self.checkpoints.is_ahead_of_mirror:
             remove_tree(self.folder.path)
             return
         log.warning(

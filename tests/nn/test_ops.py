@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 from jaxtrain.nn import activations, channels
 from jaxtrain.nn.layers import Dropout
 from jaxtrain.nn.norms import GroupNorm
-from jaxtrain.nn.resize import bilinear, nearest
+from jaxtrain.nn.resize import bilinear, nearest_indices
 from jaxtrain.nn.top_k import top_k_mean
 from tests.nn.functions import assert_same_function, normal
 
@@ -31,7 +31,8 @@ def test_top_k_mean_with_ties(values, k):
 def test_resizing_against_opencv_and_interp(size):
     x = normal(1, 7, 9, 2)
     np.testing.assert_allclose(bilinear(x, size, aligned=False)[0], cv2.resize(x[0], size[::-1]), atol=1e-5)
-    np.testing.assert_equal(nearest(x, size)[0], cv2.resize(x[0], size[::-1], interpolation=cv2.INTER_NEAREST))
+    rows, columns = map(nearest_indices, x.shape[1:3], size)
+    np.testing.assert_equal(x[0][rows][:, columns], cv2.resize(x[0], size[::-1], interpolation=cv2.INTER_NEAREST))
     expected = np.interp(np.linspace(0, 6, size[0]), np.arange(7), x[0, :, 0, 0])
     np.testing.assert_allclose(bilinear(x, size, aligned=True)[0, :, 0, 0], expected, atol=1e-5)
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 
 import fsspec
@@ -14,8 +15,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import jaxtrain
 from jaxtrain.cli import main
+from jaxtrain.engine.hooks.save import Save
 from jaxtrain.errors import Failure, LeaseLost
-from jaxtrain.storage import lease, locks
+from jaxtrain.storage import checkpoint_manager, lease, locks
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import toy
 from tests.support import assert_same_bits, learned, read_rows
@@ -88,6 +90,24 @@ def test_a_failed_upload_is_an_error_and_is_made_up_for(bucket, tmp_path, monkey
     monkeypatch.delattr(Bucket, "_open")
     jaxtrain.train(config, tmp_path)
     assert saved_steps(bucket / "checkpoints") == [3]
+
+
+def test_steps_that_the_bucket_lacks_outlive_any_error(bucket, tmp_path, monkeypatch):
+    class Crash(jaxtrain.Hook):
+        def after_step(self, run):
+            if run.step == 7:
+                raise RuntimeError("crash")
+
+    def unreachable(*arguments):
+        raise OSError("unreachable")
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(checkpoint_manager, "copy_checkpoint", unreachable)
+    monkeypatch.setattr(Save, "close", lambda self: self._executor.shutdown())  # As if the step itself had failed.
+    with pytest.raises(RuntimeError, match="crash"):
+        jaxtrain.train(toy.config(), str(bucket), hooks=[Crash()])
+    [kept] = tmp_path.glob("jaxtrain-*")
+    assert saved_steps(kept / "checkpoints") == [5, 7]
 
 
 def test_a_live_lease_is_respected_and_a_dead_one_is_not(bucket):

@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import flax.linen as nn
@@ -89,7 +90,10 @@ def _dinov2(width: int, depth: int) -> Backbone:
 
 def _hiera(size: str) -> Backbone:
     build = _without_norm(hiera.Hiera, hiera.SIZES[size])
-    return Backbone(build, WeightsLayout(hiera.from_sam2, unused=("*",)), to_stride_16={"stages": 3})
+    *_, first_of_last_stage, block_count = accumulate(hiera.SIZES[size].depths)
+    last_stage = [f"blocks.{index}.*" for index in range(first_of_last_stage, block_count)]
+    unused = ("[!b]*", *last_stage)  # The rest of SAM 2 may be left over, but no block of a deeper encoder.
+    return Backbone(build, WeightsLayout(hiera.from_sam2, unused=unused), to_stride_16={"stages": 3})
 
 
 BACKBONES = {
@@ -111,7 +115,7 @@ BACKBONES = {
     ),
     "dla34": Backbone(
         Dla,
-        WeightsLayout(unused=("fc.*", "level5.*", "level[34].project.*")),
+        WeightsLayout(unused=("fc.*", "level5.*"), optional=("level[34].project.*",)),
         to_stride_16={"widths": Dla.widths[:-1], "depths": Dla.depths[:-1]},
     ),
     "swin_base": Backbone(

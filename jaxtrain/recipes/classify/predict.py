@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 
 from jaxtrain.data.labelled.listing import list_split, list_unlabelled
 from jaxtrain.data.labelled.source import LabelledImages
-from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode
+from jaxtrain.data.labelled.targets import SEPARATOR, Label, encode, is_multi_hot
 from jaxtrain.data.ragged import pad_batch
 from jaxtrain.data.tables import read_table, unescape_cell, write_table
 from jaxtrain.engine.task import Program, Request, uint8_spec
@@ -85,18 +85,20 @@ def _confidence_cells(config: ConfigDict, logits: np.ndarray) -> list:
     return cells if kind == "multilabel" else cells[1:]
 
 
-def _without_confidences(config: ConfigDict, cells: list[str]) -> list[str]:
-    """Undoes `_confidence_cells`. A row with a column of 0 and 1 for each class stays as it is."""
+def _without_confidences(config: ConfigDict, labels: list[Label]) -> list[Label]:
+    """Undoes `_confidence_cells`. A table with a column of 0 and 1 for each class stays as it is."""
     kind = config.data.kind
-    is_indicator_row = kind == "multilabel" and len(cells) == len(config.data.classes) and set(cells) <= {"0", "1"}
-    probabilities = cells[2::2] if kind == "multilabel" else cells[1::2]
-    if (
-        kind == "regression"
-        or is_indicator_row
-        or not (probabilities and all(map(_PROBABILITY.fullmatch, probabilities)))
-    ):
-        return cells
-    return cells[:1] if cells[0] else []
+    fits_classes = all(len(label.cells) <= len(config.data.classes) for label in labels)
+    if kind == "regression" or (kind == "multilabel" and fits_classes and is_multi_hot(labels)):
+        return labels
+
+    def prediction_alone(cells: Sequence[str]) -> Sequence[str]:
+        probabilities = cells[2::2] if kind == "multilabel" else cells[1::2]
+        if not (probabilities and all(map(_PROBABILITY.fullmatch, probabilities))):
+            return cells
+        return cells[:1] if cells[0] else []
+
+    return [Label(label.where, prediction_alone(label.cells)) for label in labels]
 
 
 def prediction_cells(config: ConfigDict, prediction: np.ndarray) -> list:
@@ -122,11 +124,11 @@ def read_predictions(config: ConfigDict, path: Path, names: Sequence[str]) -> np
     for where, (name, *cells) in read_table(path, lambda name: unescape_cell(name) in known_names):
         if unescape_cell(name) in labels:
             raise UsageError(f"{where}: {name!r} has an earlier row too.")
-        labels[unescape_cell(name)] = Label(where, _without_confidences(config, list(map(unescape_cell, cells))))
+        labels[unescape_cell(name)] = Label(where, list(map(unescape_cell, cells)))
     if missing := [name for name in names if name not in labels]:
         raise UsageError(f"{path} has no row for {join_first_few(missing)}.")
     classes = [_class_text(config, index) for index in range(len(config.data.classes))]
-    return encode(config.data.kind, [labels[name] for name in names], [], classes)
+    return encode(config.data.kind, _without_confidences(config, [labels[name] for name in names]), [], classes)
 
 
 def export_programs(config: ConfigDict, variables: Variables) -> dict[str, Program]:

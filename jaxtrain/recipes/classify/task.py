@@ -45,6 +45,8 @@ def make_task(config: ConfigDict) -> Task:
         init=partial(random_variables, settings.model),
         pretrained=partial(pretrained_variables, config.model.name, config.model.pretrained),
         prepare=partial(fit_last_layer, config) if config.model.probe else dict,
+        prepare_given_weights=True,
+        replaceable_tensors=(f"{HEAD}.*",) if config.model.probe else (),
         objectives={"classify": make_objective(config, partial(classification_loss, settings), trains=trains)},
         source=partial(LabelledImages.of_split, config.data, config.data.train_split, training=True),
         summarise_epoch=lambda epoch: metrics.compute_scores(config, epoch["predicted"], epoch["target"]),

@@ -50,7 +50,7 @@ def make_task(config: ConfigDict) -> Task:
         init=partial(init_variables, settings.model),
         pretrained=partial(pretrained_variables, config),
         adapt_tensors=partial(adapt_tensors, config),
-        replaceable_tensors=("depth.*", "segmentation.*", "pose.*"),
+        replaceable_tensors=("depth.*", "segmentation.*", "pose.*", "imagenet.*stem.*"),
         weights_depend_on=("model.dilated", "model.decoder.rates"),
         # The bare loss is put back, because the original's frozen layers go on updating their BatchNorm statistics.
         objectives={"segdepth": replace(make_objective(config, loss), loss=loss)},

@@ -94,6 +94,7 @@ def make_task(config: ConfigDict) -> Task:
         init=partial(init_variables, model),
         pretrained=partial(load_pretrained_backbone, model.backbone, config.model.pretrained),
         replaceable_tensors=REPLACEABLE_TENSORS,
+        weights_depend_on=("model.history.sharpness",) if model.history.frames else (),
         adapt_tensors=partial(adapt_original_tensors, model),
         objectives={"track": make_objective(config, loss, terms=describe_terms(model, loss_settings))},
         source=partial(_open_training_source, config),

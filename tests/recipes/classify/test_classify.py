@@ -10,6 +10,7 @@ import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.config.settings import settings_from
 from jaxtrain.data.images import write_picture
+from jaxtrain.data.labelled.targets import SEPARATOR
 from jaxtrain.engine.build import unresolved_task
 from jaxtrain.engine.initialize import variable_shapes
 from jaxtrain.engine.parallel import data_parallel
@@ -17,7 +18,7 @@ from jaxtrain.nn.classifier import Classifier
 from jaxtrain.recipes.classify import metrics
 from jaxtrain.recipes.classify.losses import LossSettings
 from jaxtrain.recipes.classify.mixing import MixSettings, mix_batch
-from jaxtrain.recipes.classify.predict import Predictor
+from jaxtrain.recipes.classify.predict import Predictor, read_predictions
 from jaxtrain.recipes.classify.probe import ridge_regression
 from jaxtrain.trees import named_leaves, with_leaves
 from tests.support import read_rows, reference
@@ -192,6 +193,24 @@ def test_a_probe_trains_only_the_last_layer_and_predictions_have_confidences(tmp
         assert (short, len(set(full[1::2]))) == (full[:2], 10)
         assert probabilities == sorted(probabilities, reverse=True)
         assert sum(probabilities) == pytest.approx(1, abs=1e-3)
+
+    config.update(steps=3, leave_out=["fc.*"])
+    refitted = named_leaves(jaxtrain.train(config, tmp_path / "from weights", tmp_path / "run").variables)
+    np.testing.assert_allclose(refitted["params.fc.kernel"], first["params.fc.kernel"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "x,1,,1\ny,,1,1\nz,,1\n",
+        "x,1.0,0.0,1.0\ny,0.0,1.0,1.0\nz,0.0,1.0,0.0\n",
+        "x,a|c,a,1.0,c,0.9\ny,b|c,b,1.0,c,1.0\nz,b,b,0.7,a,0.0\n",
+    ],
+)
+def test_multilabel_predictions_read_alike_as_columns_and_with_confidences(table, tmp_path):
+    (tmp_path / "predictions.csv").write_text(table.replace("|", SEPARATOR))
+    config = jaxtrain.load_config("classify", {"data.kind": "multilabel", "data.classes": list("abc")})
+    assert read_predictions(config, tmp_path, list("xyz")).tolist() == [[1, 0, 1], [0, 1, 1], [0, 1, 0]]
 
 
 @pytest.mark.parametrize("kind", ["multiclass", "binary", "regression"])

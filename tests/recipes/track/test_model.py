@@ -14,6 +14,7 @@ from jaxtrain.recipes.track import model
 from jaxtrain.recipes.track.history import HistoryAttention, features_at
 from jaxtrain.recipes.track.pretrained import load_pretrained_backbone
 from jaxtrain.trees import named_leaves
+from jaxtrain.weights.files import to_safetensors
 from jaxtrain.weights.selection import Weights
 from jaxtrain.weights.torch_layout import from_torch, to_torch
 from tests.support import named_noise, original_tensors, reference
@@ -131,3 +132,12 @@ def test_every_neck_has_the_kernel_that_gradnorm_reads(recipe, node):
     settings = settings_of(f"track:{recipe}", {"model.node": node})
     shapes = jax.eval_shape(partial(model.init_variables, settings), jax.random.key(0))
     assert settings.last_shared_kernel in named_leaves(shapes["params"])
+
+
+def test_history_weights_are_refused_at_another_sharpness(tmp_path):
+    trained = jaxtrain.load_config("track:smoke,history", {"model.history.sharpness": 0.0})
+    (tmp_path / "old.safetensors").write_bytes(
+        to_safetensors({}, {"producer": "jaxtrain", "config": trained.to_json(), "format_version": "2"})
+    )
+    with pytest.raises(jaxtrain.UsageError, match=r"was trained with model\.history\.sharpness=0"):
+        jaxtrain.evaluate(tmp_path / "old.safetensors", config="track:smoke,history")
