@@ -90,7 +90,14 @@ ON_A_CPU = {
 }
 RECIPES: dict[str, dict] = {
     "quick": ON_A_CPU | {"steps": 700},
-    "small": ON_A_CPU | {"steps": 2000, "eval_every": 500, "test.early_steps": 0, "picture_every": 500},
+    "small": {
+        **ON_A_CPU,
+        "steps": 2000,
+        "schedule.warmup_ratio": 0.05,
+        "eval_every": 500,
+        "test.early_steps": 0,
+        "picture_every": 500,
+    },
     "published": {},
     # A smoke test that takes seconds.
     "smoke": {
