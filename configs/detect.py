@@ -192,13 +192,14 @@ RECIPES: dict[str, dict] = {
 }
 # What changes in `small` when the backbone is pretrained, and each step costs more.
 SMALL_FINE_TUNING = {
-    "steps": 1400,
-    "eval_every": 350,
+    "steps": 1900,
+    "eval_every": 475,
     "batch_size": 4,
     "optimizer.lr": 2e-3,
     "augment.mosaic": 0.5,
     "augment.scale": 0.2,
     "augment.hsv": [0.015, 0.4, 0.2],
+    "test.flip": True,
     "test.nms": 0.5,
 }
 PRESETS = (*MODELS, *PRETRAINED, *RECIPES)
@@ -212,8 +213,10 @@ def get_config(preset: str = "") -> ConfigDict:
     if model:
         config.model.name = model
     if backbone:
-        config.update_from_flattened_dict(PRETRAINED[backbone].settings("backbone"))
+        config.update_from_flattened_dict(PRETRAINED[backbone].settings("backbone", convnet_lr_scale=0.25))
         config.update_from_flattened_dict(SMALL_FINE_TUNING if recipe == "small" else {})
+        if PRETRAINED[backbone].is_transformer:  # A group's scale does not lower `min_lr`, which is too high for these.
+            config.schedule.update(min_lr=0.0, final_ratio=0.05)
     elif recipe in ("finetune", "widerface", "crowdhuman"):
         config.follows = f"detect:{config.model.name},coco"
     if not backbone and config.model.name != "pico":

@@ -9,9 +9,9 @@ class Pretrained(NamedTuple):
     first_layers: tuple[str, ...]  # Globs of those that cost the most to fine-tune and matter least.
     is_transformer: bool = False  # These need a far lower learning rate.
 
-    def settings(self, prefix: str) -> dict:
+    def settings(self, prefix: str, convnet_lr_scale: float = 0.5) -> dict:
         """Returns the overrides that fine-tune this as `model.backbone`, whose tensors start with the `prefix`."""
-        group = dict(match=[f"{prefix}.*"], lr_scale=0.01 if self.is_transformer else 0.5)
+        group = dict(match=[f"{prefix}.*"], lr_scale=0.01 if self.is_transformer else convnet_lr_scale)
         groups = {"backbone": group}
         if self.backbone.startswith("dinov2"):
             groups["stem"] = dict(match=[f"{prefix}.stem.*"], lr_scale=1.0)  # It has no pretrained weights.

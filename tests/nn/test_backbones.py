@@ -8,13 +8,16 @@ import pytest
 
 import jaxtrain
 from jaxtrain.config.pretrained import PRETRAINED
+from jaxtrain.config.settings import settings_from
 from jaxtrain.engine.build import build
-from jaxtrain.engine.initialize import variable_shapes
+from jaxtrain.engine.initialize import load_variables, variable_shapes
+from jaxtrain.engine.optim.schedules import ScheduleSettings, make_schedule
 from jaxtrain.nn.backbones.pyramid import pyramid
 from jaxtrain.nn.backbones.registry import BACKBONES
 from jaxtrain.trees import named_leaves, with_leaves
-from jaxtrain.weights.backbones import pretrained_backbone
+from jaxtrain.weights.backbones import backbone_variables, pretrained_backbone
 from jaxtrain.weights.files import to_safetensors
+from jaxtrain.weights.selection import Weights
 from tests.support import named_noise, read_rows, reference
 
 KEY = jax.random.key(0)
@@ -125,6 +128,39 @@ def test_weights_that_do_not_fit_say_so(saved, message, tmp_path, caplog):
     with pytest.raises(jaxtrain.UsageError, match=message):
         task.pretrained(variable_shapes(task))
     assert "starts anew" not in caplog.text
+
+
+@pytest.mark.slow
+def test_a_deeper_hiera_does_not_pass_for_a_smaller_one():
+    def shapes(name, stride):
+        return jax.eval_shape(BACKBONES[name].dense_module(stride).init, KEY, np.zeros((1, 64, 64, 3)))
+
+    load = partial(backbone_variables, BACKBONES["hiera_tiny"].weights, shapes("hiera_tiny", 16), "", origin="file")
+    assert load(tensors=named_noise(shapes("hiera_tiny", 32)))
+    with pytest.raises(jaxtrain.UsageError, match=r"does not have: blocks\.12"):
+        load(tensors=named_noise(shapes("hiera_small", 32)))
+
+
+@pytest.mark.slow
+def test_segdepths_second_stage_starts_from_its_first_with_dinov2(tmp_path):
+    settings = {"model.name": "dinov2_small8", "model.pretrained": PRETRAINED["dinov2"].weights}
+    first, _ = build(jaxtrain.load_config("segdepth:smoke,depth1", settings))
+    (tmp_path / "first.safetensors").write_bytes(to_safetensors(named_noise(variable_shapes(first)), {}))
+    second, _ = build(jaxtrain.load_config("segdepth:smoke,depth2", settings))
+    weights = Weights(tmp_path / "first.safetensors")
+    loaded, _ = from_the_hub(lambda: load_variables(second, weights, second.replaceable_tensors))
+    anew = named_leaves(variable_shapes(second)).keys() - loaded.keys()
+    assert anew
+    assert all(name.startswith("fixed.imagenet.") and ".stem." in name for name in anew)
+
+
+@pytest.mark.parametrize("preset", ["dinov2", "hiera"])
+def test_a_transformer_starts_from_its_weights_and_at_a_low_rate(preset):
+    assert jaxtrain.load_config(f"classify:{preset}").model.pretrained == PRETRAINED[preset].weights
+    config = jaxtrain.load_config(f"detect:{preset}")
+    settings = settings_from(ScheduleSettings, config.schedule)
+    schedule = make_schedule(settings, config.optimizer.lr, config.steps, config.optimizer.groups.backbone.lr_scale, 1)
+    assert schedule(config.steps // 10) == pytest.approx(2e-5, rel=0.05)
 
 
 @pytest.mark.parametrize(("spec", "place"), [("detect:nano,coco", "FreeYOLO/releases"), ("track:mot17", "MODEL_ZOO")])
