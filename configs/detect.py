@@ -192,8 +192,8 @@ RECIPES: dict[str, dict] = {
 }
 # What changes in `small` when the backbone is pretrained, and each step costs more.
 SMALL_FINE_TUNING = {
-    "steps": 1900,
-    "eval_every": 475,
+    "steps": 1100,
+    "eval_every": 550,
     "batch_size": 4,
     "optimizer.lr": 2e-3,
     "augment.mosaic": 0.5,
