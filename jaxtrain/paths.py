@@ -78,6 +78,17 @@ def remove_tree(folder: Path) -> None:
     epath.Path(folder).rmtree(missing_ok=True)
 
 
+def read_atomically(path: Path) -> bytes:
+    """Reads a small file that another process may replace at any moment."""
+    if not is_remote(path):
+        return path.read_bytes()
+    import fsspec
+
+    # An opened object is fetched only if it still has the version that was opened. This asks for whichever is there.
+    bucket, name = fsspec.url_to_fs(str(path))
+    return bucket.cat_file(name)
+
+
 def write_atomically(path: Path, content: bytes | Path) -> None:
     """Writes bytes, or copies a file. Readers see the old file or the new one, never a part."""
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.tmp")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from jaxtrain.errors import LeaseLost, UsageError
-from jaxtrain.paths import children, explain_bucket_errors, write_in_place
+from jaxtrain.paths import children, explain_bucket_errors, read_atomically, write_in_place
 
 log = logging.getLogger(__name__)
 LEASES = ".leases"
@@ -96,7 +96,7 @@ class Lease:
         claims = {}
         for name in self._claim_names():
             with suppress(FileNotFoundError):  # A new holder deletes the earlier claims.
-                claims[name] = (self._claims / name).read_bytes()
+                claims[name] = read_atomically(self._claims / name)
         return claims
 
     def _write_claim(self) -> float:

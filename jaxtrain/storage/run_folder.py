@@ -14,7 +14,7 @@ from jaxtrain.config.code import CODE_REFERENCE
 from jaxtrain.config.loading import flatten, with_overrides
 from jaxtrain.config.migrations import migrate_config
 from jaxtrain.errors import UsageError
-from jaxtrain.paths import absolute, explain_bucket_errors, write_atomically
+from jaxtrain.paths import absolute, explain_bucket_errors, read_atomically, write_atomically
 from jaxtrain.storage.run_record import RunRecord
 
 FORMAT_VERSION = 2
@@ -114,7 +114,7 @@ class RunFolder:
                 raise UsageError(
                     f"{self.path} is not a run folder: it has no config.json. To start a run, pass --config."
                 )
-            content = self.config_file.read_bytes()
+            content = read_atomically(self.config_file)
         try:
             saved = json.loads(content)
             require_known_format(self.path, saved["format_version"])
@@ -124,19 +124,19 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Returns the rows of `metrics.jsonl`, without a last one that is still being written."""
-        *lines, _ = self.metrics_file.read_bytes().split(b"\n") if self.metrics_file.exists() else [b""]
+        *lines, _ = read_atomically(self.metrics_file).split(b"\n") if self.metrics_file.exists() else [b""]
         return list(map(json.loads, lines))
 
     def read_summary(self) -> dict[str, Any]:
         """Returns the content of `summary.json`, which is empty before the first evaluation."""
         try:
-            return json.loads(self.summary_file.read_bytes())
+            return json.loads(read_atomically(self.summary_file))
         except (FileNotFoundError, ValueError):  # A power cut may leave it empty. The next evaluation writes it anew.
             return {}
 
     def drop_metrics_after(self, step: int) -> None:
         """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""
-        lines = self.metrics_file.read_bytes().splitlines(keepends=True) if self.metrics_file.exists() else []
+        lines = read_atomically(self.metrics_file).splitlines(keepends=True) if self.metrics_file.exists() else []
         kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
         write_atomically(self.metrics_file, b"".join(kept))
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import fsspec
@@ -15,7 +16,7 @@ from etils import epath
 import jaxtrain
 from jaxtrain.cli import main
 from jaxtrain.errors import Failure
-from jaxtrain.paths import as_path, files_below, write_atomically
+from jaxtrain.paths import as_path, files_below, read_atomically, write_atomically
 from jaxtrain.storage import lease
 from jaxtrain.storage.checkpoint_manager import saved_steps
 from tests import faults, toy
@@ -125,6 +126,19 @@ def test_an_upload_that_is_cut_off_after_its_headers_leaves_the_old_file(bucket,
     writer = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert "Connection was closed" in writer.stderr
     assert file.read_bytes() == b"old rows"
+
+
+def test_a_file_can_be_read_while_another_host_replaces_it(bucket):
+    file, versions = bucket / "summary.json", [f"version {number}".encode() for number in range(40)]
+    write_atomically(file, versions[0])
+    seen = set()
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(lambda: [write_atomically(file, version) for version in versions])
+        while not writing.done():
+            seen.add(read_atomically(file))
+        writing.result()
+    assert len(seen) > 1
+    assert seen <= set(versions)
 
 
 def test_no_fault_changes_what_is_learned_or_logged(bucket, relay, tmp_path):
