@@ -124,8 +124,11 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Returns the rows of `metrics.jsonl`, without a last one that is still being written."""
-        *lines, _ = read_atomically(self.metrics_file).split(b"\n") if self.metrics_file.exists() else [b""]
-        return list(map(json.loads, lines))
+        return list(map(json.loads, self._whole_metric_lines()))
+
+    def _whole_metric_lines(self) -> list[bytes]:
+        lines = read_atomically(self.metrics_file).splitlines(keepends=True) if self.metrics_file.exists() else []
+        return [line for line in lines if line.endswith(b"\n")]
 
     def read_summary(self) -> dict[str, Any]:
         """Returns the content of `summary.json`, which is empty before the first evaluation."""
@@ -136,8 +139,7 @@ class RunFolder:
 
     def drop_metrics_after(self, step: int) -> None:
         """Removes the rows of steps that a resumed run will take again, and a last row that was cut short."""
-        lines = read_atomically(self.metrics_file).splitlines(keepends=True) if self.metrics_file.exists() else []
-        kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= step]
+        kept = [line for line in self._whole_metric_lines() if json.loads(line)["step"] <= step]
         write_atomically(self.metrics_file, b"".join(kept))
 
     def append_metrics(self, rows: list[dict[str, Any]]) -> None:
